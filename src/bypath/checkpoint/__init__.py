@@ -1,0 +1,1 @@
+"""Finding, reading and importing checkpoints. `source` and `tokenizer` import neither torch nor transformers."""

@@ -1,0 +1,33 @@
+"""`bypath.load`: any supported checkpoint as the torch model."""
+
+import torch
+
+import bypath.hf  # noqa: F401
+from bypath.checkpoint.reader import Checkpoint
+from bypath.checkpoint.source import Source, find_folder
+from bypath.errors import UsageError
+from bypath.model.causal_lm import BypathForCausalLM
+
+
+def load(
+    source: Source,
+    *,
+    dtype: torch.dtype | str = torch.float32,
+    device: torch.device | str = "cpu",
+    revision: str | None = None,
+    share: float | None = None,
+) -> BypathForCausalLM:
+    """Load a Bypath, QMoD, SLMoE, Llama, Qwen2 or Qwen3 model from a folder or a hub id, in eval mode.
+
+    `share` sets the depth routers to run about that share of tokens, instead of the capacity they were trained for.
+    """
+    precision = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not isinstance(precision, torch.dtype) or not precision.is_floating_point:
+        raise UsageError(f"dtype must be a floating-point type, such as float32 or bfloat16, not {dtype!r}.")
+    model = Checkpoint(find_folder(source, revision)).model(precision, device)
+    if share is not None:
+        if not model.config.depth_layers:
+            raise UsageError("share sets the depth routers, and this model has none.")
+        for router in model.model.depth_routers().values():
+            router.aim_at(share)
+    return model.eval()

@@ -1,0 +1,100 @@
+"""A checkpoint of any supported format, checked strictly and read one tensor at a time under Bypath's names."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import GenerationConfig
+
+from bypath.checkpoint.formats import has_interleaved_pairs, import_config, stored_name
+from bypath.checkpoint.source import stop_ids, weight_files
+from bypath.config import BypathConfig
+from bypath.errors import UsageError
+from bypath.files import read_json
+from bypath.model.causal_lm import BypathForCausalLM
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, config: BypathConfig | None = None) -> None:
+        """`config` replaces the stored one, and must imply the same tensors."""
+        shards = weight_files(folder)
+        settings = read_json(folder / "config.json")
+        self.config = config or import_config(settings)
+        self._folder, self._kind = folder, settings["model_type"]
+        self._stored = {name: (shard, shape) for shard in shards for name, shape in _list_tensors(shard).items()}
+        self.shapes = {name: list(tensor.shape) for name, tensor in self.empty_model().state_dict().items()}
+        if self.config.tie_word_embeddings:
+            del self.shapes[HEAD]
+        self._check(folder)
+
+    def empty_model(self) -> BypathForCausalLM:
+        with torch.device("meta"):
+            return BypathForCausalLM(self.config)
+
+    def model(self, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> BypathForCausalLM:
+        model = self.empty_model()
+        buffers = dict(model.named_buffers())
+        # Copied, so that the model does not depend on a file that may be replaced.
+        state = {
+            name: self.read(name).to(device, torch.float32 if name in buffers else dtype, copy=True)
+            for name in self.shapes
+        }
+        model.load_state_dict({HEAD: state[EMBEDDING]} | state, assign=True)
+        model.tie_weights()
+        model.config.dtype = dtype
+        if (defaults := self._folder / "generation_config.json").is_file():
+            model.generation_config = GenerationConfig.from_dict(read_json(defaults))
+        model.generation_config.eos_token_id = stop_ids(self._folder) or None
+        return model
+
+    def read(self, name: str) -> Tensor:
+        if self._is_implied(name):
+            return torch.zeros(())
+        tensor = self._read_stored(stored_name(self._kind, name))
+        if has_interleaved_pairs(self._kind, name):
+            tensor = tensor.unflatten(0, (-1, self.config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return tensor
+
+    def _is_implied(self, name: str) -> bool:
+        return self._kind == "qmod" and name.endswith(".threshold")
+
+    def _read_stored(self, name: str) -> Tensor:
+        # Opened for each tensor, so that the pages of earlier ones do not stay resident.
+        with safe_open(self._stored[name][0], "pt") as shard:
+            tensor = shard.get_tensor(name)
+        if not tensor.is_floating_point():
+            raise UsageError(f"The tensor {name} is {tensor.dtype}. Bypath reads only floating-point checkpoints.")
+        return tensor
+
+    def _check(self, folder: Path) -> None:
+        wanted = {
+            stored_name(self._kind, name): shape for name, shape in self.shapes.items() if not self._is_implied(name)
+        }
+        if missing := wanted.keys() - self._stored.keys():
+            raise UsageError(f"{folder} lacks the tensors {_some(missing)}. Copy or download the model again.")
+        for name, shape in wanted.items():
+            if (found := self._stored[name][1]) != shape:
+                raise UsageError(
+                    f"The tensor {name} in {folder} has the shape {found}, but config.json implies {shape}."
+                )
+        # Some stock files repeat what follows from the rest: the rotary frequencies, or a tied head.
+        unknown = {name for name in self._stored.keys() - wanted.keys() if not name.endswith("rotary_emb.inv_freq")}
+        if HEAD in unknown and torch.equal(self._read_stored(HEAD), self.read(EMBEDDING)):
+            unknown.remove(HEAD)
+        if unknown:
+            raise UsageError(f"{folder} has tensors that its config.json does not account for: {_some(unknown)}.")
+
+
+def _list_tensors(shard: Path) -> dict[str, list[int]]:
+    try:
+        with safe_open(shard, "pt") as tensors:
+            return {name: tensors.get_slice(name).get_shape() for name in tensors.offset_keys()}
+    except SafetensorError as error:
+        raise UsageError(f"{shard} is truncated or damaged ({error}). Copy or download it again.") from error
+
+
+def _some(names: set[str], most: int = 8) -> str:
+    return ", ".join(sorted(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

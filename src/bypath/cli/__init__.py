@@ -1,0 +1,50 @@
+"""The `bypath` command. Each subcommand imports what it needs when it runs, so `--help` answers at once."""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import bypath
+from bypath.cli import train
+from bypath.errors import UsageError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("train")(train.train)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(bypath.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Train and run language models that spend compute only where it is needed."""
+
+
+class _Messages(logging.Handler):
+    """Looks stderr up for each message, since a progress bar replaces it while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(("Warning: " if record.levelno > logging.INFO else "") + record.getMessage(), file=sys.stderr)
+
+
+def show_messages(level: int = logging.INFO) -> None:
+    log = logging.getLogger("bypath")
+    log.handlers, log.propagate = [_Messages()], False
+    log.setLevel(level if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    show_messages()
+    try:
+        app(arguments, prog_name="bypath")
+    except (UsageError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

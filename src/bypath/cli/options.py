@@ -1,0 +1,31 @@
+"""Options that several commands share, and the one way figures are printed."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A model's folder, or its hub id.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+Data = Annotated[
+    list[str] | None,
+    Option(metavar="PATH", help="A file, a folder or a hub data set; repeatable. Default: Python's own library."),
+]
+Columns = Annotated[list[str] | None, Option("--column", help="A table's column of text; repeatable. Default: text.")]
+
+Size = Annotated[str | None, Option(help="tiny (default), small, medium, large, 1b, or a number from 2 to 64.")]
+Config = Annotated[Path | None, Option(help="A JSON file of settings, such as an earlier run's training/run.json.")]
+Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; repeatable.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or mps. Default: a GPU if there is one.")]
+Tokenizer = Annotated[str | None, Option(help="Use this folder's or hub id's tokenizer instead of training one.")]
+
+Weights = Annotated[str, Option(help="int8, int4 or f32.")]
+Threads = Annotated[int | None, Option(help="Default: the physical cores that this process may use.")]
+Context = Annotated[int | None, Option(help="The most tokens in a request. Default: the model's limit.")]
+Share = Annotated[float | None, Option(help="Have the depth routers run about this share of tokens.")]
+
+
+def report(figures: dict[str, Any], as_json: bool, lines: list[str]) -> None:
+    print(json.dumps(figures) if as_json else "\n".join(lines))

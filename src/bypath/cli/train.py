@@ -1,0 +1,43 @@
+"""`bypath train`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from bypath.cli import options
+
+
+def train(
+    out: Annotated[Path, Option(help="The folder for the model.")],
+    data: options.Data = None,
+    columns: options.Columns = None,
+    routing: Annotated[str | None, Option(help="dense, depth, experts or both (default); or qmod or slmoe.")] = None,
+    size: options.Size = None,
+    start_from: Annotated[str | None, Option("--from", metavar="MODEL", help="Continue this model.")] = None,
+    tokenizer: options.Tokenizer = None,
+    steps: Annotated[int | None, Option(help="Train for this many steps.")] = None,
+    tokens: Annotated[int | None, Option(help="Train on this many tokens. Default: 20 for each parameter.")] = None,
+    minutes: Annotated[float | None, Option(help="Train for this long, counting steps only.")] = None,
+    save_every: Annotated[int | None, Option(help="Steps between checkpoints. Default: five minutes' worth.")] = None,
+    seed: Annotated[int | None, Option(help="Default: 0.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in --out, if it has a checkpoint.")] = False,
+    config: options.Config = None,
+    assignments: options.Assignments = None,
+    device: options.Device = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Train a model on text."""
+    from bypath.train.loop import Run
+    from bypath.train.settings import gather_settings
+
+    flags = {"data": data, "columns": columns, "routing": routing, "size": size, "start_from": start_from}
+    budget = {"steps": steps, "tokens": tokens, "minutes": minutes}
+    others = {"tokenizer": tokenizer, "save_every": save_every, "seed": seed, "device": device}
+    run = Run(gather_settings(config, assignments or [], {**flags, **budget, **others}), out, resume)
+    figures = run.train()
+    if run.hardware.rank == 0:
+        summary = (
+            f"Saved {out} after {figures['steps']:,} steps: {figures['bits_per_byte']:.3f} held-out bits per byte."
+        )
+        options.report(figures, as_json, [summary])

@@ -1,0 +1,177 @@
+"""The one config of the one decoder, validated on construction, and presets for the published shapes.
+
+A saved config.json lists every field. A field added later must default to the behaviour without it.
+"""
+
+from typing import Any, Self
+
+from transformers import PreTrainedConfig
+
+from bypath.errors import UsageError, check_choice, check_integer, check_number
+from bypath.shape import Shape
+
+FORMAT_VERSION = 1
+ROPE_TYPES = ("default", "linear", "llama3")
+
+
+class BypathConfig(PreTrainedConfig):
+    """With no `depth_layers` and no `num_experts` this is Llama or Qwen. docs/model.md explains each field."""
+
+    model_type = "bypath"
+    keys_to_ignore_at_inference = [
+        *("cache", "hidden_states", "plan", "routes", "cross_entropy", "scored_tokens"),
+        *("router_losses", "weighted_router_losses", "router_metrics"),
+    ]
+
+    format_version: int = FORMAT_VERSION
+    vocab_size: int = 8192
+    hidden_size: int = 256
+    intermediate_size: int = 768
+    num_hidden_layers: int = 8
+    num_attention_heads: int = 8
+    num_key_value_heads: int = 2
+    head_dim: int = 32
+    max_position_embeddings: int = 2048
+    rope_parameters: dict[str, Any] | None = None
+    rms_norm_eps: float = 1e-6
+    qk_norm: bool = True
+    qkv_bias: bool = False
+    output_bias: bool = False
+    embedding_scale: float = 1.0
+    tie_word_embeddings: bool = True
+    initializer_range: float = 0.02
+    scale_residual_init: bool = False
+    freeze_pad_embedding: bool = True
+    use_cache: bool = True
+    pad_token_id: int | None = None
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+
+    depth_layers: list[int] | None = None
+    depth_capacity: float = 0.125
+    depth_intermediate_size: int | None = None
+    depth_gate: str = "raw"
+    depth_loss_weight: float = 0.01
+    depth_tracking: bool = False
+
+    num_experts: int = 0
+    experts_per_plan: int = 2
+    expert_intermediate_size: int = 64
+    expert_output_scale: float = 1.0
+    plan_prefix: int = 32
+    plan_reads: str = "first"
+    plan_interval: int = 0
+    plan_jitter: float = 0.0
+    balance_loss_weight: float = 0.01
+    balance_bias_rate: float = 0.0
+    z_loss_weight: float = 0.001
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.depth_layers is None:
+            self.depth_layers = []
+        if not isinstance(self.rope_parameters, dict | None):
+            raise UsageError('rope_parameters must be an object, such as {"rope_theta": 10000}.')
+        super().__post_init__(**kwargs)
+        self._check_decoder()
+        self._check_depth()
+        self._check_experts()
+
+    @classmethod
+    def preset(cls, name: str, **changes: Any) -> Self:
+        """A published shape: "slmoe-25m", "q-50m" or "qmod-50m"."""
+        check_choice("preset", name, PRESETS)
+        return cls(**PRESETS[name] | changes)
+
+    def is_routed(self, layer: int) -> bool:
+        return layer in (self.depth_layers or ())
+
+    def shared_width(self, layer: int) -> int:
+        if self.is_routed(layer) and self.depth_intermediate_size is not None:
+            return self.depth_intermediate_size
+        return self.intermediate_size
+
+    def shape(self) -> Shape:
+        layers = range(self.num_hidden_layers)
+        return Shape(
+            vocab=self.vocab_size,
+            hidden=self.hidden_size,
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads,
+            head_dim=self.head_dim,
+            shared_widths=[self.shared_width(layer) for layer in layers],
+            routed=[self.is_routed(layer) for layer in layers],
+            experts=self.num_experts,
+            experts_per_plan=self.experts_per_plan if self.num_experts else 0,
+            expert_width=self.expert_intermediate_size,
+        )
+
+    def _check_decoder(self) -> None:
+        check_integer("format_version", self.format_version)
+        if self.format_version > FORMAT_VERSION:
+            raise UsageError(f"This model has format_version {self.format_version}; upgrade Bypath to read it.")
+        for name in ("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings"):
+            check_integer(name, getattr(self, name))
+        for name in ("num_attention_heads", "num_key_value_heads", "head_dim"):
+            check_integer(name, getattr(self, name))
+        for name in ("rms_norm_eps", "embedding_scale", "initializer_range"):
+            check_number(name, getattr(self, name), positive=True)
+        for name in ("qk_norm", "qkv_bias", "output_bias", "tie_word_embeddings", "scale_residual_init"):
+            check_choice(name, getattr(self, name), (True, False))
+        check_integer("intermediate_size", self.intermediate_size, least=0)
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise UsageError("num_attention_heads must be a multiple of num_key_value_heads.")
+        if self.head_dim % 2:
+            raise UsageError(f"head_dim must be even, since features rotate in pairs; it is {self.head_dim}.")
+        if self.pad_token_id is not None:
+            check_integer("pad_token_id", self.pad_token_id, least=-1, most=self.vocab_size - 1)
+        rope = self.rope_parameters or {}
+        check_choice("rope_type", rope["rope_type"], ROPE_TYPES)
+        check_number("rope_theta", rope["rope_theta"], positive=True)
+        check_choice("partial_rotary_factor", rope.get("partial_rotary_factor", 1), [1])
+
+    def _check_depth(self) -> None:
+        if not isinstance(self.depth_layers, list | tuple):
+            raise UsageError(f"depth_layers must be a list of layer numbers, not {self.depth_layers!r}.")
+        for layer in self.depth_layers:
+            check_integer("Each of depth_layers", layer, least=0, most=self.num_hidden_layers - 1)
+        self.depth_layers = sorted(set(self.depth_layers))
+        check_number("depth_capacity", self.depth_capacity, positive=True, most=1)
+        check_number("depth_loss_weight", self.depth_loss_weight)
+        check_choice("depth_gate", self.depth_gate, ("raw", "sigmoid"))
+        check_choice("depth_tracking", self.depth_tracking, (True, False))
+        if self.depth_intermediate_size is not None:
+            check_integer("depth_intermediate_size", self.depth_intermediate_size, least=0)
+
+    def _check_experts(self) -> None:
+        check_integer("num_experts", self.num_experts, least=0)
+        check_integer("experts_per_plan", self.experts_per_plan, most=self.num_experts or float("inf"))
+        check_integer("expert_intermediate_size", self.expert_intermediate_size)
+        check_integer("plan_prefix", self.plan_prefix)
+        check_integer("plan_interval", self.plan_interval, least=0)
+        check_choice("plan_reads", self.plan_reads, ("first", "last"))
+        check_number("plan_jitter", self.plan_jitter, most=1)
+        for name in ("expert_output_scale", "balance_loss_weight", "balance_bias_rate", "z_loss_weight"):
+            check_number(name, getattr(self, name))
+
+
+_Q_50M = {
+    "vocab_size": 32768,
+    "hidden_size": 512,
+    "intermediate_size": 1792,
+    "num_hidden_layers": 10,
+    "head_dim": 64,
+    "rope_theta": 10000.0,
+}
+PRESETS: dict[str, dict[str, Any]] = {
+    "q-50m": _Q_50M,
+    "qmod-50m": _Q_50M | {"depth_layers": [1, 3, 5, 7, 9]},
+    "slmoe-25m": {
+        "intermediate_size": 0,
+        "num_experts": 64,
+        "experts_per_plan": 13,
+        "expert_intermediate_size": 56,
+        "embedding_scale": 16.0,
+        "scale_residual_init": True,
+        "rope_theta": 100000.0,
+    },
+}

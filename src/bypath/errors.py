@@ -1,0 +1,28 @@
+"""The one error that stands for a user's mistake, and the checks that raise it."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+
+class UsageError(ValueError):
+    """Bad input. The message names the cause and the remedy; the command line prints it and exits with 2."""
+
+
+def check_integer(name: str, value: Any, least: int = 1, most: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise UsageError(f"{name} must be a whole number {bounds}, not {value!r}.")
+
+
+def check_number(name: str, value: Any, *, positive: bool = False, most: float = math.inf) -> None:
+    is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not is_number or not 0 <= value <= most or (positive and value == 0):
+        bounds = ("above 0" if positive else "of at least 0") + ("" if most == math.inf else f" and at most {most}")
+        raise UsageError(f"{name} must be a number {bounds}, not {value!r}.")
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in list(choices):
+        raise UsageError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")

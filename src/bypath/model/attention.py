@@ -1,0 +1,57 @@
+"""Causal grouped-query attention over a flat run of documents.
+
+Each document attends alone, so there is no mask for padding or packing, and no dummy key.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bypath.config import BypathConfig
+from bypath.model.cache import LayerCache
+from bypath.model.layers import RMSNorm, rotate
+from bypath.model.segments import Segments, is_uniform
+
+
+class Attention(nn.Module):
+    def __init__(self, config: BypathConfig) -> None:
+        super().__init__()
+        self.config = config
+        hidden, size = config.hidden_size, config.head_dim
+        self.q_proj = nn.Linear(hidden, config.num_attention_heads * size, bias=config.qkv_bias)
+        self.k_proj = nn.Linear(hidden, config.num_key_value_heads * size, bias=config.qkv_bias)
+        self.v_proj = nn.Linear(hidden, config.num_key_value_heads * size, bias=config.qkv_bias)
+        self.o_proj = nn.Linear(config.num_attention_heads * size, hidden, bias=config.output_bias)
+        self.q_norm = RMSNorm(size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, rotation: Tensor, segments: Segments, cache: LayerCache | None) -> Tensor:
+        heads, lengths = (-1, self.config.head_dim), segments.lengths
+        v = self.v_proj(x).unflatten(1, heads)  # [tokens, heads, head_dim]
+        q = rotate(self.q_norm(self.q_proj(x).unflatten(1, heads)), rotation).to(v.dtype)
+        k = rotate(self.k_norm(self.k_proj(x).unflatten(1, heads)), rotation).to(v.dtype)
+
+        if not len(x):
+            mixed = q * k.sum() * v.sum()  # empty, yet every weight gets the gradient that other ranks wait for
+        elif cache is None and is_uniform(lengths):
+            rows = (len(lengths), lengths[0])
+            mixed = self._attend(q.unflatten(0, rows), k.unflatten(0, rows), v.unflatten(0, rows)).flatten(0, 1)
+        else:
+            keys, values = (k.split(lengths), v.split(lengths)) if cache is None else cache.update(k, v, segments)
+            documents = zip(q.split(lengths), keys, values)
+            mixed = torch.cat([self._attend(q[None], k[None], v[None])[0] for q, k, v in documents if len(q)])
+        return self.o_proj(mixed.flatten(1))
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """All are [rows, tokens, heads, head_dim]; the queries belong to the last of the keys."""
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        queries, keys = q.shape[2], k.shape[2]
+        eager = self.config._attn_implementation == "eager"
+        if not eager and queries in (1, keys):
+            return F.scaled_dot_product_attention(q, k, v, is_causal=queries > 1, enable_gqa=True).transpose(1, 2)
+        visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+        if not eager:
+            return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(1, 2)
+        grouped = q.unflatten(1, (k.shape[1], -1)) * q.shape[-1] ** -0.5  # [rows, kv_heads, group, queries, head_dim]
+        scores = (grouped @ k[:, :, None].mT).masked_fill(~visible, -torch.inf)
+        return (scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v[:, :, None]).flatten(1, 2).transpose(1, 2)

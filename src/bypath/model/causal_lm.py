@@ -1,0 +1,145 @@
+"""The causal language model: the backbone, the head and the loss."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils import ModelOutput, can_return_tuple
+from transformers.utils.deprecation import deprecate_kwarg
+
+from bypath.config import BypathConfig
+from bypath.errors import UsageError
+from bypath.model import losses
+from bypath.model.budget import parameter_budget
+from bypath.model.cache import BypathCache
+from bypath.model.decoder import BypathModel
+from bypath.model.depth import Route
+from bypath.model.experts import Plan
+from bypath.model.generation import RoutedGenerationMixin
+from bypath.model.pretrained import BypathPreTrainedModel
+from bypath.model.segments import Segments
+
+
+@dataclass
+class CausalOutput(ModelOutput):
+    loss: Tensor | None = None  # the cross-entropy, plus the weighted router losses in training
+    logits: Tensor | None = None
+    cache: BypathCache | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    cross_entropy: Tensor | None = None
+    scored_tokens: Tensor | None = None
+    plan: Plan | None = None
+    routes: dict[int, Route] | None = None
+    router_losses: dict[str, Tensor] | None = None
+    weighted_router_losses: dict[str, Tensor] | None = None
+    router_metrics: dict[str, Tensor] | None = None
+
+
+class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+
+    def __init__(self, config: BypathConfig) -> None:
+        super().__init__(config)
+        self.model = BypathModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: BypathCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        plan: Plan | None = None,
+        plan_tokens: Tensor | int | None = None,
+        depth_rule: str | None = None,
+        return_logits: bool = True,
+        shift_labels: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        **kwargs: Any,
+    ) -> CausalOutput:
+        """Run as any causal LM does. docs/model.md describes the arguments that are Bypath's own."""
+        given = labels if shift_labels is None else shift_labels
+        if use_cache is None and given is not None:
+            use_cache = False
+        decoded = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            plan=plan,
+            plan_tokens=plan_tokens,
+            depth_rule=depth_rule,
+            return_dict=True,
+            **kwargs,
+        )
+        hidden, segments, plan = decoded.last_hidden_state, decoded.segments, decoded.plan
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        logits = self.lm_head(hidden[:, kept]) if return_logits else None
+
+        loss = cross_entropy = scored = shares = None
+        if given is not None:
+            if given.shape != hidden.shape[:2]:
+                raise UsageError(f"The labels must have the shape {list(hidden.shape[:2])}, not {list(given.shape)}.")
+            given = given.to(hidden.device)
+            targets = losses.next_targets(given, segments) if shift_labels is None else segments.flatten(given)
+            if num_items_in_batch is not None:
+                shares = segments.sum_by_document(targets != losses.IGNORED) / num_items_in_batch
+            if plan is not None:
+                targets = losses.hide_prefix(targets, plan, segments)
+            scored = (targets != losses.IGNORED).sum()
+            if logits is not None and isinstance(logits_to_keep, int) and not logits_to_keep:
+                total = losses.summed_cross_entropy(logits, segments.unflatten(targets, losses.IGNORED))
+            else:
+                total = losses.ChunkedCrossEntropy.apply(segments.flatten(hidden), self.lm_head.weight, targets)
+            loss = cross_entropy = total / (scored.clamp(min=1) if num_items_in_batch is None else num_items_in_batch)
+
+        raw = losses.router_losses(decoded.routes, plan, segments, shares)
+        weighted = {name: getattr(self.config, f"{name}_loss_weight") * value for name, value in raw.items()}
+        if loss is not None and self.training:
+            loss = loss + sum(weighted.values())
+        return CausalOutput(
+            loss=loss,
+            logits=logits,
+            cache=decoded.cache,
+            hidden_states=decoded.hidden_states,
+            cross_entropy=cross_entropy,
+            scored_tokens=scored,
+            plan=plan,
+            routes=decoded.routes,
+            router_losses=raw,
+            weighted_router_losses=weighted,
+            router_metrics=self._router_metrics(decoded.routes, segments),
+        )
+
+    def make_plan(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        plan_tokens: Tensor | int | None = None,
+    ) -> Plan | None:
+        """The plan that `generate` would use for these prompts; None for a model without experts."""
+        return self.model.plan_prompts(input_ids, attention_mask, inputs_embeds, plan_tokens)
+
+    def parameter_budget(self) -> dict[str, float]:
+        """How many parameters there are, and how many a token uses."""
+        return parameter_budget(self)
+
+    @torch.no_grad()
+    def _router_metrics(self, routes: dict[int, Route], segments: Segments) -> dict[str, Tensor]:
+        metrics, tokens = {}, max(1, sum(segments.lengths))
+        for layer, route in routes.items():
+            passed = route.scores > self.model.layers[layer].router.threshold
+            metrics[f"layer_{layer}/selected_fraction"] = route.selected.sum() / tokens
+            metrics[f"layer_{layer}/threshold_disagreement"] = segments.flatten(passed != route.selected).sum() / tokens
+        return metrics

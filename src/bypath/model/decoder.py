@@ -1,0 +1,175 @@
+"""The backbone: embeddings, planner, blocks and final norm. It owns both routers.
+
+Routing decisions are return values. A forward changes no state but the cache that it is given.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils import ModelOutput, can_return_tuple
+from transformers.utils.deprecation import deprecate_kwarg
+
+from bypath.config import BypathConfig
+from bypath.errors import UsageError, check_choice, check_integer
+from bypath.model.block import Block
+from bypath.model.cache import BypathCache
+from bypath.model.depth import RULES, DepthRouter, Route
+from bypath.model.experts import Plan, Planner
+from bypath.model.layers import RMSNorm, rotary_frequencies, rotation_at
+from bypath.model.pretrained import BypathPreTrainedModel
+from bypath.model.segments import Segments
+
+
+@dataclass
+class DecoderOutput(ModelOutput):
+    last_hidden_state: Tensor | None = None
+    cache: BypathCache | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    plan: Plan | None = None
+    routes: dict[int, Route] | None = None
+    segments: Segments | None = None
+
+
+class BypathModel(BypathPreTrainedModel):
+    def __init__(self, config: BypathConfig) -> None:
+        super().__init__(config)
+        frozen_row = config.pad_token_id if config.freeze_pad_embedding else None
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, frozen_row)
+        self.planner = Planner(config) if config.num_experts else None
+        self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.frequencies = rotary_frequencies(config)
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    def depth_routers(self) -> dict[int, DepthRouter]:
+        return {layer: self.get_submodule(f"layers.{layer}.router") for layer in self.config.depth_layers or ()}
+
+    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: BypathCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        plan: Plan | None = None,
+        plan_tokens: Tensor | int | None = None,
+        depth_rule: str | None = None,
+        output_hidden_states: bool | None = None,
+        **kwargs: Any,
+    ) -> DecoderOutput:
+        if kwargs.get("output_attentions"):
+            raise UsageError("output_attentions is not supported: each routed layer attends over other tokens.")
+        rule = depth_rule or ("top_k" if self.training else "threshold")
+        check_choice("depth_rule", rule, RULES)
+        embeds = self._embed(input_ids, inputs_embeds)
+        valid = _new_columns(attention_mask, embeds, cache)
+        cached = None if cache is None or cache.valid is None else cache.valid.sum(1)
+        segments = Segments.of_batch(embeds, valid, position_ids, cached)
+
+        cacheable = not segments.is_packed and (rule == "threshold" or not self.config.depth_layers)
+        cacheable = cacheable and not (self.training and self.gradient_checkpointing)
+        if cache is not None and not cacheable:
+            raise UsageError("A cache cannot serve packed rows, top-k routing or checkpointing. Call model.eval().")
+        if use_cache is None:
+            use_cache = self.config.use_cache and not self.training
+        if cache is None and use_cache and cacheable:
+            cache = BypathCache(self.config)
+
+        hidden = segments.flatten(embeds)  # [tokens, hidden]
+        plan = self._resolve_plan(hidden, segments, cache, plan, plan_tokens)
+        experts, weights = (None, None) if plan is None else plan[:2]
+        hidden = hidden * self.config.embedding_scale
+        rotation = rotation_at(segments.positions, self.frequencies)
+
+        record = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        routes, states = {}, []
+        for layer, block in enumerate(self.layers):
+            if record:
+                states.append(segments.unflatten(hidden))
+            slots = None if cache is None else cache.layers[layer]
+            hidden, scores, selected = block(
+                hidden, rotation, experts, weights, segments=segments, rule=rule, cache=slots
+            )
+            if scores is not None:
+                routes[layer] = Route(segments.unflatten(scores), segments.unflatten(selected))
+        if cache is not None:
+            cache.advance(embeds.new_ones(embeds.shape[:2], dtype=torch.bool) if valid is None else valid, plan)
+
+        last = segments.unflatten(self.norm(hidden))
+        return DecoderOutput(last, cache, (*states, last) if record else None, plan, routes, segments)
+
+    def plan_prompts(
+        self,
+        input_ids: Tensor | None,
+        attention_mask: Tensor | None,
+        embeds: Tensor | None,
+        plan_tokens: Tensor | int | None,
+    ) -> Plan | None:
+        """The plan for whole prompts, without running the blocks."""
+        if self.planner is None:
+            return None
+        embeds = self._embed(input_ids, embeds)
+        segments = Segments.of_batch(embeds, _new_columns(attention_mask, embeds, None), None)
+        return self.planner(
+            segments.flatten(embeds), segments, segments.columns if plan_tokens is None else plan_tokens
+        )
+
+    def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+        if (input_ids is None) == (inputs_embeds is None):
+            raise UsageError("Pass either input_ids or inputs_embeds.")
+        embeds = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        if embeds.ndim != 3 or not embeds.numel():
+            raise UsageError("The input must have the shape [rows, tokens], with at least one of each.")
+        return embeds
+
+    def _resolve_plan(
+        self,
+        embeds: Tensor,
+        segments: Segments,
+        cache: BypathCache | None,
+        given: Plan | None,
+        prompt: Tensor | int | None,
+    ) -> Plan | None:
+        """The caller's plan, else the cache's, else a new one."""
+        if self.planner is None:
+            return None
+        documents = len(segments.lengths)
+        if given is not None:
+            if len(given.experts) not in (1, documents):
+                raise UsageError(f"The plan is for {len(given.experts)} documents, and the batch has {documents}.")
+            return given.take(torch.arange(documents) % len(given.experts))
+        if isinstance(prompt, int):
+            check_integer("plan_tokens", prompt)
+        if cache is None or cache.valid is None:
+            return self.planner(embeds, segments, prompt)
+        if cache.plan is None:
+            raise UsageError("The cache was cropped into the tokens that its plan read. Reset it, or pass plan=.")
+        if cache.plan.prefix.all():
+            return cache.plan
+        # A row that has been all padding so far plans now.
+        both = Plan(*map(torch.cat, zip(cache.plan, self.planner(embeds, segments, prompt))))
+        return both.take(torch.arange(documents) + documents * (cache.plan.prefix == 0).cpu())
+
+
+def _new_columns(mask: Tensor | None, embeds: Tensor, cache: BypathCache | None) -> Tensor | None:
+    """Check a mask against the input and the cache, and return which new tokens are valid."""
+    if not isinstance(cache, BypathCache | None):
+        raise UsageError(f"The cache must be a BypathCache, not a {type(cache).__name__}.")
+    rows, columns, _ = embeds.shape
+    seen = 0 if cache is None else cache.get_seq_length()
+    if cache is not None and seen and cache.batch_size != rows:
+        raise UsageError(f"The cache holds {cache.batch_size} rows and the input has {rows}. Reset the cache.")
+    if mask is None:
+        return None
+    if mask.shape != (rows, seen + columns):
+        raise UsageError(f"attention_mask must have the shape {[rows, seen + columns]}, not {list(mask.shape)}.")
+    valid = mask != 0
+    if cache is not None and cache.valid is not None and not torch.equal(valid[:, :seen], cache.valid):
+        raise UsageError("attention_mask differs from the mask that the cached tokens ran with.")
+    return valid[:, seen:]

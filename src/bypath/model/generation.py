@@ -1,0 +1,51 @@
+"""What `generate` needs from a routed model: our cache, and one plan fixed from the whole prompt.
+
+Both hooks are private in transformers; tests/contracts holds them to their word.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin
+
+from bypath.errors import UsageError
+from bypath.model.cache import BypathCache
+
+
+class RoutedGenerationMixin(GenerationMixin):
+    """transformers looks for "GenerationMixin" in the names of a model's bases, so the name must keep it."""
+
+    def _expand_inputs_for_generation(
+        self, expand_size: int = 1, is_encoder_decoder: bool = False, input_ids: Tensor | None = None, **inputs: Any
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """The last hook that sees the whole prompt, before any chunk or draft token."""
+        cache, plan = inputs.get("cache"), inputs.get("plan")
+        started = isinstance(cache, BypathCache) and cache.get_seq_length() > 0
+        if started:
+            cache.batch_repeat_interleave(expand_size)
+        elif plan is None:
+            embeds, mask = inputs.get("inputs_embeds"), inputs.get("attention_mask")
+            plan = self.make_plan(input_ids if embeds is None else None, mask, embeds, inputs.pop("plan_tokens", None))
+        if plan is not None:
+            rows = len(plan.experts)
+            inputs["plan"] = plan if rows == 1 else plan.take(torch.arange(rows).repeat_interleave(expand_size))
+        inputs["depth_rule"] = "threshold"
+        return super()._expand_inputs_for_generation(expand_size, is_encoder_decoder, input_ids, **inputs)
+
+    def _prepare_cache_for_generation(
+        self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        if generation_config.cache_implementation not in (None, "dynamic"):
+            raise UsageError(
+                f"cache_implementation={generation_config.cache_implementation!r} is not supported: "
+                "each layer holds its own number of tokens, in a BypathCache."
+            )
+        cache = model_kwargs.get("cache")
+        if cache is None:
+            if generation_config.use_cache is not False:
+                model_kwargs["cache"] = BypathCache(self.config)
+            return
+        if generation_config.prompt_lookup_num_tokens and cache.get_seq_length():
+            raise UsageError("Prompt lookup cannot continue from a cache: transformers would feed its tokens again.")
+        super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)

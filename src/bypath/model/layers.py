@@ -1,0 +1,78 @@
+"""The plain parts of a block: norm, rotation and SwiGLU, and the base of both routers."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from bypath.config import BypathConfig
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(size))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        return self.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)).to(x.dtype)
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, hidden: int, width: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(hidden, width, bias=False)
+        self.up_proj = nn.Linear(hidden, width, bias=False)
+        self.down_proj = nn.Linear(width, hidden, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Router(nn.Module):
+    """Scores in float32, and keeps its buffers in float32 when the model is cast.
+
+    The weight is a bare parameter, so that an adapter for "all linear layers" does not wrap it.
+    """
+
+    def __init__(self, choices: int, hidden: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(choices, hidden))
+
+    def score(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return F.linear(x.float(), self.weight.float())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        exact = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, applied in self.named_buffers(recurse=False):
+            if applied.dtype != torch.float32:
+                self._buffers[name] = exact[name].to(applied.device)
+        return self
+
+
+def rotary_frequencies(config: BypathConfig) -> Tensor:
+    """[head_dim / 2] radians a position. Not a buffer, which loading would leave empty and a cast would round."""
+    rope = config.rope_parameters or {}
+    with torch.device("cpu"):
+        if rope["rope_type"] != "default":
+            return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)[0]
+        return 1.0 / rope["rope_theta"] ** (torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim)
+
+
+def rotation_at(positions: Tensor, frequencies: Tensor) -> Tensor:
+    """[tokens, 2, head_dim] cosines, and sines with the sign that `rotate` needs."""
+    angles = positions[:, None].float() * frequencies.to(positions.device)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)], 1)
+
+
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    """Turn feature pairs (j, j + head_dim / 2) of x [tokens, heads, head_dim]."""
+    cos, sin = rotation.to(x.dtype).split(1, 1)
+    return x * cos + x.roll(x.shape[-1] // 2, -1) * sin

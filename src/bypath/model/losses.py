@@ -1,0 +1,86 @@
+"""Which predictions are scored, the cross-entropy over them, and the routers' losses.
+
+A prediction is never scored if it crosses documents, touches padding, or was made by a plan that read its target.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bypath.model.depth import Route, selection_loss
+from bypath.model.experts import Plan, balance_loss, z_loss
+from bypath.model.segments import Segments
+
+IGNORED = -100
+CHUNK_LOGITS = {"cpu": 2**20}  # a chunk should fit a CPU's cache, and fill any other device
+LARGE_CHUNK_LOGITS = 2**27
+
+
+def next_targets(labels: Tensor, segments: Segments) -> Tensor:
+    """[tokens] the label of the next token in the same document."""
+    is_last = segments.ranks() == (segments.sizes() - 1)[segments.documents()]
+    return segments.flatten(labels).roll(-1).masked_fill(is_last, IGNORED)
+
+
+def hide_prefix(targets: Tensor, plan: Plan, segments: Segments) -> Tensor:
+    prefix = plan.prefix[: len(segments.lengths)]  # EXPERIMENT
+    return targets.masked_fill(segments.ranks() < prefix[segments.documents()] - 1, IGNORED)
+
+
+def router_losses(
+    routes: dict[int, Route], plan: Plan | None, segments: Segments, shares: Tensor | None
+) -> dict[str, Tensor]:
+    """Each loss, unweighted.
+
+    `shares` is each document's part of all the targets in an optimizer step. Summing by it makes a loss linear in the
+    documents, so that accumulation and world size do not change it. The balance loss cannot be made linear.
+    """
+    losses, sizes = {}, segments.sizes()
+    if routes:
+        by_token = torch.stack([segments.flatten(selection_loss(*route)) for route in routes.values()]).mean(0)
+        sums = segments.sum_by_document(by_token)
+        losses["depth"] = (
+            sums.sum() / sizes.sum().clamp(min=1) if shares is None else (sums / sizes.clamp(min=1)) @ shares
+        )
+    if plan is not None:
+        present = (plan.prefix > 0).float()
+        if len(present) != len(sizes):  # EXPERIMENT
+            shares = None
+        weights = present / present.sum().clamp(min=1) if shares is None else shares
+        losses["balance"] = balance_loss(plan) * weights.sum()
+        losses["z"] = (z_loss(plan) * weights).sum()
+    return losses
+
+
+def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+
+
+class ChunkedCrossEntropy(torch.autograd.Function):
+    """The head and the summed cross-entropy in one, holding only a chunk of the logits at a time.
+
+    Each chunk's gradient is taken while its logits are at hand, so none is kept or computed twice.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+        tokens = max(64, CHUNK_LOGITS.get(hidden.device.type, LARGE_CHUNK_LOGITS) // len(head))
+        total = hidden.new_zeros((), dtype=torch.float32)
+        hidden_grads, head_grad = [], torch.zeros_like(head, dtype=torch.float32)
+        for rows, wanted in zip(hidden.split(tokens), targets[:, None].split(tokens)):
+            scored, wanted = wanted != IGNORED, wanted.clamp(min=0)
+            log_probs = F.linear(rows, head).log_softmax(-1, dtype=torch.float32)
+            total -= (log_probs.gather(1, wanted) * scored).sum()
+            errors = log_probs.exp_().scatter_add_(1, wanted, torch.full_like(wanted, -1, dtype=torch.float32))
+            errors = errors.to(head.dtype)
+            hidden_grads.append((errors @ head) * scored)
+            head_grad += errors.T @ (rows * scored)
+        ctx.save_for_backward(torch.cat(hidden_grads).to(hidden.dtype), head_grad.to(head.dtype))
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
+        hidden_grad, head_grad = ctx.saved_tensors
+        return hidden_grad * grads[0], head_grad * grads[0], None

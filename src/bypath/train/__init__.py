@@ -1,0 +1,1 @@
+"""Training one model, and comparing twins."""

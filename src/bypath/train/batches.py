@@ -1,0 +1,64 @@
+"""Which tokens each step trains on. A batch depends on the seed and the step alone, so a resumed run needs no state."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bypath.errors import UsageError
+from bypath.model.losses import IGNORED
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Tensor  # [rows, row_length]
+    targets: Tensor  # the next token of each input, or IGNORED
+    prefixes: Tensor  # [rows] how many tokens each row's plan reads
+
+    def part(self, rows: slice, device: torch.device) -> "Batch":
+        return Batch(*(tensor[rows].to(device) for tensor in (self.inputs, self.targets, self.prefixes)))
+
+
+@dataclass(frozen=True)
+class Batches:
+    tokens: np.ndarray
+    rows: int
+    row_length: int
+    seed: int
+    prefix: int  # the most that a plan reads; 1 for a model without experts
+    short_prefixes: bool
+
+    def __post_init__(self) -> None:
+        if len(self.tokens) <= self.rows * self.row_length:
+            raise UsageError(
+                f"The text gives {len(self.tokens):,} training tokens, and one batch needs more than "
+                f"{self.rows * self.row_length:,}. Add text, or lower batch_rows or row_length with --set."
+            )
+
+    def at(self, step: int) -> Batch:
+        """Each epoch cuts the stream into rows at a new offset, and takes them in a new order."""
+        count = max(1, (len(self.tokens) - 1) // self.row_length - 1)
+        slack = len(self.tokens) - count * self.row_length
+        starts = []
+        for number in range(step * self.rows, (step + 1) * self.rows):
+            order, shift = _epoch(self.seed, number // count, count, slack)
+            starts.append(order[number % count] * self.row_length + shift)
+        prefixes = np.full(self.rows, self.prefix)
+        if self.short_prefixes:  # even in the logarithm, from 1 to the whole prefix
+            prefixes = np.rint(prefixes ** np.random.default_rng([self.seed, 1, step]).random(self.rows))
+        return cut_rows(self.tokens, np.array(starts), self.row_length, torch.tensor(prefixes, dtype=torch.long))
+
+
+def cut_rows(tokens: np.ndarray, starts: np.ndarray, length: int, prefixes: Tensor) -> Batch:
+    """Targets that a plan reads are ignored here, and not only in the model, so that they are not counted either."""
+    window = torch.from_numpy(tokens[starts[:, None] + np.arange(length + 1)].astype(np.int64))
+    targets = window[:, 1:].masked_fill(torch.arange(length) < prefixes[:, None] - 1, IGNORED)
+    return Batch(window[:, :-1].contiguous(), targets, prefixes)
+
+
+@lru_cache(maxsize=2)
+def _epoch(seed: int, epoch: int, count: int, slack: int) -> tuple[np.ndarray, int]:
+    generator = np.random.default_rng([seed, 0, epoch])
+    return generator.permutation(count), int(generator.integers(slack))

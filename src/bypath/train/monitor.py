@@ -1,0 +1,79 @@
+"""Where a run's figures go: the progress bar, metrics.jsonl and, on request, Accelerate's trackers."""
+
+import logging
+from datetime import timedelta
+from typing import Any, Self
+
+from accelerate import Accelerator
+from accelerate.tracking import get_available_trackers
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from bypath.errors import UsageError
+from bypath.train.run_folder import RunFolder
+from bypath.train.settings import Settings
+
+log = logging.getLogger("bypath")
+
+LOG_EVERY = 10  # steps
+
+
+class Monitor:
+    def __init__(self, folder: RunFolder, settings: Settings, silent: bool) -> None:
+        self.folder, self.settings, self.silent = folder, settings, silent
+        if missing := set(settings.trackers) - {str(name) for name in get_available_trackers()}:
+            raise UsageError(f"No tracker {', '.join(missing)} is installed. Install it with pip, or leave it out.")
+        console = Console(stderr=True)
+        columns = (BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}"))
+        self.bar = Progress(
+            *columns, console=console, transient=True, refresh_per_second=1, disable=silent or not console.is_terminal
+        )
+        self.task = self.bar.add_task("", total=1)
+        self.trackers: Accelerator | None = None
+        self.losses: list[float] = []
+        self.status = self.shares = ""
+
+    def __enter__(self) -> Self:
+        if self.settings.trackers and not self.silent:
+            self.trackers = Accelerator(log_with=list(self.settings.trackers), project_dir=self.folder.record.parent)
+            self.trackers.init_trackers("bypath", {key: str(value) for key, value in self.settings.flat().items()})
+        self.bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if not self.bar.disable:
+            self.bar.stop()
+        for tracker in self.trackers.trackers if self.trackers else ():
+            tracker.finish()
+
+    def stepped(self, row: dict[str, Any], progress: float) -> None:
+        self.losses = [*self.losses[1 - LOG_EVERY :], row["loss"]]
+        loss, left = sum(self.losses) / len(self.losses), timedelta(seconds=round(row["seconds"] * (1 / progress - 1)))
+        self.status = (
+            f"step {row['step']}  loss {loss:.3f}  {row['tokens'] / row['seconds']:,.0f} tokens/s  {left} left"
+        )
+        self.bar.update(self.task, completed=progress, description=self.status + self.shares)
+        if row["step"] % LOG_EVERY == 0 or progress == 1:
+            self._record(row | {"loss": loss})
+
+    def validated(self, row: dict[str, Any], warnings: list[str]) -> None:
+        line = f"{self.status}  held out: causal {row['causal_loss']:.3f}"
+        if "realised_share" in row:
+            self.shares = "  realised share " + " ".join(f"{share:.1%}" for share in row["realised_share"].values())
+            line += f"  top-k {row['top_k_loss']:.3f}{self.shares}"
+        if "experts_used" in row:
+            line += f"  experts used {row['experts_used']}/{self.settings.model['num_experts']}"
+        log.info(line.strip())
+        for warning in warnings:
+            log.warning(warning)
+        self._record(row)
+
+    def _record(self, row: dict[str, Any]) -> None:
+        if self.silent:
+            return
+        self.folder.log(row)
+        if self.trackers:
+            shares = {f"realised_share/{layer}": share for layer, share in row.get("realised_share", {}).items()}
+            self.trackers.log(
+                {key: value for key, value in row.items() if key != "realised_share"} | shares, row["step"]
+            )

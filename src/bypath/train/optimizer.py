@@ -1,0 +1,97 @@
+"""Muon for the blocks' matrices, experts included, and AdamW for the rest.
+
+torch.optim.Muon takes only 2-D parameters and iterates in bfloat16, which is slow on most CPUs, hence our own.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from bypath.train.settings import Settings
+
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+ITERATIONS = 5
+MOMENTUM = 0.95
+
+
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum, then each matrix's update made nearly orthogonal. A bank of experts is a stack of matrices."""
+
+    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        alike = defaultdict(list)
+        for parameter in group["params"]:
+            alike[parameter.shape].append(parameter)
+        for shape, parameters in alike.items():
+            updates = torch.stack([whole(self._look_ahead(parameter)) for parameter in parameters])
+            directions = orthogonalise(updates.flatten(0, -3).to(self.dtype)).reshape(updates.shape)
+            rate = group["lr"] * max(1, shape[-2] / shape[-1]) ** 0.5
+            for parameter, direction in zip(parameters, directions):
+                parameter.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
+                    placed_like(parameter, direction), alpha=rate
+                )
+
+    def _look_ahead(self, parameter: Any) -> Tensor:
+        state = self.state[parameter]
+        if not state:
+            state["momentum"] = torch.zeros_like(parameter)
+        return parameter.grad.lerp(state["momentum"].lerp_(parameter.grad, 1 - MOMENTUM), MOMENTUM)
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """[count, rows, columns] with every singular value pushed towards 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
+    a, b, c = NEWTON_SCHULZ
+    x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).contiguous()
+    for _ in range(ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Gather a sharded tensor. Every rank must call this."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def placed_like(parameter: Tensor, tensor: Tensor) -> Tensor:
+    """The part of `tensor` that belongs beside this rank's part of `parameter`."""
+    if isinstance(parameter, DTensor) and tensor.shape == parameter.shape:
+        return distribute_tensor(
+            tensor.to(parameter.device), parameter.device_mesh, parameter.placements, src_data_rank=None
+        )
+    return tensor
+
+
+def build_optimizers(model: nn.Module, settings: Settings, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
+    named = dict(model.named_parameters())
+    matrices = [value for name, value in named.items() if "_proj" in name and value.ndim > 1]
+    others = [value for name, value in named.items() if "_proj" not in name or value.ndim == 1]
+    groups: list[dict[str, Any]] = [{"params": others, "weight_decay": 0.0}]
+    optimizers: list[torch.optim.Optimizer] = []
+    if settings.optimizer == "muon":
+        optimizers.append(Muon(matrices, settings.muon_learning_rate or 0, settings.weight_decay, dtype))
+    else:
+        groups.append({"params": matrices, "weight_decay": settings.weight_decay})
+    optimizers.append(torch.optim.AdamW(groups, settings.learning_rate or 0, betas=(0.9, 0.95), fused=True))
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["peak_lr"] = group["lr"]
+    return optimizers
+
+
+def rate_factor(start: float, end: float, settings: Settings) -> float:
+    """For a step that runs from share `start` of the budget to `end`: warm up, hold, then fall to 0."""
+    rising = end / settings.warmup_share if settings.warmup_share else 1.0
+    falling = (1 - start) / settings.decay_share if settings.decay_share else 1.0
+    return min(1.0, rising, falling)

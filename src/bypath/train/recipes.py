@@ -1,0 +1,108 @@
+"""From a size and a routing to a model's shape, and the training defaults that go with it.
+
+Twins of one size share their attention and their active FFN width; they differ only in routing.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from bypath.checkpoint.formats import import_config
+from bypath.checkpoint.source import find_folder, weight_files
+from bypath.config import BypathConfig
+from bypath.errors import UsageError, check_choice
+from bypath.files import read_json
+from bypath.train.settings import BUDGETS, MODEL_KEYS, Settings
+
+SIZES = {"tiny": 2, "small": 4, "medium": 8, "large": 16, "1b": 28}
+ROUTINGS = ("dense", "depth", "experts", "both", "qmod", "slmoe")
+TOKENS_PER_PARAMETER = 20
+
+
+def dense_shape(size: str | int) -> dict[str, Any]:
+    """The dial is the hidden size in units of 64."""
+    dial = SIZES.get(str(size).lower()) or (int(size) if str(size).isdecimal() else 0)
+    if not 2 <= dial <= 64:
+        raise UsageError(f"size must be one of {', '.join(SIZES)}, or a number from 2 to 64, not {size!r}.")
+    head_dim = 32 if dial < 4 else 64
+    heads = 64 * dial // head_dim
+    return {
+        "vocab_size": min(1024 * 2 ** math.floor(math.log2(dial)), 32768),
+        "hidden_size": 64 * dial,
+        "intermediate_size": 192 * dial,
+        "num_hidden_layers": dial + 2,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads // 2 if heads % 2 == 0 else heads,
+        "head_dim": head_dim,
+        "max_position_embeddings": 512 if dial < 8 else 1024 if dial < 16 else 2048,
+        "scale_residual_init": True,
+    }
+
+
+def routing_fields(routing: str, dense: BypathConfig) -> dict[str, Any]:
+    check_choice("routing", routing, ROUTINGS)
+    width = dense.intermediate_size
+    qmod = {"depth_layers": list(range(1, dense.num_hidden_layers, 2)), "depth_capacity": 0.125}
+    depth = qmod | {"depth_gate": "sigmoid", "depth_tracking": True}
+    expert_width = max(1, width // 6)
+    experts = {
+        "intermediate_size": width - 2 * expert_width,
+        "num_experts": 8,
+        "experts_per_plan": 2,
+        "expert_intermediate_size": expert_width,
+        "expert_output_scale": 2.0,
+        "plan_reads": "last",
+        "balance_loss_weight": 0.0,
+        "balance_bias_rate": 0.01,
+    }
+    slmoe = {
+        "intermediate_size": 0,
+        "num_experts": 64,
+        "experts_per_plan": 13,
+        "expert_intermediate_size": max(1, round(width / 13)),
+        "embedding_scale": math.sqrt(dense.hidden_size),
+    }
+    return {"dense": {}, "depth": depth, "experts": experts, "both": depth | experts, "qmod": qmod, "slmoe": slmoe}[
+        routing
+    ]
+
+
+def model_config(settings: Settings) -> BypathConfig:
+    if settings.start_from:
+        folder = find_folder(settings.start_from)
+        weight_files(folder)
+        return BypathConfig(**model_fields(import_config(read_json(folder / "config.json"))) | settings.model)
+    shape = dense_shape(settings.size or "tiny")
+    dense = BypathConfig(**shape | {key: value for key, value in settings.model.items() if key in shape})
+    return BypathConfig(**shape | routing_fields(settings.routing or "both", dense) | settings.model)
+
+
+def model_fields(config: BypathConfig) -> dict[str, Any]:
+    return {key: getattr(config, key) for key in MODEL_KEYS}
+
+
+def resolve(settings: Settings, config: BypathConfig) -> Settings:
+    """Fill in every choice that shapes the result, so that a replay does not depend on defaults."""
+    shape, pretrained = config.shape(), bool(settings.start_from)
+    active = shape.vocab * shape.hidden + sum(
+        shape.block_weights(layer, shape.experts_per_plan) for layer in range(shape.layers)
+    )
+    row_length = settings.row_length or min(config.max_position_embeddings, 512 if pretrained else 2048)
+    if row_length > config.max_position_embeddings:
+        raise UsageError(f"row_length {row_length} is past max_position_embeddings, {config.max_position_embeddings}.")
+    if config.num_experts and row_length <= config.plan_prefix:
+        raise UsageError(f"row_length must exceed plan_prefix, {config.plan_prefix}, or no token would be scored.")
+    width = shape.hidden / 128
+    defaults: dict[str, Any] = {
+        "row_length": row_length,
+        "batch_rows": 8 if pretrained else 4 * 2 ** math.floor(1.5 * math.log2(max(width, 1))),
+        "optimizer": "adamw" if pretrained else "muon",
+        "learning_rate": 1e-4 if pretrained else 0.01 / width,
+        "muon_learning_rate": 0.001 if pretrained else 0.02 / math.sqrt(width),
+    }
+    if not pretrained:
+        defaults |= {"routing": "both", "size": "tiny"}
+    if all(getattr(settings, name) is None for name in BUDGETS):
+        defaults["tokens"] = TOKENS_PER_PARAMETER * active
+    chosen = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
+    return replace(settings, **chosen, model=model_fields(config))

@@ -1,0 +1,153 @@
+"""What a run keeps on disk: the model at the top of its folder, and its own files under training/.
+
+The state is one file, replaced atomically, that holds all a resume needs. A kill at any moment leaves the old or the new.
+"""
+
+import json
+import platform
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+import bypath
+from bypath.checkpoint.save import save_model
+from bypath.errors import UsageError
+from bypath.files import atomic_file, make_writable, remove_drafts, write_json
+from bypath.train.optimizer import placed_like, whole
+from bypath.train.settings import RECORD_KEY, Settings
+from bypath.train.step import Stepper
+
+STATE_VERSION = 1
+# These change where and how fast a run goes, not what it learns. The data is checked by its hashes instead.
+FREE_ON_RESUME = {
+    *("data", "tokenizer", "device", "precision", "compile", "checkpointing", "parallel", "micro_rows"),
+    *("save_every", "validations", "validation_rows", "trackers"),
+}
+
+
+@dataclass
+class Clock:
+    step: int = 0
+    seconds: float = 0.0  # spent in steps
+
+
+class RunFolder:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.record = folder / "training" / "run.json"
+        self.metrics = folder / "training" / "metrics.jsonl"
+        self.state = folder / "training" / "state.safetensors"
+
+    def check_free(self, resume: bool) -> None:
+        """Refuse a folder in which training would overwrite something."""
+        if self.folder.exists() and not self.folder.is_dir():
+            raise UsageError(f"{self.folder} is a file. --out takes a folder.")
+        if self.state.is_file():
+            if not resume:
+                raise UsageError(
+                    f"{self.folder} already holds a run. Add --resume to continue it, or choose another --out."
+                )
+        elif any(
+            [*self.folder.glob("*config.json"), *self.folder.glob("*.safetensors"), *self.folder.glob("tokenizer.json")]
+        ):
+            raise UsageError(f"{self.folder} already holds a model. Choose another --out; --from continues a model.")
+
+    def read_clock(self, settings: Settings, hashes: dict[str, str]) -> Clock:
+        """Where the stored run stands, if it is this very run; the start, if none is stored."""
+        if not self.state.is_file():
+            return Clock()
+        try:
+            with safe_open(self.state, "pt") as state:
+                stored = json.loads(state.metadata()["run"])
+        except SafetensorError as error:
+            raise UsageError(f"{self.state} is damaged ({error}). --from continues from the model alone.") from error
+        if stored["version"] > STATE_VERSION:
+            raise UsageError(f"{self.state} has version {stored['version']}; upgrade Bypath to resume it.")
+        if stored["hashes"] != list(hashes.values()):
+            raise UsageError(
+                "The data or the tokenizer has changed since this run began. Restore it, or start a new run."
+            )
+        now = settings.flat()
+        changes = [
+            f"{key} was {was!r} and is {now.get(key)!r}"
+            for key, was in stored["settings"].items()
+            if key not in FREE_ON_RESUME and now.get(key) != was
+        ]
+        if changes:
+            raise UsageError(
+                f"The settings have changed since this run began: {'; '.join(changes)}. Use --config {self.record}."
+            )
+        return Clock(**stored["clock"])
+
+    def begin(self, settings: Settings, hashes: dict[str, str], clock: Clock) -> None:
+        if not make_writable(self.record.parent):
+            raise UsageError(f"Cannot write to {self.folder}. Choose another --out.")
+        remove_drafts(self.folder)
+        remove_drafts(self.record.parent)
+        versions = {"bypath": bypath.__version__, "python": platform.python_version()}
+        versions |= {name: version(name) for name in ("torch", "transformers", "tokenizers")}
+        write_json(self.record, settings.flat() | {RECORD_KEY: {"versions": versions, "sha256": hashes}})
+        kept = [row for row in self.read_metrics() if row["step"] <= clock.step]
+        with atomic_file(self.metrics) as draft:
+            draft.write_text("".join(json.dumps(row) + "\n" for row in kept), encoding="utf-8")
+
+    def log(self, row: dict[str, Any]) -> None:
+        with self.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        text = self.metrics.read_text(encoding="utf-8") if self.metrics.is_file() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]  # a kill can leave half a line at the end
+
+    def save(self, stepper: Stepper, clock: Clock, hashes: dict[str, str], tokenizer: Path) -> None:
+        """Every process must call this; the first one writes."""
+        weights = {name: _on_host(tensor) for name, tensor in stepper.model.state_dict().items()}
+        tensors = {f"model/{name}": tensor for name, tensor in weights.items()}
+        for name, parameter in stepper.model.named_parameters():
+            for optimizer in stepper.optimizers:
+                tensors |= {
+                    f"{name}/{key}": _on_host(value) for key, value in optimizer.state.get(parameter, {}).items()
+                }
+        if stepper.hardware.rank:
+            return
+        run = {
+            "version": STATE_VERSION,
+            "clock": asdict(clock),
+            "settings": stepper.settings.flat(),
+            "hashes": [*hashes.values()],
+        }
+        try:
+            with atomic_file(self.state) as draft:
+                save_file(tensors, draft, {"run": json.dumps(run)})
+            save_model(stepper.model, weights, tokenizer, self.folder)
+        except (OSError, SafetensorError) as error:
+            raise UsageError(
+                f"Cannot save to {self.folder} ({error}). The last checkpoint is whole; free space and --resume."
+            ) from error
+
+    def restore(self, stepper: Stepper) -> None:
+        tensors = load_file(self.state)
+        own = stepper.model.state_dict()
+        stepper.model.load_state_dict({name: placed_like(own[name], tensors[f"model/{name}"]) for name in own})
+        names = {parameter: name for name, parameter in stepper.model.named_parameters()}
+        for optimizer in stepper.optimizers:
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            state = {
+                index: {
+                    key.partition("/")[2]: placed_like(parameter, value.clone())
+                    for key, value in tensors.items()
+                    if key.startswith(names[parameter] + "/")
+                }
+                for index, parameter in enumerate(parameters)
+            }
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return whole(tensor.detach()).to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -1,0 +1,130 @@
+"""Every setting of a run, in one flat namespace: the trainer's own, and the fields of BypathConfig."""
+
+import difflib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+from bypath.config import BypathConfig
+from bypath.data.corpus import HELD_OUT_SHARE
+from bypath.errors import UsageError, check_choice, check_integer, check_number
+from bypath.files import read_json
+
+BUDGETS = ("steps", "tokens", "minutes")
+MODEL_KEYS = [name for name in BypathConfig.__annotations__ if name != "format_version"]
+RECORD_KEY = "provenance"  # what a run's own record adds to its settings
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None leaves the choice to the size or the machine. docs/training.md explains each setting."""
+
+    data: Sequence[str] = ()
+    columns: Sequence[str] = ()
+    tokenizer: str | None = None
+    start_from: str | None = None
+    routing: str | None = None
+    size: str | None = None
+    steps: int | None = None
+    tokens: int | None = None
+    minutes: float | None = None
+    seed: int = 0
+    held_out_share: float = HELD_OUT_SHARE
+
+    row_length: int | None = None
+    batch_rows: int | None = None
+    micro_rows: int | None = None
+    optimizer: str | None = None
+    learning_rate: float | None = None
+    muon_learning_rate: float | None = None
+    weight_decay: float = 0.0
+    warmup_share: float = 0.02
+    decay_share: float = 0.6
+    clip_norm: float = 1.0
+    short_prefixes: bool = True
+
+    device: str | None = None
+    precision: str | None = None
+    compile: bool | None = None
+    checkpointing: bool = False
+    parallel: str = "ddp"
+    save_every: int | None = None
+    validations: int = 8
+    validation_rows: int = 32
+    trackers: Sequence[str] = ()
+
+    model: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in ("data", "columns", "trackers"):
+            value = getattr(self, name)
+            if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
+                raise UsageError(f'{name} must be a list of names, such as ["a", "b"], not {value!r}.')
+        for name in ("tokenizer", "start_from", "device"):
+            if not isinstance(getattr(self, name), str | None):
+                raise UsageError(f"{name} must be a name, not {getattr(self, name)!r}.")
+        for name in ("steps", "tokens", "batch_rows", "micro_rows", "save_every", "row_length"):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), least=2 if name == "row_length" else 1)
+        for name in ("minutes", "learning_rate", "muon_learning_rate"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), positive=True)
+        for name in ("weight_decay", "warmup_share", "decay_share"):
+            check_number(name, getattr(self, name), most=1)
+        for name in ("short_prefixes", "checkpointing"):
+            check_choice(name, getattr(self, name), (True, False))
+        check_number("held_out_share", self.held_out_share, positive=True, most=0.5)
+        check_number("clip_norm", self.clip_norm, positive=True)
+        check_integer("seed", self.seed, least=0, most=2**32 - 1)
+        check_integer("validations", self.validations)
+        check_integer("validation_rows", self.validation_rows)
+        check_choice("optimizer", self.optimizer or "muon", ("muon", "adamw"))
+        check_choice("precision", self.precision or "float32", ("float32", "bfloat16"))
+        check_choice("compile", self.compile or False, (True, False))
+        check_choice("parallel", self.parallel, ("ddp", "fsdp"))
+        if sum(getattr(self, name) is not None for name in BUDGETS) > 1:
+            raise UsageError("Give only one of --steps, --tokens and --minutes.")
+        if self.start_from and (self.routing or self.size or self.tokenizer):
+            raise UsageError("--from keeps the model's own routing, size and tokenizer. Leave those options out.")
+
+    @classmethod
+    def from_flat(cls, values: dict[str, Any]) -> Self:
+        own = [entry.name for entry in fields(cls) if entry.name != "model"]
+        for key in values.keys() - {*own, *MODEL_KEYS}:
+            near = difflib.get_close_matches(key, own + MODEL_KEYS)
+            hint = f"Did you mean {' or '.join(near)}?" if near else f"The settings are {', '.join(own + MODEL_KEYS)}."
+            raise UsageError(f"There is no setting {key!r}. {hint}")
+        model = {key: value for key, value in values.items() if key in MODEL_KEYS}
+        return cls(**{key: value for key, value in values.items() if key in own}, model=model)
+
+    def flat(self) -> dict[str, Any]:
+        """As JSON would return it, so that it compares equal to a stored copy."""
+        own = {name: value for name, value in vars(self).items() if name != "model"}
+        return json.loads(json.dumps(own | self.model))
+
+
+def gather_settings(config: Path | None, assignments: Sequence[str], flags: dict[str, Any]) -> Settings:
+    """Flags win over `--set`, which wins over the `--config` file."""
+    stored = read_json(config) if config else {}
+    given = dict(map(_parse_assignment, assignments)) | {
+        key: value for key, value in flags.items() if value is not None
+    }
+    if stored.pop(RECORD_KEY, None) and any(
+        key in given and given[key] != stored.get(key) for key in ("routing", "size")
+    ):
+        raise UsageError(f"{config} fixes the model's whole shape, so routing and size cannot change beside it.")
+    if given.keys() & BUDGETS:
+        stored = {key: value for key, value in stored.items() if key not in BUDGETS}
+    return Settings.from_flat(stored | given)
+
+
+def _parse_assignment(assignment: str) -> tuple[str, Any]:
+    key, equals, text = (part.strip() for part in assignment.partition("="))
+    if not equals:
+        raise UsageError(f"--set takes KEY=VALUE, not {assignment!r}.")
+    try:
+        return key, json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return key, text

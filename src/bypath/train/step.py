@@ -1,0 +1,105 @@
+"""One optimizer step. Its result does not depend on how the batch is split over micro-batches and processes."""
+
+import math
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+
+from bypath.errors import UsageError
+from bypath.model.causal_lm import BypathForCausalLM
+from bypath.model.experts import expert_counts
+from bypath.model.losses import IGNORED
+from bypath.train.batches import Batch
+from bypath.train.hardware import Hardware, spread
+from bypath.train.optimizer import build_optimizers, whole
+from bypath.train.settings import Settings
+
+TRACKING_RATE = 0.05  # a router's threshold follows about the last twenty steps
+MICRO_ACTIVATIONS = {"cpu": 2**21}  # tokens x hidden x layers in a micro-batch
+LARGE_MICRO_ACTIVATIONS = 2**28
+
+
+class Gradients(NamedTuple):
+    """What a backward pass over the whole batch found, besides the gradients themselves."""
+
+    loss: Tensor
+    scores: dict[int, Tensor]  # each depth router's
+    counts: Tensor  # how often each expert was chosen
+
+
+class Stepper:
+    def __init__(self, model: BypathForCausalLM, settings: Settings, hardware: Hardware) -> None:
+        self.model, self.settings, self.hardware = model, settings, hardware
+        self.caller: Any = spread(model.to(hardware.device).train(), hardware, settings.parallel)
+        self.optimizers = build_optimizers(model, settings, hardware.dtype)
+
+    def step(self, batch: Batch, number: int, rate_factor: float) -> float:
+        """Return the cross-entropy. If it or the gradient is not finite, change nothing and return NaN."""
+        found = self.backward(batch)
+        norm = whole(torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_norm))
+        loss = found.loss.item() if norm.isfinite() else math.nan
+        if math.isfinite(loss):
+            for optimizer in self.optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = group["peak_lr"] * rate_factor
+                optimizer.step()
+            for layer, router in self.model.model.depth_routers().items():
+                fresh = router.quantiles is not None and number == 0 and not router.quantiles.any()
+                router.track(found.scores[layer], 1.0 if fresh else TRACKING_RATE)
+            if self.model.model.planner is not None:
+                self.model.model.planner.rebalance(found.counts)
+        self.model.zero_grad()
+        return loss
+
+    def backward(self, batch: Batch) -> Gradients:
+        hardware = self.hardware
+        # The processes' gradients are averaged, so each divides by its share of the targets.
+        targets = (batch.targets != IGNORED).sum().clamp(min=1).to(hardware.device) / hardware.world
+        loss = torch.zeros((), device=hardware.device)
+        counts = torch.zeros(self.model.config.num_experts, device=hardware.device)
+        scores: dict[int, list[Tensor]] = {layer: [] for layer in self.model.config.depth_layers or ()}
+        parts = self._micro_batches(batch)
+        for part in parts:
+            # A sharded model reduces after every micro-batch, or it would have to hold whole gradients.
+            waits = part is not parts[-1] and isinstance(self.caller, DistributedDataParallel)
+            with self.caller.no_sync() if waits else nullcontext():
+                with hardware.autocast():
+                    out = self.caller(
+                        input_ids=part.inputs,
+                        shift_labels=part.targets,
+                        plan_tokens=part.prefixes,
+                        num_items_in_batch=targets,
+                        return_logits=False,
+                    )
+                out.loss.backward()
+            loss += out.cross_entropy.detach() / hardware.world
+            for layer, route in out.routes.items():
+                scores[layer].append(route.scores.detach().flatten())
+            if out.plan is not None:
+                counts += expert_counts(out.plan)
+        joined = {layer: hardware.joined(torch.cat(found)) for layer, found in scores.items()}
+        return Gradients(hardware.total(loss), joined, hardware.total(counts))
+
+    def _micro_batches(self, batch: Batch) -> list[Batch]:
+        hardware, config = self.hardware, self.model.config
+        rows, uneven = divmod(len(batch.inputs), hardware.world)
+        if uneven:
+            raise UsageError(f"batch_rows, {len(batch.inputs)}, must be a multiple of the {hardware.world} processes.")
+        activations = batch.inputs.shape[1] * config.hidden_size * config.num_hidden_layers
+        most = (
+            self.settings.micro_rows
+            or MICRO_ACTIVATIONS.get(hardware.device.type, LARGE_MICRO_ACTIVATIONS) // activations
+        )
+        # Equal parts, so that one compiled graph serves them all.
+        size = max(size for size in range(1, max(most, 1) + 1) if rows % size == 0)
+        starts = range(hardware.rank * rows, (hardware.rank + 1) * rows, size)
+        return [batch.part(slice(start, start + size), hardware.device) for start in starts]
+
+    def release(self) -> None:
+        """After a forward with no backward, a sharded model still holds its root's weights whole."""
+        if isinstance(self.model, FSDPModule):
+            self.model.reshard()

@@ -1,0 +1,89 @@
+"""Small random models and text that many tests share."""
+
+import json
+import random
+from functools import cache
+from pathlib import Path
+
+import torch
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from bypath import BypathConfig, BypathForCausalLM
+
+FIXTURES = Path(__file__).parent / "fixtures"
+GOLDEN = FIXTURES / "golden"
+VARIANTS = ["qmod_a", "qmod_b", "slmoe_a", "slmoe_b"]
+VOCAB, PREFIX = 83, 5
+
+# Odd on purpose: no size fills a tile of the engine.
+DENSE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 40,
+    "intermediate_size": 56,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": 400,
+    "initializer_range": 0.15,
+    "tie_word_embeddings": False,
+}
+DEPTH = {"depth_layers": [0, 2], "depth_capacity": 0.3, "depth_intermediate_size": 20}
+EXPERTS = {"num_experts": 6, "experts_per_plan": 2, "expert_intermediate_size": 12, "plan_prefix": PREFIX}
+ROUTINGS = {"dense": {}, "depth": DEPTH, "experts": EXPERTS | {"intermediate_size": 0}, "both": DEPTH | EXPERTS}
+
+
+def new_model(routing, seed=0, **changes):
+    torch.manual_seed(seed)
+    model = BypathForCausalLM(BypathConfig(**DENSE | ROUTINGS[routing] | changes))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.2 * torch.randn_like(parameter))
+    return model.eval()
+
+
+shared_model = cache(new_model)
+
+
+def documents(least=1, most=20):
+    return st.lists(st.integers(0, VOCAB - 1), min_size=least, max_size=most)
+
+
+def random_ids(*shape, seed=0):
+    return torch.randint(1, VOCAB, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def left_padded(rows):
+    width = max(map(len, rows))
+    ids = torch.tensor([[0] * (width - len(row)) + list(row) for row in rows])
+    return ids, torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+
+
+def close(actual, expected, tolerance=2e-5):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def gradients(model):
+    found = {name: parameter.grad for name, parameter in model.named_parameters()}
+    model.zero_grad()
+    return found
+
+
+def golden_case(variant, case):
+    tensors = load_file(GOLDEN / variant / "cases.safetensors")
+    return {name.partition(".")[2]: tensor for name, tensor in tensors.items() if name.startswith(case + ".")}
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def prose(lines, seed=0):
+    """Text with a grammar small enough to learn in a few steps."""
+    draw = random.Random(seed).choice
+    who = ["The miller", "A heron", "Zoë", "Our café's cook", "The old ferry"]
+    does = ["watches", "carries", "forgets", "mends", "counts"]
+    what = ["the river", "seven baskets", "a naïve plan", "the 東京 train", "every lantern 🏮"]
+    return "".join(f"{draw(who)} {draw(does)} {draw(what)} and {draw(does)} {draw(what)}.\n" for _ in range(lines))
