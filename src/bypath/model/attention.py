@@ -12,6 +12,8 @@ from bypath.model.cache import LayerCache
 from bypath.model.layers import RMSNorm, rotate
 from bypath.model.segments import Segments, is_uniform
 
+QUERY_BLOCK = 128
+
 
 class Attention(nn.Module):
     def __init__(self, config: BypathConfig) -> None:
@@ -44,14 +46,27 @@ class Attention(nn.Module):
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """All are [rows, tokens, heads, head_dim]; the queries belong to the last of the keys."""
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        queries, keys = q.shape[2], k.shape[2]
-        eager = self.config._attn_implementation == "eager"
-        if not eager and queries in (1, keys):
-            return F.scaled_dot_product_attention(q, k, v, is_causal=queries > 1, enable_gqa=True).transpose(1, 2)
-        visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
-        if not eager:
-            return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(1, 2)
-        grouped = q.unflatten(1, (k.shape[1], -1)) * q.shape[-1] ** -0.5  # [rows, kv_heads, group, queries, head_dim]
-        scores = (grouped @ k[:, :, None].mT).masked_fill(~visible, -torch.inf)
-        return (scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v[:, :, None]).flatten(1, 2).transpose(1, 2)
+        attend = _written_out if self.config._attn_implementation == "eager" else _fused
+        return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    queries, keys = q.shape[2], k.shape[2]
+    if queries in (1, keys):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=queries > 1, enable_gqa=True)
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+
+
+def _written_out(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """A block of queries at a time, against only the keys it can see. On a CPU this trains faster than SDPA."""
+    rows, heads, queries, size = q.shape
+    group, seen = heads // k.shape[1], k.shape[2] - queries
+    k, v, mixed = k.flatten(0, 1), v.flatten(0, 1), []
+    for block in (q * size**-0.5).split(QUERY_BLOCK, 2):
+        count = block.shape[2]
+        future = q.new_full((count, seen + count), -torch.inf).triu(seen + 1).repeat(group, 1)
+        seen += count
+        scores = torch.baddbmm(future, block.reshape(len(k), group * count, size), k[:, :seen].mT)
+        mixed.append((scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v[:, :seen]).view(rows, heads, count, size))
+    return torch.cat(mixed, 2)

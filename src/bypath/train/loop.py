@@ -24,6 +24,7 @@ from bypath.train.validation import routing_warnings, validate, validation_batch
 
 log = logging.getLogger("bypath")
 
+EAGER_ROW_LENGTH = 1024  # past this, keeping the attention weights costs too much memory
 SAVE_SECONDS = 300  # without --save-every
 COMPILE_MINUTES, COMPILE_FLOPS = 4, 2e13  # a shorter run does not earn back its compilation
 
@@ -47,6 +48,8 @@ class Run:
             3 * self.step_tokens * config.shape().flops_per_token(batches.row_length, config.depth_capacity)
         )
         model = self.setup.new_model()
+        if self.hardware.device.type == "cpu" and batches.row_length <= EAGER_ROW_LENGTH:
+            model.set_attn_implementation("eager")
         if settings.checkpointing:
             model.gradient_checkpointing_enable()
         self.stepper = Stepper(model, self.settings, self.hardware)

@@ -24,16 +24,14 @@ def dense_shape(size: str | int) -> dict[str, Any]:
     dial = SIZES.get(str(size).lower()) or (int(size) if str(size).isdecimal() else 0)
     if not 2 <= dial <= 64:
         raise UsageError(f"size must be one of {', '.join(SIZES)}, or a number from 2 to 64, not {size!r}.")
-    head_dim = 32 if dial < 4 else 64
-    heads = 64 * dial // head_dim
     return {
         "vocab_size": min(1024 * 2 ** math.floor(math.log2(dial)), 32768),
         "hidden_size": 64 * dial,
         "intermediate_size": 192 * dial,
         "num_hidden_layers": dial + 2,
-        "num_attention_heads": heads,
-        "num_key_value_heads": heads // 2 if heads % 2 == 0 else heads,
-        "head_dim": head_dim,
+        "num_attention_heads": dial,
+        "num_key_value_heads": dial // 2 if dial % 2 == 0 else dial,
+        "head_dim": 64,
         "max_position_embeddings": 512 if dial < 8 else 1024 if dial < 16 else 2048,
         "scale_residual_init": True,
     }

@@ -1,0 +1,142 @@
+"""`bypath.Engine`: text in and out, over the runtime."""
+
+from collections.abc import Generator, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from bypath.checkpoint.source import Source
+from bypath.checkpoint.tokenizer import read_tokenizer, render_chat
+from bypath.engine.detokenizer import Detokenizer
+from bypath.engine.request import Completion, Generation
+from bypath.engine.runtime import Runtime
+from bypath.engine.sampling import Sampler
+from bypath.errors import UsageError
+
+Prompt = str | Sequence[int]
+
+
+class Engine:
+    """Runs any model that `bypath.load` takes on the CPU. Threads may share one engine, and their requests are batched.
+
+    `weights` is "int8", "int4" or "f32". `context` lowers the model's limit on tokens in a request. `cache_bytes` bounds
+    all keys and values together. `share` sets the depth routers to run about that share of tokens.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        weights: str = "int8",
+        threads: int | None = None,
+        *,
+        context: int | None = None,
+        cache_bytes: int | None = None,
+        share: float | None = None,
+        revision: str | None = None,
+    ) -> None:
+        self._runtime = Runtime(source, weights, threads, context, cache_bytes, share, revision)
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        max_new_tokens: int = 64,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        ignore_eos: bool = False,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        chat: bool = False,
+    ) -> list[Completion]:
+        """Continue each prompt, as it would be continued alone. With `chat`, a prompt is a user's message."""
+        if isinstance(prompts, str):
+            raise UsageError("generate takes a list of prompts. Write [prompt] for one.")
+        requests = [
+            self._request(prompt, max_new_tokens, Sampler(temperature, top_k, top_p, seed), ignore_eos, chat)
+            for prompt in prompts
+        ]
+        self._runtime.finish(requests)
+        has_text = (self._runtime.folder / "tokenizer.json").is_file()
+        return [self._completion(request, "".join(self._texts(request)) if has_text else "") for request in requests]
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 64,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        ignore_eos: bool = False,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        chat: bool = False,
+    ) -> Generator[str, None, Completion]:
+        """Yield the text that `generate` would give, as it is made. Closing the generator cancels the request."""
+        return self._stream(self._request(prompt, max_new_tokens, Sampler(temperature, top_k, top_p, seed), ignore_eos, chat))
+
+    def score(self, context: Prompt, continuation: Prompt) -> list[float]:
+        """The natural-log probability of each token of `continuation`, with `context` as the prompt."""
+        ids = self._encode(continuation, special_tokens=False)
+        request = self._runtime.scoring(self._encode(context), ids if len(ids) else [0])
+        if len(ids):
+            self._runtime.finish([request])
+        return request.log_probs
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return read_tokenizer(self._runtime.folder)
+
+    def _request(self, prompt: Prompt, most: int, sampler: Sampler, ignore_eos: bool, chat: bool) -> Generation:
+        if chat:
+            if not isinstance(prompt, str):
+                raise UsageError("With chat=True a prompt must be text.")
+            prompt = render_chat(self._runtime.folder, [{"role": "user", "content": prompt}])
+        stops = () if ignore_eos else self._runtime.stops
+        # A chat template writes its own special tokens.
+        return self._runtime.generation(self._encode(prompt, special_tokens=not chat), most, sampler, stops)
+
+    def _encode(self, prompt: Prompt, special_tokens: bool = True) -> Sequence[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        context = self._runtime.context
+        if len(prompt) > 8 * context and len(prompt) > context * max(map(len, self._tokenizer.get_vocab())):
+            raise UsageError(f"{len(prompt):,} characters cannot fit the context of {context:,} tokens. Shorten the text.")
+        try:
+            prompt.encode()
+        except UnicodeError as error:
+            raise UsageError(f"The text is not valid Unicode: {error}.") from error
+        return self._tokenizer.encode(prompt, add_special_tokens=special_tokens).ids
+
+    def _stream(self, request: Generation) -> Generator[str, None, Completion]:
+        texts = []
+        with self._runtime.submitted([request]):
+            for text in self._texts(request):
+                texts.append(text)
+                yield text
+        return self._completion(request, "".join(texts))
+
+    def _texts(self, request: Generation) -> Iterator[str]:
+        detokenizer, shown = Detokenizer(self._tokenizer, request.prompt), len(request.prompt)
+        while True:
+            self._runtime.run_until(lambda shown=shown: request.finish_reason or len(request.tokens) > shown)  # type: ignore[misc]
+            if shown == len(request.tokens) or request.tokens[shown] in request.stops:
+                break
+            if text := detokenizer.push(request.tokens[shown]):
+                yield text
+            shown += 1
+        self._runtime.run_until(lambda: request.finish_reason)
+        if text := detokenizer.rest():
+            yield text
+
+    def _completion(self, request: Generation, text: str) -> Completion:
+        routed = [layer for layer, is_routed in enumerate(self._runtime.shape.routed) if is_routed]
+        stats: dict[str, Any] = {
+            "prompt_tokens": len(request.prompt),
+            "new_tokens": request.predicted,
+            "first_token_seconds": request.first_at - request.submitted,
+            "decode_seconds": request.finished_at - request.first_at,
+            "realised_share": {layer: request.ran[layer] / (len(request.tokens) - 1) for layer in routed},
+            "experts": request.experts,
+        }
+        return Completion(request.tokens[len(request.prompt) :], text, request.finish_reason or "", stats | self._runtime.usage(request))

@@ -1,0 +1,86 @@
+"""Work on one token's residual stream at a time: embedding, norms, the depth router and its gate."""
+
+import math
+
+from numba import float32
+
+from bypath.engine.formats import BLOCK, F32, INT8_OFFSET, LANES
+from bypath.engine.kernels.memory import Address, as_floats, kernel
+from bypath.engine.kernels.operands import store_operand
+from bypath.engine.kernels.vectors import filled, load, store, total
+
+
+@kernel
+def dot(a: Address, b: Address, size: int) -> float:
+    sums = filled(0)
+    for at in range(0, size, LANES):
+        sums = sums + load(a + at) * load(b + at)
+    return total(sums)
+
+
+@kernel
+def add_to(target: Address, source: Address, size: int) -> None:
+    for at in range(0, size, LANES):
+        store(target + at, load(target + at) + load(source + at))
+
+
+@kernel
+def inverse_rms(x: Address, size: int, true_size: int, eps: float) -> float:
+    return float32(1) / math.sqrt(dot(x, x, size) / float32(true_size) + eps)
+
+
+@kernel
+def embed(step: Address, number: int) -> None:
+    """Read the token's row out of its tile, and work out the rotation that every layer will use."""
+    token, table, hidden = step.tokens[number], step.embedding, step.hidden + number * step.width
+    tile, lane = table.weights + token.id // LANES * table.tile_bytes, token.id % LANES
+    for column in range(step.width):
+        if table.kind == F32:
+            value = as_floats(tile)[column * LANES + lane]
+        else:
+            stored = tile[4 * (LANES * (1 + column // 4) + lane) + column % 4] & 0xFF
+            value = as_floats(tile)[lane] * float32(stored - INT8_OFFSET)
+        hidden[column] = value * step.embedding_scale
+    half, rotation = step.head_dim // 2, step.rotations + number * step.head_dim
+    for pair in range(half):
+        angle = float32(token.position) * step.frequencies[pair]
+        rotation[pair], rotation[half + pair] = math.cos(angle), math.sin(angle)
+
+
+@kernel
+def normalise(step: Address, number: int, gain: Address, kind: int) -> None:
+    """From the token's residual stream to its operand row."""
+    hidden, operand = step.hidden + number * step.width, step.operands + number * step.operand_stride
+    scale = inverse_rms(hidden, step.width, step.true_width, step.eps)
+    for block in range(step.width // BLOCK):
+        low, high = block * BLOCK, block * BLOCK + LANES
+        store_operand(kind, operand, block, load(hidden + low) * scale * load(gain + low), load(hidden + high) * scale * load(gain + high))
+
+
+@kernel
+def select_tokens(step: Address, layer: Address) -> None:
+    """List the tokens that run the layer, and give each its slot. A token that skips costs one dot product."""
+    count = 0
+    for number in range(step.count):
+        token, hidden = step.tokens[number], step.hidden + number * step.width
+        if layer.routed:
+            score = dot(hidden, layer.router, step.width)
+            if not score > layer.threshold:
+                continue
+            token.gate = score if step.raw_gate else float32(2) / (float32(1) + math.exp(-score))
+            for at in range(0, step.width, LANES):
+                store(step.before + (number * step.width + at), load(hidden + at))
+        token.slot = token.sequence.lengths[step.layer]
+        token.sequence.lengths[step.layer] = token.slot + 1
+        step.active[count] = number
+        count += 1
+    step.active_count = count
+
+
+@kernel
+def apply_gates(step: Address) -> None:
+    for index in range(step.active_count):
+        number = step.active[index]
+        for at in range(number * step.width, (number + 1) * step.width, LANES):
+            before = load(step.before + at)
+            store(step.hidden + at, before + (load(step.hidden + at) - before) * step.tokens[number].gate)

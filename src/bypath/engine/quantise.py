@@ -1,0 +1,53 @@
+"""From a float matrix to the bytes of its tiles."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bypath.engine.formats import BLOCK, F32, HALF_BLOCK_LENGTH, INT4_OFFSET, INT8, INT8_OFFSET, LANES
+
+# What a block's largest weight may map to, in place of -8. Clipping it a little buys a finer step for the others.
+INT4_EXTREMES = [-6.6 - 0.2 * trial for trial in range(14)]
+
+
+def tiles_of(matrix: Tensor, kind: int) -> Tensor:
+    """[rows, columns] -> [tiles, bytes]"""
+    rows, columns = matrix.shape
+    tiles = F.pad(matrix.float(), (0, -columns % BLOCK, 0, -rows % LANES)).unflatten(0, (-1, LANES))
+    if kind == F32:
+        return _bytes(tiles.mT)
+    return _int8(tiles) if kind == INT8 else _int4(tiles)
+
+
+def _int8(tiles: Tensor) -> Tensor:
+    """One scale for each row."""
+    half_blocks = tiles.unflatten(2, (-1, BLOCK // 4, 2, 2)).square().sum((3, 5)).sqrt()
+    scales = torch.maximum(tiles.abs().amax(2) / 127, half_blocks.amax((2, 3)) / HALF_BLOCK_LENGTH).clamp(min=1e-20)
+    stored = ((tiles / scales[..., None]).round() + INT8_OFFSET).to(torch.uint8)
+    return torch.cat([_bytes(scales), _bytes(stored.unflatten(2, (-1, 4)).transpose(1, 2))], 1)
+
+
+def _int4(tiles: Tensor) -> Tensor:
+    """One signed float16 scale for each row and block: of several tried, the one with the least squared error."""
+    blocks = tiles.unflatten(2, (-1, BLOCK))  # [tiles, lanes, blocks, columns]
+    extremes = blocks.gather(3, blocks.abs().argmax(3, keepdim=True))
+
+    def levels(scales: Tensor) -> Tensor:
+        return (blocks * scales.reciprocal().nan_to_num(0, 0, 0)).round_().clamp_(-INT4_OFFSET, INT4_OFFSET - 1)
+
+    best, best_fit = torch.zeros_like(extremes), torch.zeros_like(extremes)
+    for extreme in INT4_EXTREMES:
+        trial = levels(extremes / extreme)
+        overlap = (trial * blocks).sum(3, keepdim=True)
+        scales = overlap / trial.square().sum(3, keepdim=True).clamp(min=1)
+        fit = overlap * scales  # the squared length that these levels explain
+        best, best_fit = torch.where(fit > best_fit, scales, best), torch.maximum(fit, best_fit)
+
+    scales = best.half()
+    stored = (levels(scales.float()) + INT4_OFFSET).to(torch.uint8).unflatten(3, (-1, 2, 4))
+    nibbles = (stored[..., 0, :] | stored[..., 1, :] << 4).permute(0, 2, 3, 1, 4)  # [tiles, blocks, lines, lanes, 4]
+    return _bytes(torch.cat([nibbles.flatten(2), scales[..., 0].mT.contiguous().view(torch.uint8)], 2))
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.flatten(1).contiguous().view(torch.uint8)

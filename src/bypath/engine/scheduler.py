@@ -1,0 +1,102 @@
+"""Continuous batching: requests join and leave between steps, within one budget of cache bytes.
+
+The budget counts the slots really in use, so a model that skips more admits more. If the running requests outgrow it,
+the youngest loses its cache and runs again later.
+"""
+
+import time
+from collections import deque
+
+import numpy as np
+
+from bypath.engine.request import Request
+from bypath.engine.runner import STEP_TOKENS, Chunk, Runner
+from bypath.engine.sequence import Sequence, slot_bytes
+
+MOST_RUNNING = STEP_TOKENS // 2  # so that a step always has room for prompts
+
+
+class Scheduler:
+    def __init__(self, runner: Runner, cache_bytes: int) -> None:
+        self.runner, self.model = runner, runner.model
+        self.slots = cache_bytes // slot_bytes(self.model)
+        self.layers = self.model.header.shape.layers
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+
+    def step(self) -> None:
+        scheduled = self._schedule()
+        if scheduled:
+            self._record(scheduled, self.runner.run([chunk for _, chunk in scheduled]))
+
+    def restart(self) -> None:
+        """Drop every cache, after a step that was cut short."""
+        while self.running:
+            self._evict()
+
+    def sweep(self) -> None:
+        """Free what finished and cancelled requests hold."""
+        for request in self.running:
+            if request.finish_reason:
+                request.sequence = None
+        self.running = [request for request in self.running if not request.finish_reason]
+
+    def _schedule(self) -> list[tuple[Request, Chunk]]:
+        self.sweep()
+        while len(self.running) > 1 and sum(map(self._claim, self.running)) > self.slots:
+            self._evict()
+        if self.waiting:
+            self._admit()
+        scheduled, room = [], STEP_TOKENS
+        # Those that are decoding go first, so that a long prompt slows them but never stops them.
+        for request in sorted(self.running, key=lambda request: self._unfed(request) > 1):
+            assert request.sequence is not None
+            start = request.sequence.fed
+            if ids := request.tokens[start : start + room]:
+                wanted = start + len(ids) - (len(request.prompt) - 1 + request.predicted)
+                scheduled.append((request, Chunk(request.sequence, ids, max(0, wanted))))
+                room -= len(ids)
+        return scheduled
+
+    def _record(self, scheduled: list[tuple[Request, Chunk]], logits: np.ndarray) -> None:
+        row = 0
+        for request, (sequence, _, predictions) in scheduled:
+            if predictions:
+                if not request.predicted:
+                    request.first_at = time.perf_counter()
+                if reason := request.take(logits[row : row + predictions]):
+                    request.ran, request.experts = sequence.lengths.tolist(), sequence.experts.tolist()
+                    request.finished_at, request.sequence = time.perf_counter(), None
+                    request.finish_reason = reason
+                row += predictions
+
+    def _admit(self) -> None:
+        free = self.slots - sum(map(self._claim, self.running))
+        # A prompt that this step cannot start would only hold memory.
+        room = STEP_TOKENS - sum(map(self._unfed, self.running))
+        while self.waiting and len(self.running) < MOST_RUNNING and room > 0:
+            request = self.waiting[0]
+            if not request.finish_reason:
+                if self.running and self._claim(request) > free:
+                    break
+                request.sequence = Sequence(self.model, request.prompt, request.longest)
+                free, room = free - self._claim(request), room - len(request.tokens)
+                self.running.append(request)
+            self.waiting.popleft()
+        if self.running:
+            plans = [request.sequence.experts.tolist() for request in self.running if request.sequence]
+            self.model.keep_experts({expert for plan in plans for expert in plan})
+
+    def _evict(self) -> None:
+        request = self.running.pop()
+        request.sequence = None
+        if request not in self.waiting:
+            self.waiting.appendleft(request)
+
+    def _unfed(self, request: Request) -> int:
+        return len(request.tokens) - (request.sequence.fed if request.sequence else 0)
+
+    def _claim(self, request: Request) -> int:
+        """The slots it holds, and the most that its known tokens can add."""
+        held = sum(request.sequence.lengths.tolist()) if request.sequence else 0
+        return held + self._unfed(request) * self.layers
