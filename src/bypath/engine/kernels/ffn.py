@@ -26,7 +26,8 @@ def group_by_part(step: Address, layer: Address) -> tuple[int, int]:
 
     count = members = blocks = work = 0
     for number in range(step.experts + 1):
-        if tokens := part_of[number]:
+        tokens = part_of[number]
+        if tokens:
             part, own_blocks = step.parts[count], layer.down[number].columns // BLOCK
             part.number, part.count, part.inner = number, 0, step.inner + work * BLOCK * 4
             part.tokens, part.weights = step.part_tokens + members, step.part_weights + members
