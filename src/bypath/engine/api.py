@@ -47,13 +47,12 @@ class Engine:
         *,
         top_k: int | None = None,
         top_p: float | None = None,
-        chat: bool = False,
     ) -> list[Completion]:
-        """Continue each prompt, as it would be continued alone. With `chat`, a prompt is a user's message."""
+        """Continue each prompt, as it would be continued alone."""
         if isinstance(prompts, str):
             raise UsageError("generate takes a list of prompts. Write [prompt] for one.")
         requests = [
-            self._request(prompt, max_new_tokens, Sampler(temperature, top_k, top_p, seed), ignore_eos, chat)
+            self._request(prompt, max_new_tokens, Sampler(temperature, top_k, top_p, seed), ignore_eos)
             for prompt in prompts
         ]
         self._runtime.finish(requests)
@@ -70,10 +69,9 @@ class Engine:
         *,
         top_k: int | None = None,
         top_p: float | None = None,
-        chat: bool = False,
     ) -> Generator[str, None, Completion]:
         """Yield the text that `generate` would give, as it is made. Closing the generator cancels the request."""
-        return self._stream(self._request(prompt, max_new_tokens, Sampler(temperature, top_k, top_p, seed), ignore_eos, chat))
+        return self._stream(self._request(prompt, max_new_tokens, Sampler(temperature, top_k, top_p, seed), ignore_eos))
 
     def score(self, context: Prompt, continuation: Prompt) -> list[float]:
         """The natural-log probability of each token of `continuation`, with `context` as the prompt."""
@@ -83,18 +81,17 @@ class Engine:
             self._runtime.finish([request])
         return request.log_probs
 
+    def chat_prompt(self, messages: list[dict[str, str]]) -> list[int]:
+        """The ids that ask for the assistant's turn after `messages`, each with a "role" and a "content"."""
+        # A chat template writes its own special tokens.
+        return list(self._encode(render_chat(self._runtime.folder, messages), special_tokens=False))
+
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         return read_tokenizer(self._runtime.folder)
 
-    def _request(self, prompt: Prompt, most: int, sampler: Sampler, ignore_eos: bool, chat: bool) -> Generation:
-        if chat:
-            if not isinstance(prompt, str):
-                raise UsageError("With chat=True a prompt must be text.")
-            prompt = render_chat(self._runtime.folder, [{"role": "user", "content": prompt}])
-        stops = () if ignore_eos else self._runtime.stops
-        # A chat template writes its own special tokens.
-        return self._runtime.generation(self._encode(prompt, special_tokens=not chat), most, sampler, stops)
+    def _request(self, prompt: Prompt, most: int, sampler: Sampler, ignore_eos: bool) -> Generation:
+        return self._runtime.generation(self._encode(prompt), most, sampler, () if ignore_eos else self._runtime.stops)
 
     def _encode(self, prompt: Prompt, special_tokens: bool = True) -> Sequence[int]:
         if not isinstance(prompt, str):

@@ -68,7 +68,7 @@ class Scoring(Request):
         return len(self.log_probs)
 
     def take(self, logits: np.ndarray) -> str | None:
-        for row, target in zip(logits, self.continuation[self.predicted :]):
-            row -= row.max()
-            self.log_probs.append(float(row[target]) - float(np.log(np.exp(row).sum())))
+        logits -= logits.max(1, keepdims=True)
+        chosen = logits[range(len(logits)), self.continuation[self.predicted : self.predicted + len(logits)]]
+        self.log_probs += (chosen - np.log(np.exp(logits, out=logits).sum(1))).tolist()
         return "length" if self.predicted == len(self.continuation) else None

@@ -35,7 +35,7 @@ def _load_or_compile() -> Callable[[int, int], None]:
     digest = hashlib.sha256(repr((sources, TARGET, numba.__version__)).encode()).hexdigest()
     folder = cache_folder("kernels") / f"{ISA.name}-{digest[:16]}"
     if not any(folder.glob("*/*.nbc")):
-        log.info(f"Compiling the engine for {ISA.name}. This takes about half a minute, once.")
+        log.info(f"Compiling the engine for {ISA.name}. This takes about a quarter of a minute, once.")
     if not make_writable(folder):
         return _compile(None)
     try:

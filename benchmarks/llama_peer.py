@@ -1,0 +1,98 @@
+"""llama.cpp as a peer: a stock Llama checkpoint as GGUF, quantised by llama.cpp itself, and driven through its C API."""
+
+import ctypes
+import time
+from typing import NamedTuple
+
+import gguf
+import llama_cpp
+import numpy as np
+from common import THREADS, work_folder
+
+from bypath.checkpoint.source import find_folder
+
+FILE_TYPES = {"Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0, "Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0}
+_silence = llama_cpp.llama_log_callback(lambda level, text, data: None)
+llama_cpp.llama_log_set(_silence, None)
+llama_cpp.llama_backend_init()
+
+
+class Rates(NamedTuple):
+    prefill: float
+    decode: float
+
+
+def gguf_file(source, quantisation):
+    whole, path = (work_folder() / f"{source.rpartition('/')[2]}.{kind}.gguf" for kind in ("f32", quantisation))
+    if not path.exists():
+        _write_float32(source, whole)
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype = FILE_TYPES[quantisation]
+        if llama_cpp.llama_model_quantize(bytes(whole), bytes(path), ctypes.byref(settings)):
+            raise RuntimeError(f"llama.cpp could not quantise {source}.")
+        whole.unlink()
+    return path
+
+
+def _write_float32(source, path):
+    from bypath.checkpoint.reader import Checkpoint
+
+    checkpoint = Checkpoint(find_folder(source))
+    config, writer = checkpoint.config, gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")  # both sides are given ids
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name in checkpoint.shapes:
+        tensor = checkpoint.read(name).float()
+        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbouring features
+            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+class LlamaPeer:
+    def __init__(self, source, quantisation, context, flash_attention=True):
+        model_settings, settings = llama_cpp.llama_model_default_params(), llama_cpp.llama_context_default_params()
+        self.model = llama_cpp.llama_model_load_from_file(bytes(gguf_file(source, quantisation)), model_settings)
+        settings.n_ctx = settings.n_batch = context
+        settings.n_threads = settings.n_threads_batch = THREADS
+        settings.flash_attn_type = int(flash_attention)
+        self.context = llama_cpp.llama_init_from_model(self.model, settings)
+        self.vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
+        self.batch = llama_cpp.llama_batch_init(context, 0, 1)
+
+    def time(self, prompt, steps):
+        started = time.perf_counter()
+        token = int(self._feed(prompt, 0, 1).argmax())
+        prefilled = time.perf_counter()
+        for step in range(steps):
+            token = int(self._feed([token], len(prompt) + step, 1).argmax())
+        return Rates(len(prompt) / (prefilled - started), steps / (time.perf_counter() - prefilled))
+
+    def score(self, prompt, continuation):
+        logits = self._feed(prompt + continuation[:-1], 0, len(continuation))
+        logits = logits - logits.max(1, keepdims=True)
+        return (logits[range(len(logits)), continuation] - np.log(np.exp(logits).sum(1))).tolist()
+
+    def _feed(self, ids, position, predictions):
+        if not position:
+            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
+        batch = self.batch
+        batch.n_tokens = len(ids)
+        for at, token in enumerate(ids):
+            batch.token[at], batch.pos[at], batch.n_seq_id[at], batch.seq_id[at][0] = token, position + at, 1, 0
+            batch.logits[at] = at >= len(ids) - predictions
+        if llama_cpp.llama_decode(self.context, batch):
+            raise RuntimeError("llama_decode failed.")
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.context), (predictions, self.vocab))

@@ -1,0 +1,75 @@
+"""`bypath generate`"""
+
+import json
+import logging
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+from bypath.cli import options
+from bypath.errors import UsageError
+
+log = logging.getLogger("bypath")
+
+
+def generate(
+    model: options.Model,
+    prompt: Annotated[str | None, Option(help="Default: standard input.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Answer the prompt; at a terminal with none, hold a chat.")] = False,
+    max_new_tokens: Annotated[int, Option(help="The longest answer.")] = 128,
+    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int | None, Option(help="Sample from this many tokens only.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample from the fewest tokens with this probability.")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end of the text.")] = False,
+    weights: options.Weights = "int8",
+    threads: options.Threads = None,
+    context: options.Context = None,
+    share: options.Share = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Continue a prompt, or answer it."""
+    from bypath.engine.api import Engine, Prompt
+
+    engine = Engine(model, weights, threads, context=context, share=share)
+
+    def answer(asked: Prompt) -> str:
+        stream = engine.stream(asked, max_new_tokens, temperature, seed, ignore_eos, top_k=top_k, top_p=top_p)
+        echo = "" if chat else asked
+        try:
+            while True:
+                text = next(stream)
+                if not as_json:
+                    print(echo, text, sep="", end="", flush=True)
+                    echo = ""
+        except StopIteration as end:
+            completion = end.value
+        print(json.dumps(asdict(completion)) if as_json else echo, flush=True)
+        stats = completion.stats
+        if stats["new_tokens"] > 1:
+            log.info(f"{stats['new_tokens']} tokens, {(stats['new_tokens'] - 1) / stats['decode_seconds']:,.0f} a second.")
+        return completion.text
+
+    if prompt is not None or not sys.stdin.isatty():
+        text = _read_input() if prompt is None else prompt
+        answer(engine.chat_prompt([{"role": "user", "content": text}]) if chat else text)
+    elif not chat:
+        raise UsageError("Give the text to continue with --prompt, or pipe it in.")
+    else:
+        messages = []
+        while line := _ask():
+            messages.append({"role": "user", "content": line})
+            messages.append({"role": "assistant", "content": answer(engine.chat_prompt(messages))})
+
+
+def _read_input() -> str:
+    with open(sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", closefd=False) as stream:
+        return stream.read()
+
+
+def _ask() -> str:
+    """An empty line or the end of input ends the chat."""
+    print("> ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip()

@@ -1,0 +1,73 @@
+"""Causal scores. Each window runs on the engine as a request would, so nothing can read a token that it then scores.
+
+A window's first tokens are its prompt. They make the plan, and are scored for no model, so that all score the same text.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from bypath.checkpoint.tokenizer import read_tokenizer, token_bytes
+from bypath.data.corpus import encode
+from bypath.data.sources import Piece
+from bypath.engine.request import Scoring
+from bypath.engine.runtime import Runtime
+from bypath.errors import UsageError, check_integer
+
+PROMPT_TOKENS, WINDOW_TOKENS = 32, 512
+WINDOWS_AT_ONCE = 4
+
+
+def cut_windows(pieces: Iterable[Piece], tokenizer: Tokenizer, size: int) -> Iterator[list[int]]:
+    """Each document in runs of `size` tokens, the last one shorter."""
+    held: list[int] = []
+    for ids, ends_document in encode(pieces, tokenizer):
+        held += ids
+        ready = len(held) if ends_document else len(held) - len(held) % size
+        yield from (held[start : start + size] for start in range(0, ready, size))
+        held = held[ready:]
+
+
+def score_text(
+    runtime: Runtime,
+    pieces: Iterable[Piece],
+    window: int,
+    prompt_tokens: int = PROMPT_TOKENS,
+    most_windows: int | None = None,
+) -> dict[str, Any]:
+    check_integer("--prompt-tokens", prompt_tokens, most=window - 1)
+    if most_windows is not None:
+        check_integer("--windows", most_windows)
+    tokenizer = read_tokenizer(runtime.folder)
+    sizes = token_bytes(tokenizer)
+    windows = islice((ids for ids in cut_windows(pieces, tokenizer, window) if len(ids) > prompt_tokens), most_windows)
+    sums, ran, plans = Counter[str](), Counter[int](), Counter[int]()
+    for request in _finished(runtime, windows, prompt_tokens):
+        sums.update(runtime.usage(request), windows=1, fed=len(request.tokens), tokens=request.predicted)
+        sums.update({"bytes": int(sizes[request.continuation].sum()), "nats": -math.fsum(request.log_probs)})  # type: ignore[dict-item]
+        ran.update(dict(enumerate(request.ran)))
+        plans.update(request.experts)
+    if not sums["bytes"]:
+        raise UsageError(f"No document is longer than its {prompt_tokens} prompt tokens. Lower --prompt-tokens.")
+
+    loss, shape = sums["nats"] / sums["tokens"], runtime.shape
+    costs = ("flops", "dense_flops", "cache_bytes", "dense_cache_bytes")
+    return {
+        "bits_per_byte": sums["nats"] / math.log(2) / sums["bytes"],
+        "perplexity": math.exp(min(loss, 700)),
+        "loss": loss,
+        **{name: sums[name] for name in ("tokens", "bytes", "windows")},
+        **{f"{name}_per_token": sums[name] / sums["fed"] for name in costs},
+        "realised_share": {str(layer): ran[layer] / sums["fed"] for layer in ran if shape.routed[layer]},
+        "expert_use": [plans[expert] / sums["windows"] for expert in range(shape.experts)],
+    }
+
+
+def _finished(runtime: Runtime, windows: Iterator[list[int]], prompt_tokens: int) -> Iterator[Scoring]:
+    while requests := [runtime.scoring(w[:prompt_tokens], w[prompt_tokens:]) for w in islice(windows, WINDOWS_AT_ONCE)]:
+        runtime.finish(requests)
+        yield from requests

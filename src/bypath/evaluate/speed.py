@@ -1,0 +1,77 @@
+"""Timing the engine, and the memory bandwidth that bounds its decoding."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from bypath.engine.request import Generation
+from bypath.engine.runner import STEP_TOKENS
+from bypath.engine.runtime import Runtime
+from bypath.engine.sampling import Sampler
+from bypath.engine.scheduler import MOST_RUNNING
+from bypath.engine.sequence import slot_bytes
+from bypath.errors import UsageError, check_integer
+
+BANDWIDTH_BYTES = 2**28  # far past any CPU's cache
+
+
+class Speed(NamedTuple):
+    prefill: float  # tokens a second
+    decode: float  # tokens a second, over all the requests
+    step_bytes: float  # the weights, keys and values that a lone request reads for one token
+    cache_bytes: int  # held at the end
+    dense_cache_bytes: int  # the same with no block skipped
+
+
+def time_requests(runtime: Runtime, prompts: Sequence[Sequence[int]], steps: int, temperature: float = 0.0) -> Speed:
+    """Prefill every prompt, and then decode them together for `steps` steps."""
+    check_integer("The number of requests", len(prompts), most=MOST_RUNNING)
+    check_integer("The number of new tokens", steps)
+    prompt_tokens = sum(map(len, prompts))
+    # The first requests decode while the last are prefilled, and none may finish before the clock stops.
+    head_start = (prompt_tokens - len(prompts[0])) // (STEP_TOKENS - len(prompts)) + 1
+    if (longest := max(map(len, prompts)) + head_start + steps + 2) > runtime.context:
+        raise UsageError(f"This needs a context of {longest:,} tokens, not {runtime.context:,}. Ask for fewer tokens.")
+    requests = [
+        runtime.generation(prompt, head_start + steps + 2, Sampler(temperature, seed=seed))
+        for seed, prompt in enumerate(prompts)
+    ]
+    with runtime.submitted(requests):
+        started = time.perf_counter()
+        runtime.run_until(lambda: requests[-1].predicted)
+        prefilled = time.perf_counter()
+        made, before = sum(request.predicted for request in requests), _lengths(requests)
+        runtime.run_until(lambda: requests[-1].predicted > steps)
+        finished, after = time.perf_counter(), _lengths(requests)
+        made = sum(request.predicted for request in requests) - made
+
+    layout, slot = runtime.model.layout, slot_bytes(runtime.model)
+    blocks = [layout.block_bytes(layer, runtime.shape.experts_per_plan) for layer in range(runtime.shape.layers)]
+    layer_bytes = (after - before) * (blocks + slot * (before + after) / 2)  # [requests, layers]
+    return Speed(
+        prefill=prompt_tokens / (prefilled - started),
+        decode=made / (finished - prefilled),
+        step_bytes=float(layer_bytes.sum()) / made + layout.head.size,
+        cache_bytes=int(after.sum()) * slot,
+        dense_cache_bytes=sum(len(request.tokens) - 1 for request in requests) * len(blocks) * slot,
+    )
+
+
+def read_bandwidth(threads: int, repeats: int = 5) -> float:
+    """Bytes a second: the best pass of NumPy's vectorised maximum over a large array."""
+    parts, best = np.array_split(np.ones(BANDWIDTH_BYTES // 4, np.int32), threads), np.inf
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(repeats):
+            started = time.perf_counter()
+            list(pool.map(np.max, parts))
+            best = min(best, time.perf_counter() - started)
+    return BANDWIDTH_BYTES / best
+
+
+def _lengths(requests: list[Generation]) -> np.ndarray:
+    if any(request.sequence is None for request in requests):
+        raise UsageError("These requests do not fit in memory together. Ask for fewer, or for shorter ones.")
+    return np.array([request.sequence.lengths for request in requests if request.sequence])
