@@ -5,16 +5,33 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-settings.register_profile("quick", max_examples=12, deadline=None, derandomize=True, database=None)
-settings.load_profile("quick")
-
-# One cache for the run, apart from the user's. Set BYPATH_CACHE to keep compiled kernels between runs.
+# Before any library reads them. Set BYPATH_CACHE to keep compiled kernels between runs.
 _cache = tempfile.TemporaryDirectory(prefix="bypath-tests-")
 os.environ.setdefault("BYPATH_CACHE", _cache.name)
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HOME"] = str(Path(_cache.name, "hub"))
 
+from support import prose, tiny_run  # noqa: E402
+
+settings.register_profile("quick", max_examples=12, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
 
 @pytest.fixture(scope="session", params=["dense", "depth", "experts", "both"])
 def routing(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "prose.txt"
+    path.write_text(prose(1500), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(text_file, tmp_path_factory):
+    """A folder with a model that uses both routings, and its tokenizer. Do not change it."""
+    folder = tmp_path_factory.mktemp("trained")
+    tiny_run(text_file, folder, steps=80).train()
+    return folder

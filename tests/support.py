@@ -1,7 +1,12 @@
 """Small random models and text that many tests share."""
 
 import json
+import os
 import random
+import subprocess
+import sys
+import tempfile
+import textwrap
 from functools import cache
 from pathlib import Path
 
@@ -9,7 +14,9 @@ import torch
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from bypath import BypathConfig, BypathForCausalLM
+from bypath import BypathConfig, BypathForCausalLM, Engine
+from bypath.train.loop import Run
+from bypath.train.settings import Settings
 
 FIXTURES = Path(__file__).parent / "fixtures"
 GOLDEN = FIXTURES / "golden"
@@ -32,6 +39,11 @@ DENSE = {
 DEPTH = {"depth_layers": [0, 2], "depth_capacity": 0.3, "depth_intermediate_size": 20}
 EXPERTS = {"num_experts": 6, "experts_per_plan": 2, "expert_intermediate_size": 12, "plan_prefix": PREFIX}
 ROUTINGS = {"dense": {}, "depth": DEPTH, "experts": EXPERTS | {"intermediate_size": 0}, "both": DEPTH | EXPERTS}
+TINY_RUN = {
+    **{"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16, "vocab_size": 320},
+    **{"row_length": 64, "batch_rows": 4, "validations": 1, "validation_rows": 8, "compile": False},
+    **{"device": "cpu", "precision": "float32"},
+}
 
 
 def new_model(routing, seed=0, **changes):
@@ -45,6 +57,35 @@ def new_model(routing, seed=0, **changes):
 
 
 shared_model = cache(new_model)
+_models = tempfile.TemporaryDirectory(prefix="bypath-models-")
+
+
+@cache
+def saved_model(routing):
+    shared_model(routing).save_pretrained(Path(_models.name, routing))
+    return Path(_models.name, routing)
+
+
+@cache
+def shared_engine(routing, weights="int8", threads=2):
+    return Engine(saved_model(routing), weights, threads)
+
+
+def tiny_run(data, out, resume=False, **changes):
+    return Run(Settings.from_flat(TINY_RUN | {"data": [str(data)]} | changes), out, resume)
+
+
+def tiny_flags(data, **changes):
+    assignments = [f"--set={key}={json.dumps(value)}" for key, value in (TINY_RUN | changes).items()]
+    return [f"--data={data}", *assignments]
+
+
+def run_python(script, **environment):
+    """What a script prints, in a new process."""
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
 
 
 def documents(least=1, most=20):

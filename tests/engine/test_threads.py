@@ -1,0 +1,78 @@
+"""The engine among other threads and processes."""
+
+import gc
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import random_ids, run_python, saved_model, shared_engine
+
+import bypath
+from bypath.engine import workers
+
+
+def tokens(engine, prompt):
+    return engine.generate([prompt], 60, 1.0, 0)[0].token_ids
+
+
+@pytest.mark.parametrize("engines", [1, 2])
+def test_threads_may_share_an_engine_or_have_their_own(engines):
+    prompts = random_ids(16, 140).tolist()
+    pool = [bypath.Engine(saved_model("both"), threads=64) for _ in range(engines)]
+    with ThreadPoolExecutor(4) as callers:
+        found = list(callers.map(tokens, pool * len(prompts), prompts, timeout=60))
+    assert found == [tokens(shared_engine("both"), prompt) for prompt in prompts]
+
+
+def test_an_engine_works_on_both_sides_of_a_fork():
+    script = f"""
+        import os, bypath
+        engine = bypath.Engine({str(saved_model("both"))!r}, threads=2)
+        run = lambda: engine.generate([[7] * 200], 50)[0].token_ids
+        before = run()
+        if not (child := os.fork()):
+            os._exit(run() != before)
+        print(run() == before, os.waitpid(child, 0)[1])
+    """
+    assert run_python(script) == "True 0"
+
+
+def test_ctrl_c_stops_a_request_and_leaves_the_engine_whole():
+    engine = shared_engine("both")
+    expected = tokens(engine, [5])
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for delay in (0.003, 0.011, 0.03):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                engine.generate([[1]] * 500, 390)
+            assert tokens(engine, [5]) == expected
+    finally:
+        signal.signal(signal.SIGALRM, before)
+
+
+def test_idle_workers_sleep_and_end_with_their_engine(monkeypatch):
+    monkeypatch.setattr("bypath.engine.runtime.usable_cores", lambda: 2)
+    others, engine = set(threading.enumerate()), bypath.Engine(saved_model("dense"))
+    tokens(engine, [1])
+    (worker,) = set(threading.enumerate()) - others
+    for _ in range(200):
+        worker.join(0.05)
+        if asleep := sys._current_frames()[worker.ident].f_code.co_name == "wait":
+            break
+    assert asleep
+    del engine
+    gc.collect()
+    worker.join(10)
+    assert not worker.is_alive()
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("max 100000", 8), ("250000 100000", 2), ("50000 100000", 1)])
+def test_threads_follow_the_containers_quota(tmp_path, monkeypatch, quota, cores):
+    (tmp_path / "cpu.max").write_text(quota)
+    monkeypatch.setattr(workers, "CGROUP", tmp_path)
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(16), raising=False)
+    assert workers.usable_cores() == cores
