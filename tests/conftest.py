@@ -13,6 +13,8 @@ os.environ["HF_HOME"] = str(Path(_cache.name, "hub"))
 
 from support import prose, tiny_run  # noqa: E402
 
+from bypath.cli import main  # noqa: E402
+
 settings.register_profile("quick", max_examples=12, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
@@ -35,3 +37,18 @@ def trained(text_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     tiny_run(text_file, folder, steps=80).train()
     return folder
+
+
+@pytest.fixture
+def command(capsys):
+    """Run `bypath` in this process, and return what it printed."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert exit.value.code == status, printed.err
+        return printed
+
+    return run

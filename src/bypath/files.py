@@ -1,5 +1,6 @@
 """Where derived files live, and writes that a reader sees whole or not at all."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -23,6 +24,17 @@ def make_writable(folder: Path) -> bool:
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder.is_dir() and os.access(folder, os.W_OK)
+
+
+def writable_cache(kind: str) -> Path:
+    if not make_writable(folder := cache_folder(kind)):
+        raise UsageError(f"Cannot write to {folder}. Set BYPATH_CACHE to a writable folder.")
+    return folder
+
+
+def digest_of(key: object) -> str:
+    """A name for what is derived from `key`, which JSON must be able to hold."""
+    return hashlib.sha256(json.dumps(key).encode()).hexdigest()
 
 
 def read_json(path: Path) -> dict[str, Any]:

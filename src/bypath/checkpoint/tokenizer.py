@@ -1,10 +1,8 @@
-"""A model folder's tokenizer and chat template, read without transformers, whose import takes seconds."""
+"""A model folder's tokenizer, read without transformers, whose import takes seconds."""
 
-import json
 import re
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer, decoders
@@ -30,7 +28,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 def special_tokens(folder: Path) -> dict[str, str]:
     """Such as {"eos_token": "</s>"}."""
-    named = {name: value for name, value in _settings(folder).items() if name.endswith("_token")}
+    named = {name: value for name, value in tokenizer_settings(folder).items() if name.endswith("_token")}
     texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in named.items()}
     return {name: text for name, text in texts.items() if isinstance(text, str)}
 
@@ -50,36 +48,6 @@ def token_bytes(tokenizer: Tokenizer) -> np.ndarray:
     return sizes
 
 
-def render_chat(folder: Path, messages: list[dict[str, str]]) -> str:
-    """The prompt that asks for the assistant's next turn. The template is a stranger's, so it runs in a sandbox."""
-    from jinja2 import TemplateError
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    path = folder / "chat_template.jinja"
-    template = path.read_text(encoding="utf-8-sig") if path.is_file() else _settings(folder).get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    if not template:
-        raise UsageError("This model has no chat template. Give it plain text to continue instead.")
-
-    def refuse(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    sandbox.globals.update(raise_exception=refuse, strftime_now=datetime.now().strftime)
-    # Generation tags only mark what to train on.
-    template = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", template)
-    try:
-        return sandbox.from_string(template).render(
-            messages=messages, add_generation_prompt=True, **special_tokens(folder)
-        )
-    except TemplateError as error:
-        raise UsageError(f"The model's chat template failed: {error}") from error
-
-
-def _settings(folder: Path) -> dict[str, Any]:
+def tokenizer_settings(folder: Path) -> dict[str, Any]:
     path = folder / "tokenizer_config.json"
     return read_json(path) if path.is_file() else {}

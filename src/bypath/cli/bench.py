@@ -84,7 +84,7 @@ def _ids(runtime: "Runtime", data: list[str], columns: list[str], count: int) ->
 
     if not data and not (runtime.folder / "tokenizer.json").is_file():
         return np.random.default_rng(0).integers(runtime.shape.vocab, size=count).tolist()
-    pieces = chain.from_iterable(source.pieces() for source in find_sources(data, columns))
+    pieces = chain.from_iterable(source.pieces() for source in find_sources(data, columns, runtime.folder))
     ids = chain.from_iterable(ids for ids, _ in encode(pieces, read_tokenizer(runtime.folder)))
     if not (found := list(islice(cycle(ids), count))):
         raise UsageError("The data holds no text.")

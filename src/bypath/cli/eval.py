@@ -31,13 +31,15 @@ def evaluate(
     as_json: options.AsJson = False,
 ) -> None:
     """Score a model causally, and show the compute that it used."""
+    from bypath.checkpoint.source import find_folder
     from bypath.data.corpus import HELD_OUT_SHARE, survey
     from bypath.data.sources import find_sources
     from bypath.engine.runtime import Runtime
     from bypath.evaluate.scoring import WINDOW_TOKENS, score_text
 
-    found = survey(find_sources(data or [], columns or []))
-    runtime = Runtime(model, weights, threads, context, share=share)
+    folder = find_folder(model)
+    found = survey(find_sources(data or [], columns or [], folder))
+    runtime = Runtime(folder, weights, threads, context, share=share)
     portion = HELD_OUT_SHARE if held_out or not data else 1.0
     pieces = _with_progress(found.pieces(portion, held_out=True), portion * sum(found.characters))
     figures = score_text(runtime, pieces, context or min(WINDOW_TOKENS, runtime.context), prompt_tokens, windows)

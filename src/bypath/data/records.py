@@ -1,9 +1,9 @@
-"""The text in tables: JSON Lines, JSON, CSV, TSV, Parquet and hub data sets."""
+"""The text in tables: JSON Lines, JSON, CSV, TSV and Parquet."""
 
 import csv
 import gzip
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -12,7 +12,10 @@ from bypath.errors import UsageError
 
 HEADER_LINES = 20  # how far down a header may stand
 SEPARATORS = ",\t;|"
+USUAL_COLUMNS = ("text", "messages", "conversations", "content")
+SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 Records = Iterator[Any]
+Document = str | list[dict[str, str]]  # text, or the messages of a chat
 
 
 def suffix(path: Path) -> str:
@@ -25,24 +28,48 @@ def open_text(path: Path) -> TextIO:
     return path.open(encoding="utf-8-sig")
 
 
-def texts(name: str, columns: Sequence[str], on_hub: bool) -> Iterator[str]:
-    """For each record, those of `columns` that it has, a line each. The default is "text", or a lone field."""
-    wanted = [_key(column) for column in columns or ["text"]]
-    found, seen = False, dict[str, Any]()
-    for record in _hub(name) if on_hub else READERS[suffix(Path(name))](Path(name), wanted):
+def read_documents(path: Path, columns: Sequence[str]) -> Iterator[Document]:
+    return documents(str(path), READERS[suffix(path)](path, _wanted(columns)), columns)
+
+
+def documents(name: str, records: Iterable[Any], columns: Sequence[str]) -> Iterator[Document]:
+    """For each record, those of `columns` that it has, a line each. With none named, the first usual one, or a lone one."""
+    wanted, found, seen = _wanted(columns), False, dict[str, Any]()
+    for record in records:
         if isinstance(record, str):
             record = {wanted[0]: record}
         if not isinstance(record, dict):
             raise UsageError(f"Each record of {name} must be an object or a string, not {str(record)[:40]}.")
         fields = {_key(column): value for column, value in record.items()}
-        values = [*fields.values()] if len(fields) == 1 and not columns else [fields[c] for c in wanted if c in fields]
-        if any(isinstance(value, list | dict | bytes) for value in values):
-            raise UsageError(f"The column {' or '.join(wanted)} of {name} holds nested values, not text.")
+        values = [fields[column] for column in wanted if column in fields]
+        if not columns:
+            values = [*fields.values()] if len(fields) == 1 else values[:1]
         found, seen = found or bool(values), seen or record
-        text = "\n".join(str(value).strip() for value in values if value is not None)
-        yield text.replace("\r\n", "\n").replace("\r", "\n")
+        if len(values) == 1 and isinstance(values[0], list):
+            yield [_message(name, turn) for turn in values[0]] or ""
+        else:
+            yield "\n".join(_text(name, value) for value in values if value is not None)
     if seen and not found:
         raise UsageError(f"{name} has no column {' or '.join(wanted)}. Pick from {', '.join(seen)} with --column.")
+
+
+def _text(name: str, value: Any) -> str:
+    if isinstance(value, list | dict | bytes):
+        raise UsageError(f"{name} holds {str(value)[:40]} where text should be. Pick another --column.")
+    return str(value).strip().replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _message(name: str, turn: Any) -> dict[str, str]:
+    fields = {_key(key): value for key, value in turn.items()} if isinstance(turn, dict) else {}
+    for role, content in (("role", "content"), ("from", "value")):  # OpenAI's names, and ShareGPT's
+        if role in fields and content in fields:
+            speaker = _key(str(fields[role]))
+            return {"role": SHAREGPT_ROLES.get(speaker, speaker), "content": _text(name, fields[content] or "")}
+    raise UsageError(f"{name} holds {str(turn)[:40]} where a message with a role and a content should be.")
+
+
+def _wanted(columns: Sequence[str]) -> list[str]:
+    return [_key(column) for column in columns or USUAL_COLUMNS]
 
 
 def _key(column: str) -> str:
@@ -109,17 +136,6 @@ def _parquet(path: Path, wanted: Sequence[str]) -> Records:
             yield from batch.to_pylist()
     except ArrowException as error:
         raise UsageError(f"{path} is not a whole Parquet file: {error}") from error
-
-
-def _hub(name: str) -> Records:
-    """`name` is owner/name, or owner/name:config."""
-    from datasets import load_dataset
-
-    repository, _, config = name.partition(":")
-    try:
-        return iter(load_dataset(repository, config or None, split="train"))
-    except (OSError, ValueError, RuntimeError) as error:
-        raise UsageError(f"{name} is no file or folder, and did not load as a hub data set: {error}") from error
 
 
 READERS: dict[str, Callable[[Path, Sequence[str]], Records]] = {

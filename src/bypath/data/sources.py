@@ -6,15 +6,20 @@ import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from bypath.checkpoint.chat import ChatTemplate, chat_template
 from bypath.data import records
+from bypath.data.bpe import PLAIN_CHAT
+from bypath.data.hub import fetch
 from bypath.errors import UsageError
 
 log = logging.getLogger("bypath")
 
 PIECE_CHARACTERS = 2**16
+HUB_CHARACTERS = 2_000_000  # enough to score or time a model
 TEXT_SUFFIXES = {
     *(".txt", ".text", ".raw", ".md", ".markdown", ".rst", ".tex", ".org", ".html", ".xml", ".srt"),
     *(".py", ".c", ".h", ".cc", ".cpp", ".hpp", ".rs", ".go", ".java", ".js", ".ts", ".rb", ".sh", ".sql"),
@@ -25,60 +30,69 @@ NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "
 class Piece(NamedTuple):
     text: str
     ends_document: bool
+    is_chat: bool = False
 
 
 @dataclass(frozen=True)
 class TextSource:
-    """A text file is one document; each record of a table or a hub data set is one."""
+    """A text file is one document; each record of a table is one."""
 
     name: str
-    columns: Sequence[str]
+    path: Path
+    columns: Sequence[str] = ()
+    template_folder: Path | None = None  # whose chat template to use; None for that of a tokenizer we will train
     named: bool = False  # by the user, and not found in a folder
-    on_hub: bool = False
 
     def pieces(self) -> Iterator[Piece]:
         try:
-            for document in self._documents():
-                yield from _tidy(document)
+            if records.suffix(self.path) in records.READERS:
+                for document in records.read_documents(self.path, self.columns):
+                    text = document if isinstance(document, str) else self._template.render(document)
+                    chunks = (text[at : at + PIECE_CHARACTERS] for at in range(0, len(text), PIECE_CHARACTERS))
+                    yield from _tidy(chunks, is_chat=isinstance(document, list))
+            else:
+                with records.open_text(self.path) as file:
+                    yield from _tidy(iter(lambda: file.read(PIECE_CHARACTERS), ""), is_chat=False)
         except UnicodeError as error:
             raise UsageError(f"{self.name} is not UTF-8 text ({error}). Save it as UTF-8.") from error
         except (OSError, EOFError, zlib.error) as error:
             raise UsageError(f"Cannot read {self.name}: {error}.") from error
 
-    def _documents(self) -> Iterator[Iterable[str]]:
-        path = Path(self.name)
-        if self.on_hub or records.suffix(path) in records.READERS:
-            for text in records.texts(self.name, self.columns, self.on_hub):
-                yield (text[start : start + PIECE_CHARACTERS] for start in range(0, len(text), PIECE_CHARACTERS))
-        else:
-            with records.open_text(path) as file:
-                yield iter(lambda: file.read(PIECE_CHARACTERS), "")
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return PLAIN_CHAT if self.template_folder is None else chat_template(self.template_folder)
 
 
-def find_sources(data: Sequence[str], columns: Sequence[str] = ()) -> list[TextSource]:
+def find_sources(
+    data: Sequence[str],
+    columns: Sequence[str] = (),
+    template_folder: Path | None = None,
+    hub_characters: int = HUB_CHARACTERS,
+) -> list[TextSource]:
     """With no `data`, the sources of the running Python's standard library."""
     if not data:
-        library = Path(sysconfig.get_path("stdlib"))
-        tops = [top for top in sorted(library.iterdir()) if top.name not in NOT_LIBRARY]
-        files = [path for top in tops for path in (sorted(top.rglob("*.py")) if top.is_dir() else [top])]
-        kept = [
-            path for path in files if path.suffix == ".py" and NOT_LIBRARY.isdisjoint(path.relative_to(library).parts)
-        ]
-        return [TextSource(str(path), columns) for path in kept]
+        return [TextSource(str(path), path) for path in _standard_library()]
     sources = []
     for name in data:
         path = Path(name).expanduser()
         if path.is_dir():
-            sources += [TextSource(str(file), columns) for file in _files_in(path)]
+            sources += [TextSource(str(file), file, columns, template_folder) for file in _files_in(path)]
         elif path.is_file():
-            sources.append(TextSource(str(path), columns, named=True))
+            sources.append(TextSource(str(path), path, columns, template_folder, named=True))
         elif path.exists():
             raise UsageError(f"{name} is a pipe or a device, and the data is read more than once. Save it to a file.")
-        elif name.count("/") == 1 and not path.parent.exists() and not _is_known(path):
-            sources.append(TextSource(name, columns, named=True, on_hub=True))
+        elif name.partition(":")[0].count("/") == 1 and not path.parent.exists() and not _is_known(path):
+            sources.append(TextSource(name, fetch(name, columns, hub_characters), (), template_folder, named=True))
         else:
             raise UsageError(f"There is no file or folder {name}.")
     return sources
+
+
+def _standard_library() -> list[Path]:
+    library = Path(sysconfig.get_path("stdlib"))
+    tops = [top for top in sorted(library.iterdir()) if top.name not in NOT_LIBRARY]
+    files = [path for top in tops for path in (sorted(top.rglob("*.py")) if top.is_dir() else [top])]
+    return [path for path in files if path.suffix == ".py" and NOT_LIBRARY.isdisjoint(path.relative_to(library).parts)]
 
 
 def _is_known(path: Path) -> bool:
@@ -99,7 +113,7 @@ def _files_in(folder: Path) -> list[Path]:
     return known
 
 
-def _tidy(chunks: Iterable[str]) -> Iterator[Piece]:
+def _tidy(chunks: Iterable[str], is_chat: bool) -> Iterator[Piece]:
     """One document, free of the marks that editors leave, cut just before white space so that no word is split."""
     held = ""
     for chunk in chunks:
@@ -110,10 +124,10 @@ def _tidy(chunks: Iterable[str]) -> Iterator[Piece]:
             cut = len(held[: max(held.rfind("\n"), held.rfind(" "), 0)].rstrip()) or len(held.rstrip())
             # At least one visible character stays behind, to carry the end of the document.
             cut = min(cut, len(held.rstrip()[:-1].rstrip()))
-            yield Piece(_tidy_lines(held[:cut]), False)
+            yield Piece(_tidy_lines(held[:cut]), False, is_chat)
             held = held[cut:]
     if held.strip():
-        yield Piece(_tidy_lines(held.rstrip()) + "\n", True)
+        yield Piece(_tidy_lines(held.rstrip()) + "\n", True, is_chat)
 
 
 def _tidy_lines(text: str) -> str:

@@ -6,8 +6,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from bypath.checkpoint.chat import chat_template
 from bypath.checkpoint.source import Source
-from bypath.checkpoint.tokenizer import read_tokenizer, render_chat
+from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.engine.detokenizer import Detokenizer
 from bypath.engine.request import Completion, Generation
 from bypath.engine.runtime import Runtime
@@ -83,8 +84,8 @@ class Engine:
 
     def chat_prompt(self, messages: list[dict[str, str]]) -> list[int]:
         """The ids that ask for the assistant's turn after `messages`, each with a "role" and a "content"."""
-        # A chat template writes its own special tokens.
-        return list(self._encode(render_chat(self._runtime.folder, messages), special_tokens=False))
+        text = chat_template(self._runtime.folder).render(messages, ask=True)
+        return list(self._encode(text, special_tokens=False))  # a chat template writes its own
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -32,6 +32,7 @@ class Settings:
     minutes: float | None = None
     seed: int = 0
     held_out_share: float = HELD_OUT_SHARE
+    hub_characters: int | None = None
 
     row_length: int | None = None
     batch_rows: int | None = None
@@ -65,7 +66,7 @@ class Settings:
         for name in ("tokenizer", "start_from", "device"):
             if not isinstance(getattr(self, name), str | None):
                 raise UsageError(f"{name} must be a name, not {getattr(self, name)!r}.")
-        for name in ("steps", "tokens", "batch_rows", "micro_rows", "save_every", "row_length"):
+        for name in ("steps", "tokens", "batch_rows", "micro_rows", "save_every", "row_length", "hub_characters"):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), least=2 if name == "row_length" else 1)
         for name in ("minutes", "learning_rate", "muon_learning_rate"):

@@ -1,6 +1,6 @@
 """Everything before the first step: the corpus, the model that fits its tokenizer, and the resolved settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -8,19 +8,22 @@ from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.source import find_folder
 from bypath.checkpoint.tokenizer import TOKENIZER_FILES, read_tokenizer
 from bypath.config import BypathConfig
-from bypath.data.corpus import Corpus, prepare, survey
-from bypath.data.sources import find_sources
+from bypath.data.corpus import Corpus, Survey, prepare, survey
+from bypath.data.sources import HUB_CHARACTERS, find_sources
 from bypath.errors import UsageError
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.train.batches import Batches
 from bypath.train.recipes import model_config, model_fields, resolve
 from bypath.train.settings import Settings
 
+CHARACTERS_PER_TOKEN, TOKENS_PER_MINUTE = 5, 4_000_000
+
 
 @dataclass(frozen=True)
 class Setup:
     settings: Settings
     config: BypathConfig
+    text: Survey
     corpus: Corpus
     batches: Batches
 
@@ -34,12 +37,12 @@ class Setup:
 def set_up(settings: Settings) -> Setup:
     """Settings are checked before the data is read, which can take long."""
     config = model_config(settings)
-    resolve(settings, config)
+    characters = _hub_characters(resolve(settings, config))
+    settings = replace(settings, hub_characters=characters)
     source = settings.start_from or settings.tokenizer
     tokenizer = None if source is None else find_folder(source, patterns=TOKENIZER_FILES)
-    corpus = prepare(
-        survey(find_sources(settings.data, settings.columns)), tokenizer, config.vocab_size, settings.held_out_share
-    )
+    found = survey(find_sources(settings.data, settings.columns, tokenizer, characters))
+    corpus = prepare(found, tokenizer, config.vocab_size, settings.held_out_share)
 
     vocab = max(read_tokenizer(corpus.tokenizer_folder).get_vocab().values()) + 1
     if not settings.start_from:
@@ -52,4 +55,12 @@ def set_up(settings: Settings) -> Setup:
     batches = Batches(
         corpus.train, settings.batch_rows, settings.row_length, settings.seed, prefix, settings.short_prefixes
     )
-    return Setup(settings, config, corpus, batches)
+    return Setup(settings, config, found, corpus, batches)
+
+
+def _hub_characters(settings: Settings) -> int:
+    """How much of a hub data set to stream: enough that the budget repeats no text."""
+    assert settings.batch_rows and settings.row_length
+    by_steps = (settings.steps or 0) * settings.batch_rows * settings.row_length
+    tokens = settings.tokens or by_steps or int((settings.minutes or 0) * TOKENS_PER_MINUTE)
+    return settings.hub_characters or max(HUB_CHARACTERS, CHARACTERS_PER_TOKEN * tokens)

@@ -1,0 +1,37 @@
+"""Two gloo processes against one, at the same global batch."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import close
+
+WORKER = Path(__file__).with_name("distributed_worker.py")
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+
+
+@pytest.fixture(scope="module")
+def results(text_file, tmp_path_factory):
+    found = []
+    for launcher in ([], TORCHRUN):
+        out, environment = tmp_path_factory.mktemp("run"), os.environ | {"PYTHONPATH": str(WORKER.parents[1])}
+        subprocess.run([sys.executable, *launcher, WORKER, text_file, out], env=environment, check=True, timeout=240)
+        found.append(torch.load(out / "results.pt"))
+    return found
+
+
+@pytest.mark.parametrize("case", ["full", "no targets on one rank", "all padding"])
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_the_gradient_is_that_of_one_process(results, parallel, case):
+    one, two = results
+    close(two[parallel, case], one[parallel, case])
+
+
+@pytest.mark.parametrize("case", ["trained", "resumed"])
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_a_run_is_that_of_one_process(results, parallel, case):
+    one, two = results
+    close(two[parallel, case], one[parallel, case], 2e-3)

@@ -1,0 +1,94 @@
+"""That training learns, and that how a batch is split changes nothing."""
+
+import json
+
+import pytest
+import torch
+from support import close, gradients, tiny_run
+
+import bypath
+from bypath.errors import UsageError
+from bypath.train.optimizer import Muon
+from bypath.train.recipes import model_config
+from bypath.train.settings import Settings, gather_settings
+from bypath.train.validation import routing_warnings, validate
+
+
+@pytest.mark.parametrize("recipe", ["dense", "depth", "experts", "both", "qmod", "slmoe"])
+def test_every_recipe_learns(recipe, text_file, tmp_path):
+    first, last = (tiny_run(text_file, tmp_path / str(steps), routing=recipe, steps=steps).train() for steps in (1, 40))
+    assert last["bits_per_byte"] < 0.7 * first["bits_per_byte"]
+
+
+def test_the_tracked_threshold_meets_the_capacity(trained):
+    last = json.loads((trained / "training" / "metrics.jsonl").read_text().splitlines()[-1])
+    assert last["realised_share"]["1"] == pytest.approx(bypath.load(trained).config.depth_capacity, rel=0.2)
+    assert last["top_k_loss"] == pytest.approx(last["causal_loss"], abs=0.05)
+
+
+def test_a_shifted_router_is_warned_of(text_file, tmp_path):
+    run = tiny_run(text_file, tmp_path, steps=1)
+    run.stepper.model.model.layers[1].router.threshold.fill_(1e9)
+    figures = validate(run.stepper.model, run.held_out, run.token_bytes, run.hardware)
+    assert "Layer 1 runs 0.0%" in routing_warnings(figures, 0.125)[0]
+    assert "looks ahead" in routing_warnings({"causal_loss": 3.2, "top_k_loss": 3.0}, 0.125)[0]
+
+
+@pytest.mark.parametrize("split", [{"micro_rows": 1}, {"checkpointing": True}])
+def test_splitting_a_step_changes_nothing(routing, text_file, tmp_path, split):
+    results = []
+    for changes in ({}, split):
+        run = tiny_run(text_file, tmp_path, routing=routing, steps=1, **changes)
+        found = run.stepper.backward(run.setup.batches.at(0))
+        results.append({"found": tuple(found), **gradients(run.stepper.model)})
+    close(*results)
+
+
+def test_muon_follows_torchs_and_treats_each_expert_as_a_matrix():
+    torch.manual_seed(0)
+    bank, grads = torch.nn.Parameter(torch.zeros(3, 24, 16)), torch.randn(4, 3, 24, 16)
+    singles = [torch.nn.Parameter(torch.zeros(24, 16)) for _ in range(3)]
+    ours, theirs = Muon([bank], 0.1, 0.1, torch.float32), torch.optim.Muon(singles, 0.1, 0.1)
+    for stacked in grads:
+        for parameter, grad in zip([bank, *singles], [stacked, *stacked]):
+            parameter.grad = grad
+        ours.step()
+        theirs.step()
+    assert (bank - torch.stack(singles)).norm() < 0.03 * bank.norm()  # theirs iterates in bfloat16
+
+
+def test_bfloat16_and_adamw_learn(text_file, tmp_path):
+    first = tiny_run(text_file, tmp_path / "first", steps=1).train()
+    last = tiny_run(text_file, tmp_path / "last", steps=30, precision="bfloat16", optimizer="adamw").train()
+    assert last["bits_per_byte"] < 0.8 * first["bits_per_byte"]
+
+
+def test_it_trains_without_a_compiler(text_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert tiny_run(text_file, tmp_path, steps=2, compile=True).train()["steps"] == 2
+
+
+def test_each_budget_is_kept(text_file, tmp_path):
+    assert tiny_run(text_file, tmp_path / "tokens", tokens=1000).train()["steps"] == 4  # of 256 tokens
+    assert tiny_run(text_file, tmp_path / "minutes", minutes=0.005).train()["seconds"] >= 0.3
+
+
+def test_from_continues_a_model(trained, text_file, tmp_path):
+    fresh = tiny_run(text_file, tmp_path / "fresh", steps=1).train()
+    more = tiny_run(text_file, tmp_path / "more", steps=1, start_from=str(trained)).train()
+    assert more["bits_per_byte"] < 0.5 * fresh["bits_per_byte"]
+    assert (tmp_path / "more" / "tokenizer.json").read_bytes() == (trained / "tokenizer.json").read_bytes()
+
+
+def test_the_dial_reaches_a_billion_parameters():
+    with torch.device("meta"):
+        model = bypath.BypathForCausalLM(model_config(Settings(size="1b", routing="dense")))
+    assert 0.9e9 < model.parameter_budget()["total"] < 1.3e9
+
+
+def test_flags_beat_assignments_which_beat_the_file(tmp_path):
+    (tmp_path / "a.json").write_text('\ufeff{"seed": 1, "steps": 5, "batch_rows": 2, "head_dim": 8}', encoding="utf-8")
+    settings = gather_settings(tmp_path / "a.json", ["seed=2", "batch_rows = 6"], {"seed": 3, "minutes": 1.0})
+    assert (settings.seed, settings.batch_rows, settings.steps, settings.model) == (3, 6, None, {"head_dim": 8})
+    with pytest.raises(UsageError, match="Did you mean learning_rate"):
+        gather_settings(None, ["learning_rat=1"], {})

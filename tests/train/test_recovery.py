@@ -1,0 +1,97 @@
+"""Nothing is lost: kills, Ctrl-C, a full disk, a loss that is not finite, and changed inputs."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from support import prose, tiny_flags, tiny_run
+
+from bypath.errors import UsageError
+from bypath.train.loop import Run
+from bypath.train.settings import gather_settings
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+def before_step(run, number, action):
+    step = run.stepper.step
+
+    def hooked(batch, at, rate):
+        if at == number:
+            action()
+        return step(batch, at, rate)
+
+    run.stepper.step = hooked
+    return run
+
+
+def test_a_killed_run_resumes_to_the_same_bits(text_file, tmp_path):
+    flags = [*tiny_flags(text_file, plan_jitter=0.1), "--steps=60", "--save-every=3", "--resume", "--json"]
+    command = [sys.executable, "-m", "bypath", "train", *flags, "--out", tmp_path / "killed"]
+    with subprocess.Popen(command) as process:
+        while process.poll() is None and not (tmp_path / "killed" / "config.json").exists():
+            time.sleep(0.01)
+        time.sleep(0.1)
+        process.kill()
+    figures = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert 0 < figures["resumed_from_step"] < figures["steps"] == 60
+    tiny_run(text_file, tmp_path / "whole", steps=60, plan_jitter=0.1).train()
+    assert weights(tmp_path / "killed") == weights(tmp_path / "whole")
+    assert not list((tmp_path / "killed").rglob(".draft-*"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_first(text_file, tmp_path, number):
+    with pytest.raises(KeyboardInterrupt):
+        before_step(tiny_run(text_file, tmp_path, steps=9), 4, lambda: signal.raise_signal(number)).train()
+    assert tiny_run(text_file, tmp_path, resume=True, steps=9).train()["resumed_from_step"] == 5
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(text_file, tmp_path, monkeypatch):
+    def fill(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    run = tiny_run(text_file, tmp_path, steps=9, save_every=3)
+    with pytest.raises(UsageError, match="No space left"):
+        before_step(run, 4, lambda: monkeypatch.setattr("bypath.train.run_folder.save_file", fill)).train()
+    monkeypatch.undo()
+    assert not list(tmp_path.rglob(".draft-*"))
+    assert tiny_run(text_file, tmp_path, resume=True, steps=9).train()["resumed_from_step"] == 3
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_good_state(text_file, tmp_path):
+    run = tiny_run(text_file, tmp_path, steps=9, save_every=2)
+    with pytest.raises(UsageError, match="not finite"):
+        before_step(run, 5, lambda: run.stepper.model.model.norm.weight.data.fill_(torch.nan)).train()
+    assert tiny_run(text_file, tmp_path, resume=True, steps=9).train()["resumed_from_step"] == 4
+
+
+def test_resume_refuses_other_data_or_settings(trained, text_file, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "run")
+    (tmp_path / "other.txt").write_text(prose(1500, seed=1), encoding="utf-8")
+    with pytest.raises(UsageError, match="data or the tokenizer has changed"):
+        tiny_run(tmp_path / "other.txt", folder, resume=True, steps=80)
+    with pytest.raises(UsageError, match="seed was 0 and is 1"):
+        tiny_run(text_file, folder, resume=True, steps=80, seed=1)
+    assert tiny_run(text_file, folder, resume=True, steps=80).train()["resumed_from_step"] == 80
+    assert weights(folder) == weights(trained)
+
+
+def test_resume_starts_afresh_without_a_whole_checkpoint(text_file, tmp_path):
+    (tmp_path / "training").mkdir()
+    (tmp_path / "training" / ".draft-1").write_bytes(b"half")
+    (tmp_path / "training" / "metrics.jsonl").write_text('{"step": 10}\n{"ste')
+    assert tiny_run(text_file, tmp_path, resume=True, steps=2).train()["resumed_from_step"] == 0
+
+
+def test_the_record_replays_the_run(trained, tmp_path):
+    Run(gather_settings(trained / "training" / "run.json", [], {}), tmp_path).train()
+    assert weights(tmp_path) == weights(trained)
