@@ -5,10 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
+import bypath
 from bypath.files import cache_folder
 
 THREADS = 2
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M-Instruct"
+RANDOM_SHAPE = {
+    **{"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 16, "tie_word_embeddings": False},
+    **{"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 64},
+    **{"scale_residual_init": True, "embedding_scale": 50.0},  # so that routes follow the tokens and do not drift
+}
 
 
 def interleaved(contenders, rounds):
@@ -43,3 +49,27 @@ def work_folder() -> Path:
     folder = cache_folder("benchmarks")
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def random_model(name, **fields):
+    """A saved model of hidden size 768 and 16 layers. Its depth routers are set to run their capacity."""
+    folder = work_folder() / name
+    if (folder / "config.json").exists():
+        return folder
+    import torch
+
+    torch.manual_seed(0)
+    model = bypath.BypathForCausalLM(bypath.BypathConfig(**RANDOM_SHAPE | fields)).eval()
+    if routers := model.model.depth_routers():
+        with torch.no_grad():
+            ids = torch.tensor(random_prompts(4, 512, model.config.vocab_size))
+            for layer, route in model.model(ids, depth_rule="top_k").routes.items():
+                routers[layer].track(route.scores.flatten(), rate=1)
+    model.bfloat16().save_pretrained(folder)
+    return folder
+
+
+def expert_model(experts):
+    """Half of the FFN is shared, and a plan's two experts are the other half."""
+    fields = {"intermediate_size": 1024, "expert_intermediate_size": 512, "experts_per_plan": 2}
+    return random_model(f"experts-{experts}", num_experts=experts, **fields)

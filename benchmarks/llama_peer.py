@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: a stock Llama checkpoint as GGUF, quantised by llama.cpp itself, and driven through its C API."""
+"""llama.cpp as a peer: a stock Llama checkpoint as GGUF, quantised by llama.cpp itself, driven through its C API."""
 
 import ctypes
 import time

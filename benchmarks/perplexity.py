@@ -28,7 +28,11 @@ if __name__ == "__main__":
     first = None
     for name in arguments.formats:
         is_peer = name.startswith("Q")
-        scorer = LlamaPeer(arguments.model, name, WINDOW_TOKENS) if is_peer else bypath.Engine(arguments.model, name, THREADS)
+        scorer = (
+            LlamaPeer(arguments.model, name, WINDOW_TOKENS)
+            if is_peer
+            else bypath.Engine(arguments.model, name, THREADS)
+        )
         losses = [-statistics.fmean(scorer.score(ids[:PROMPT_TOKENS], ids[PROMPT_TOKENS:])) for ids in windows]
         first = first or losses
         gaps = [loss - base for loss, base in zip(losses, first)]

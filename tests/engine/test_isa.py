@@ -65,7 +65,7 @@ def test_each_instruction_set_agrees_with_the_native_one(scores_under, name):
         pytest.skip(f"this CPU has no {name}")
     used, scores, native = scores_under(NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=features)
     assert used == name
-    # The integers are equal. Without a fused multiply-add the floats round differently, which can move a quantised input.
+    # The integers are equal. Without a fused multiply-add floats round otherwise, which can move a quantised input.
     errors = np.abs(np.array(scores) - native).mean(1).reshape(2, 3)
     assert errors[:, 0].max() < 1e-5
     assert errors.max() < (1e-5 if "fma" in features else 5e-3)

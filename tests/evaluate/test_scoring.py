@@ -37,7 +37,9 @@ def test_the_score_is_the_torch_models_over_the_scored_bytes(trained, runtime, p
     assert figures["perplexity"] == pytest.approx(math.exp(nats / len(targets)), 1e-4)
     assert figures["bits_per_byte"] == pytest.approx(nats / math.log(2) / token_bytes(tokenizer)[targets].sum(), 1e-4)
     assert figures["realised_share"] == {"1": selected / fed}
-    assert figures["cache_bytes_per_token"] / figures["dense_cache_bytes_per_token"] == pytest.approx((1 + selected / fed) / 2)
+    assert figures["cache_bytes_per_token"] / figures["dense_cache_bytes_per_token"] == pytest.approx(
+        (1 + selected / fed) / 2
+    )
 
 
 @given(text=st.text(st.characters(exclude_categories=["Cs"])))

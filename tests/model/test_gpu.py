@@ -18,7 +18,9 @@ def test_a_training_pass_matches_the_cpu(routing):
 def test_generation_matches_the_cpu(routing):
     model, (ids, mask) = new_model(routing), left_padded([[5], range(1, 21)])
     expected = model.generate(ids, attention_mask=mask, max_new_tokens=12)
-    assert model.cuda().generate(ids.cuda(), attention_mask=mask.cuda(), max_new_tokens=12).tolist() == expected.tolist()
+    assert (
+        model.cuda().generate(ids.cuda(), attention_mask=mask.cuda(), max_new_tokens=12).tolist() == expected.tolist()
+    )
 
 
 @pytest.mark.parametrize("compiled", [False, True])

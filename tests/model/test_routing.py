@@ -136,7 +136,8 @@ def test_tracking_finds_the_threshold_for_any_share():
 def test_the_published_budget():
     with torch.device("meta"):
         slmoe, qmod, dense = (
-            BypathForCausalLM(BypathConfig.preset(name)).parameter_budget() for name in ("slmoe-25m", "qmod-50m", "q-50m")
+            BypathForCausalLM(BypathConfig.preset(name)).parameter_budget()
+            for name in ("slmoe-25m", "qmod-50m", "q-50m")
         )
     assert (slmoe["total"], slmoe["active_max"]) == (25_449_472, 7_902_208)
     assert qmod["total"] == dense["total"] + 5 * 512

@@ -27,7 +27,9 @@ for parallel in ("ddp", "fsdp"):
     targets = (idle.targets != -100).sum() / run.hardware.world
     inputs = {"attention_mask": mask, "shift_labels": idle.targets[rows], "num_items_in_batch": targets}
     stepper.caller(input_ids=batch.inputs[rows], **inputs).loss.backward()
-    results[parallel, "all padding"] = {key: whole(value.grad).clone() for key, value in stepper.model.named_parameters()}
+    results[parallel, "all padding"] = {
+        key: whole(value.grad).clone() for key, value in stepper.model.named_parameters()
+    }
     stepper.model.zero_grad()
 
     results[parallel, "trained"] = run.train()["causal_loss"]

@@ -61,7 +61,7 @@ def import_config(settings: dict[str, Any]) -> BypathConfig:
     """`settings` is the content of a config.json."""
     kind = settings.get("model_type")
     check_choice("The model_type in config.json", kind, MODEL_TYPES)
-    renamed = REFERENCE_FIELDS.get(kind, {})
+    renamed = REFERENCE_FIELDS.get(str(kind), {})
     if missing := [name for name in (*SHAPE_FIELDS, *renamed) if name not in settings]:
         raise UsageError(f"config.json lacks {', '.join(missing)}.")
     if kind == "bypath":

@@ -62,11 +62,11 @@ def bench(
         **{"prompt_tokens": length, "new_tokens": steps, "batch": batch, "threads": runtime.threads},
     }
     lines = [
-        f"{weights}, {runtime.threads} threads, {batch} x ({length} + {steps}) tokens, started in {start_seconds:.1f} s",
+        f"{weights}, {runtime.threads} threads, {batch} x ({length} + {steps}) tokens, ready in {start_seconds:.1f} s",
         f"Prefill  {statistics.median(prefill):,.0f} tokens/s ({min(prefill):,.0f} to {max(prefill):,.0f})",
         f"Decode   {statistics.median(decode):,.0f} tokens/s ({min(decode):,.0f} to {max(decode):,.0f})",
         f"Memory   {resident / 1e6:,.0f} MB resident; {runtime.model.layout.size / 1e6:,.1f} MB of weights",
-        f"Cache    {runs[0].cache_bytes / 1e6:,.2f} MB; {runs[0].dense_cache_bytes / 1e6:,.2f} MB with no block skipped",
+        f"Cache    {runs[0].cache_bytes / 1e6:,.2f} MB; {runs[0].dense_cache_bytes / 1e6:,.2f} MB with nothing skipped",
     ]
     if batch == 1:
         rate, ceiling = runs[0].step_bytes * statistics.median(decode), bandwidth

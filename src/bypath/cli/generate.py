@@ -49,7 +49,9 @@ def generate(
         print(json.dumps(asdict(completion)) if as_json else echo, flush=True)
         stats = completion.stats
         if stats["new_tokens"] > 1:
-            log.info(f"{stats['new_tokens']} tokens, {(stats['new_tokens'] - 1) / stats['decode_seconds']:,.0f} a second.")
+            log.info(
+                f"{stats['new_tokens']} tokens, {(stats['new_tokens'] - 1) / stats['decode_seconds']:,.0f} a second."
+            )
         return completion.text
 
     if prompt is not None or not sys.stdin.isatty():

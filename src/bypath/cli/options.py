@@ -13,7 +13,9 @@ Data = Annotated[
     list[str] | None,
     Option(metavar="PATH", help="A file, a folder or a hub data set; repeatable. Default: Python's own library."),
 ]
-Columns = Annotated[list[str] | None, Option("--column", help="A table's column of text; repeatable. Default: text, or messages.")]
+Columns = Annotated[
+    list[str] | None, Option("--column", help="A table's column of text; repeatable. Default: text, or messages.")
+]
 
 Size = Annotated[str | None, Option(help="tiny (default), small, medium, large, 1b, or a number from 2 to 64.")]
 Config = Annotated[Path | None, Option(help="A JSON file of settings, such as an earlier run's training/run.json.")]

@@ -1,4 +1,4 @@
-"""The start of a hub data set, streamed once into the cache, so that later passes and resumed runs read the same text."""
+"""The start of a hub data set, streamed once into the cache, so that later passes and resumes read the same text."""
 
 import json
 import logging

@@ -33,7 +33,7 @@ def read_documents(path: Path, columns: Sequence[str]) -> Iterator[Document]:
 
 
 def documents(name: str, records: Iterable[Any], columns: Sequence[str]) -> Iterator[Document]:
-    """For each record, those of `columns` that it has, a line each. With none named, the first usual one, or a lone one."""
+    """Those of `columns` that each record has, a line each. With none named, the first usual one, or a lone one."""
     wanted, found, seen = _wanted(columns), False, dict[str, Any]()
     for record in records:
         if isinstance(record, str):

@@ -21,8 +21,8 @@ Prompt = str | Sequence[int]
 class Engine:
     """Runs any model that `bypath.load` takes on the CPU. Threads may share one engine, and their requests are batched.
 
-    `weights` is "int8", "int4" or "f32". `context` lowers the model's limit on tokens in a request. `cache_bytes` bounds
-    all keys and values together. `share` sets the depth routers to run about that share of tokens.
+    `weights` is "int8", "int4" or "f32". `context` lowers the model's limit on tokens in a request. `cache_bytes`
+    bounds all keys and values together. `share` sets the depth routers to run about that share of tokens.
     """
 
     def __init__(
@@ -99,7 +99,9 @@ class Engine:
             return prompt
         context = self._runtime.context
         if len(prompt) > 8 * context and len(prompt) > context * max(map(len, self._tokenizer.get_vocab())):
-            raise UsageError(f"{len(prompt):,} characters cannot fit the context of {context:,} tokens. Shorten the text.")
+            raise UsageError(
+                f"{len(prompt):,} characters cannot fit the context of {context:,} tokens. Shorten the text."
+            )
         try:
             prompt.encode()
         except UnicodeError as error:
@@ -137,4 +139,9 @@ class Engine:
             "realised_share": {layer: request.ran[layer] / (len(request.tokens) - 1) for layer in routed},
             "experts": request.experts,
         }
-        return Completion(request.tokens[len(request.prompt) :], text, request.finish_reason or "", stats | self._runtime.usage(request))
+        return Completion(
+            request.tokens[len(request.prompt) :],
+            text,
+            request.finish_reason or "",
+            stats | self._runtime.usage(request),
+        )

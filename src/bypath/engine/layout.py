@@ -78,7 +78,9 @@ class Layout:
     def block_bytes(self, layer: int, experts: int) -> int:
         """What a token reads of a layer that it runs."""
         placed = self.layers[layer]
-        return placed.qkv.size + placed.output.size + sum(up.size + down.size for up, down in placed.ffns[: 1 + experts])
+        return (
+            placed.qkv.size + placed.output.size + sum(up.size + down.size for up, down in placed.ffns[: 1 + experts])
+        )
 
     def _layer(self, shape: Shape, kind: int, shared_width: int) -> LayerLayout:
         sizes = dict.fromkeys(("router", "input_gain", "ffn_gain", "output_bias"), self.width)

@@ -72,7 +72,9 @@ class Packer:
                 self._put(placed.vectors[field], self._pad_heads(vector) if "_norm" in name else vector)
         projections = [f"{prefix}self_attn.{name}_proj." for name in "qkv"]
         if self.config.qkv_bias:
-            self._put(placed.vectors["qkv_bias"], self._pad_heads(torch.cat([self._read(p + "bias") for p in projections])))
+            self._put(
+                placed.vectors["qkv_bias"], self._pad_heads(torch.cat([self._read(p + "bias") for p in projections]))
+            )
         self._put_matrix(placed.qkv, self._pad_heads(torch.cat([self._read(p + "weight") for p in projections]).T).T)
         self._put_matrix(placed.output, self._pad_heads(self._read(prefix + "self_attn.o_proj.weight")))
 
@@ -82,7 +84,9 @@ class Packer:
         if self.config.shared_width(layer):
             self._put_ffn(shared, *(self._read(f"model.layers.{layer}.mlp.{name}.weight") for name in names))
         if experts:
-            for placed, *weights in zip(experts, *(self._read(f"model.layers.{layer}.experts.{name}") for name in names)):
+            for placed, *weights in zip(
+                experts, *(self._read(f"model.layers.{layer}.experts.{name}") for name in names)
+            ):
                 self._put_ffn(placed, *weights)
 
     def _put_ffn(self, placed: tuple[Placed, Placed], gate: Tensor, up: Tensor, down: Tensor) -> None:
@@ -95,7 +99,9 @@ class Packer:
         """The planner is linear in the normed embeddings, so its logits are a mean of these rows."""
         gain, weight = (self._read(f"model.planner.{name}").float() for name in ("norm.weight", "weight"))
         chunks = self._read(EMBEDDING).split(4096)
-        return torch.cat([F.rms_norm(rows.float(), gain.shape, gain, self.config.rms_norm_eps) @ weight.T for rows in chunks])
+        return torch.cat(
+            [F.rms_norm(rows.float(), gain.shape, gain, self.config.rms_norm_eps) @ weight.T for rows in chunks]
+        )
 
     def _pad_heads(self, tensor: Tensor) -> Tensor:
         """Pad each half of each head along the last axis."""

@@ -44,7 +44,9 @@ class Request:
 
 
 class Generation(Request):
-    def __init__(self, prompt: list[int], most: int, sample: Callable[[np.ndarray], int], stops: Collection[int]) -> None:
+    def __init__(
+        self, prompt: list[int], most: int, sample: Callable[[np.ndarray], int], stops: Collection[int]
+    ) -> None:
         super().__init__(prompt, list(prompt), len(prompt) + most - 1)
         self.sample, self.stops = sample, stops
 

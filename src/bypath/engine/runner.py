@@ -43,7 +43,9 @@ class Runner:
         counting = self._zeros(max(STEP_TOKENS, queries), np.int64)
         counting[:] = range(len(counting))
         step = {
-            "layers": self._structs(structs.Layer, [self._layer(layer, value) for layer, value in enumerate(thresholds)]),
+            "layers": self._structs(
+                structs.Layer, [self._layer(layer, value) for layer, value in enumerate(thresholds)]
+            ),
             "layer_count": shape.layers,
             "embedding": self._matrices([layout.embedding]),
             "head": self._matrices([layout.head]),
@@ -124,7 +126,10 @@ class Runner:
         return {"floats": self._zeros(floats), "index": self._zeros(queries, np.int64), "matrix": matrix}
 
     def _matrices(self, matrices: list[Placed]) -> np.ndarray:
-        rows = [(each.kind, self.model.address + each.offset, each.tiles, each.tile_bytes, each.columns) for each in matrices]
+        rows = [
+            (each.kind, self.model.address + each.offset, each.tiles, each.tile_bytes, each.columns)
+            for each in matrices
+        ]
         self._arrays.append(np.array(rows, structs.Matrix.dtype))
         return self._arrays[-1]
 

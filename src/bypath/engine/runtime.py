@@ -62,7 +62,9 @@ class Runtime:
         check_integer("max_new_tokens", most)
         ids = self._checked("prompt", prompt)
         if len(ids) >= self.context:
-            raise UsageError(f"The prompt has {len(ids):,} tokens, which leaves no room in a context of {self.context:,}. Shorten it.")
+            raise UsageError(
+                f"The prompt has {len(ids):,} tokens, which fills the context of {self.context:,}. Shorten it."
+            )
         request = Generation(ids, min(most, self.context - len(ids)), sampler, stops)
         self._check_budget(request)
         return request
@@ -70,7 +72,9 @@ class Runtime:
     def scoring(self, context: Iterable[int], continuation: Iterable[int]) -> Scoring:
         request = Scoring(self._checked("context", context), self._checked("continuation", continuation))
         if request.longest >= self.context:
-            raise UsageError(f"{request.longest + 1:,} tokens do not fit a context of {self.context:,}. Score fewer at once.")
+            raise UsageError(
+                f"{request.longest + 1:,} tokens do not fit a context of {self.context:,}. Score fewer at once."
+            )
         self._check_budget(request)
         return request
 
@@ -130,16 +134,22 @@ class Runtime:
         if not listed:
             raise UsageError(f"The {name} is empty. Give at least one token.")
         if len(listed) > self.context:
-            raise UsageError(f"The {name} has {len(listed):,} tokens, past the context of {self.context:,}. Shorten it.")
+            raise UsageError(
+                f"The {name} has {len(listed):,} tokens, past the context of {self.context:,}. Shorten it."
+            )
         for token in listed:
             if not isinstance(token, Integral) or not 0 <= int(token) < self.shape.vocab:
-                raise UsageError(f"The {name} holds {token!r}, outside the vocabulary's ids of 0 to {self.shape.vocab - 1}.")
+                raise UsageError(
+                    f"The {name} holds {token!r}, outside the vocabulary's ids of 0 to {self.shape.vocab - 1}."
+                )
         return [int(token) for token in listed]
 
     def _check_budget(self, request: Request) -> None:
         if (slots := request.longest * self.shape.layers) > self.scheduler.slots:
             needed = slots * slot_bytes(self.model)
-            raise UsageError(f"This request may need {needed:,} bytes of cache. Ask for fewer tokens, or raise cache_bytes.")
+            raise UsageError(
+                f"This request may need {needed:,} bytes of cache. Ask for fewer tokens, or raise cache_bytes."
+            )
 
     def _thresholds(self, share: float | None) -> list[float]:
         header = self.model.header
@@ -148,7 +158,10 @@ class Runtime:
         if not any(self.shape.routed):
             raise UsageError("share sets the depth routers, and this model has none.")
         layers = zip(self.shape.routed, header.quantiles)
-        return [threshold_for_share(np.array(points) if points else None, share) if routed else 0 for routed, points in layers]
+        return [
+            threshold_for_share(np.array(points) if points else None, share) if routed else 0
+            for routed, points in layers
+        ]
 
     def _after_fork(self) -> None:
         if self._stepping:

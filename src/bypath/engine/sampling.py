@@ -10,7 +10,9 @@ FIRST_CANDIDATES, GROWTH = 64, 8
 class Sampler:
     """Temperature, then top-k, then top-p. Each request has its own, so that neighbours do not share random numbers."""
 
-    def __init__(self, temperature: float = 0, top_k: int | None = None, top_p: float | None = None, seed: int | None = None) -> None:
+    def __init__(
+        self, temperature: float = 0, top_k: int | None = None, top_p: float | None = None, seed: int | None = None
+    ) -> None:
         check_number("temperature", temperature)
         if top_k is not None:
             check_integer("top_k", top_k)

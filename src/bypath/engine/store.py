@@ -39,7 +39,9 @@ class PackedModel:
         self.header, self.layout, self.memory = header, Layout(header), memory
         self.address = np.frombuffer(memory, np.uint8).ctypes.data
         shape = header.shape
-        self.votes = np.frombuffer(memory, np.float32, shape.vocab * shape.experts, self.layout.votes).reshape(shape.vocab, -1 if shape.experts else 0)
+        self.votes = np.frombuffer(memory, np.float32, shape.vocab * shape.experts, self.layout.votes).reshape(
+            shape.vocab, -1 if shape.experts else 0
+        )
         self._resident: set[int] = set()
 
     def keep_experts(self, used: set[int]) -> None:

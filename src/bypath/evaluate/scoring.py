@@ -1,6 +1,6 @@
 """Causal scores. Each window runs on the engine as a request would, so nothing can read a token that it then scores.
 
-A window's first tokens are its prompt. They make the plan, and are scored for no model, so that all score the same text.
+A window's first tokens are its prompt. They make the plan, and are scored for no model, so all score the same text.
 """
 
 import math
@@ -48,7 +48,7 @@ def score_text(
     sums, ran, plans = Counter[str](), Counter[int](), Counter[int]()
     for request in _finished(runtime, windows, prompt_tokens):
         sums.update(runtime.usage(request), windows=1, fed=len(request.tokens), tokens=request.predicted)
-        sums.update({"bytes": int(sizes[request.continuation].sum()), "nats": -math.fsum(request.log_probs)})  # type: ignore[dict-item]
+        sums.update({"bytes": int(sizes[request.continuation].sum()), "nats": -math.fsum(request.log_probs)})
         ran.update(dict(enumerate(request.ran)))
         plans.update(request.experts)
     if not sums["bytes"]:

@@ -137,9 +137,9 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
 
     @torch.no_grad()
     def _router_metrics(self, routes: dict[int, Route], segments: Segments) -> dict[str, Tensor]:
-        metrics, tokens = {}, max(1, sum(segments.lengths))
+        metrics, routers, tokens = {}, self.model.depth_routers(), max(1, sum(segments.lengths))
         for layer, route in routes.items():
-            passed = route.scores > self.model.layers[layer].router.threshold
+            passed = route.scores > routers[layer].threshold
             metrics[f"layer_{layer}/selected_fraction"] = route.selected.sum() / tokens
             metrics[f"layer_{layer}/threshold_disagreement"] = segments.flatten(passed != route.selected).sum() / tokens
         return metrics

@@ -21,8 +21,7 @@ class RoutedGenerationMixin(GenerationMixin):
     ) -> tuple[Tensor, dict[str, Any]]:
         """The last hook that sees the whole prompt, before any chunk or draft token."""
         cache, plan = inputs.get("cache"), inputs.get("plan")
-        started = isinstance(cache, BypathCache) and cache.get_seq_length() > 0
-        if started:
+        if isinstance(cache, BypathCache) and cache.get_seq_length():
             cache.batch_repeat_interleave(expand_size)
         elif plan is None:
             embeds, mask = inputs.get("inputs_embeds"), inputs.get("attention_mask")

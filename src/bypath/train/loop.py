@@ -56,15 +56,15 @@ class Run:
         if self.resumed_from:
             self.folder.restore(self.stepper)
 
-    def train(self) -> dict[str, Any]:
+    def train(self, show_bar: bool = True) -> dict[str, Any]:
         """Return the run's figures. Ctrl-C and SIGTERM save, and then raise KeyboardInterrupt."""
         clock, budget = self.clock, self.stepper.model.parameter_budget()
         log.info(
             f"Training {budget['total']:,} parameters ({budget['expected_active_training']:,.0f} active) "
             f"on {len(self.setup.corpus.train):,} tokens: {self.hardware}."
         )
-        monitor = Monitor(self.folder, self.settings, silent=self.hardware.rank > 0)
-        self._warm_up()
+        monitor = Monitor(self.folder, self.settings, self.hardware.rank > 0, show_bar)
+        self.warm_up()
         self.hardware.barrier()
         if not self.hardware.rank:
             self.folder.begin(self.settings, self.setup.corpus.hashes, clock)
@@ -72,7 +72,7 @@ class Run:
         saved_at = clock.seconds
         with monitor, _deferred_signals() as signals:
             while (before := self._progress(clock)) < 1:
-                loss, interrupted = self._step(before, bool(signals))
+                loss, interrupted = self._step(before, signals)
                 progress = self._progress(clock)
                 monitor.stepped(self._position() | {"loss": loss}, progress)
                 every = self.settings.save_every
@@ -95,7 +95,7 @@ class Run:
             | {"parameters": budget["total"], "active_parameters": budget["expected_active_training"]}
         )
 
-    def _step(self, progress: float, signalled: bool) -> tuple[float, bool]:
+    def _step(self, progress: float, signals: list[int]) -> tuple[float, bool]:
         clock, started = self.clock, time.perf_counter()
         torch.manual_seed(hash((self.settings.seed, clock.step, self.hardware.rank)))
         ahead = self._progress(Clock(clock.step + 1, clock.seconds * (1 + 1 / max(clock.step, 1))))
@@ -104,10 +104,10 @@ class Run:
         )
         self._require_finite(loss)
         # Summed, so that every process sees the same time and the same signal, and so stops at the same step.
-        seconds, signals = self.hardware.total(torch.tensor([time.perf_counter() - started, signalled])).tolist()
+        seconds, signalled = self.hardware.total(torch.tensor([time.perf_counter() - started, len(signals)])).tolist()
         clock.step += 1
         clock.seconds += seconds / self.hardware.world
-        return loss, signals > 0
+        return loss, signalled > 0
 
     def _check(self, monitor: Monitor, save: bool) -> dict[str, Any]:
         """Validate first, so that a broken model never replaces a checkpoint."""
@@ -123,8 +123,8 @@ class Run:
             self.folder.save(self.stepper, self.clock, self.setup.corpus.hashes, self.setup.corpus.tokenizer_folder)
         return figures
 
-    def _warm_up(self) -> None:
-        """Compile before the clock starts. One backward pass, whose gradients are dropped, also finds a bad batch size."""
+    def warm_up(self) -> None:
+        """Compile before the clock starts. The backward pass, though dropped, also finds a bad batch size."""
         wanted = self.settings.compile
         if wanted is None:
             wanted = (

@@ -19,15 +19,14 @@ LOG_EVERY = 10  # steps
 
 
 class Monitor:
-    def __init__(self, folder: RunFolder, settings: Settings, silent: bool) -> None:
+    def __init__(self, folder: RunFolder, settings: Settings, silent: bool, show_bar: bool) -> None:
         self.folder, self.settings, self.silent = folder, settings, silent
         if missing := set(settings.trackers) - {str(name) for name in get_available_trackers()}:
             raise UsageError(f"No tracker {', '.join(missing)} is installed. Install it with pip, or leave it out.")
         console = Console(stderr=True)
         columns = (BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}"))
-        self.bar = Progress(
-            *columns, console=console, transient=True, refresh_per_second=1, disable=silent or not console.is_terminal
-        )
+        shown = show_bar and console.is_terminal and not silent
+        self.bar = Progress(*columns, console=console, transient=True, refresh_per_second=1, disable=not shown)
         self.task = self.bar.add_task("", total=1)
         self.trackers: Accelerator | None = None
         self.losses: list[float] = []

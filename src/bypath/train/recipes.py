@@ -60,9 +60,8 @@ def routing_fields(routing: str, dense: BypathConfig) -> dict[str, Any]:
         "expert_intermediate_size": max(1, round(width / 13)),
         "embedding_scale": math.sqrt(dense.hidden_size),
     }
-    return {"dense": {}, "depth": depth, "experts": experts, "both": depth | experts, "qmod": qmod, "slmoe": slmoe}[
-        routing
-    ]
+    recipes: list[dict[str, Any]] = [{}, depth, experts, depth | experts, qmod, slmoe]
+    return recipes[ROUTINGS.index(routing)]
 
 
 def model_config(settings: Settings) -> BypathConfig:
@@ -94,6 +93,7 @@ def resolve(settings: Settings, config: BypathConfig) -> Settings:
     defaults: dict[str, Any] = {
         "row_length": row_length,
         "batch_rows": 8 if pretrained else 4 * 2 ** math.floor(1.5 * math.log2(max(width, 1))),
+        "short_prefixes": settings.routing != "slmoe",
         "optimizer": "adamw" if pretrained else "muon",
         "learning_rate": 1e-4 if pretrained else 0.01 / width,
         "muon_learning_rate": 0.001 if pretrained else 0.02 / math.sqrt(width),

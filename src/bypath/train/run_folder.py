@@ -1,6 +1,6 @@
 """What a run keeps on disk: the model at the top of its folder, and its own files under training/.
 
-The state is one file, replaced atomically, that holds all a resume needs. A kill at any moment leaves the old or the new.
+All that a resume needs is one file, replaced atomically. A kill at any moment leaves the old one or the new.
 """
 
 import json

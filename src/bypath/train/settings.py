@@ -44,7 +44,7 @@ class Settings:
     warmup_share: float = 0.02
     decay_share: float = 0.6
     clip_norm: float = 1.0
-    short_prefixes: bool = True
+    short_prefixes: bool | None = None
 
     device: str | None = None
     precision: str | None = None
@@ -74,8 +74,8 @@ class Settings:
                 check_number(name, getattr(self, name), positive=True)
         for name in ("weight_decay", "warmup_share", "decay_share"):
             check_number(name, getattr(self, name), most=1)
-        for name in ("short_prefixes", "checkpointing"):
-            check_choice(name, getattr(self, name), (True, False))
+        for name in ("short_prefixes", "checkpointing", "compile"):
+            check_choice(name, getattr(self, name) or False, (True, False))
         check_number("held_out_share", self.held_out_share, positive=True, most=0.5)
         check_number("clip_norm", self.clip_norm, positive=True)
         check_integer("seed", self.seed, least=0, most=2**32 - 1)
@@ -83,7 +83,6 @@ class Settings:
         check_integer("validation_rows", self.validation_rows)
         check_choice("optimizer", self.optimizer or "muon", ("muon", "adamw"))
         check_choice("precision", self.precision or "float32", ("float32", "bfloat16"))
-        check_choice("compile", self.compile or False, (True, False))
         check_choice("parallel", self.parallel, ("ddp", "fsdp"))
         if sum(getattr(self, name) is not None for name in BUDGETS) > 1:
             raise UsageError("Give only one of --steps, --tokens and --minutes.")

@@ -53,7 +53,7 @@ def set_up(settings: Settings) -> Setup:
     assert settings.batch_rows and settings.row_length
     prefix = config.plan_prefix if config.num_experts else 1
     batches = Batches(
-        corpus.train, settings.batch_rows, settings.row_length, settings.seed, prefix, settings.short_prefixes
+        corpus.train, settings.batch_rows, settings.row_length, settings.seed, prefix, bool(settings.short_prefixes)
     )
     return Setup(settings, config, found, corpus, batches)
 

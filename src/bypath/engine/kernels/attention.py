@@ -14,7 +14,17 @@ from bypath.engine.kernels.memory import Address, as_bytes, as_floats, kernel
 from bypath.engine.kernels.operands import store_operand
 from bypath.engine.kernels.residual import add_to, inverse_rms
 from bypath.engine.kernels.structs import SPAN
-from bypath.engine.kernels.vectors import exp, filled, first_lanes, largest, load, maximum, scatter_float16, store, total
+from bypath.engine.kernels.vectors import (
+    exp,
+    filled,
+    first_lanes,
+    largest,
+    load,
+    maximum,
+    scatter_float16,
+    store,
+    total,
+)
 
 
 @kernel
@@ -68,7 +78,11 @@ def find_spans(step: Address) -> int:
     for index in range(step.active_count):
         token = step.tokens[step.active[index]]
         slots += token.slot + 1
-        if not count or index - step.spans[count - 1] == SPAN or step.tokens[step.active[index - 1]].sequence is not token.sequence:
+        if (
+            not count
+            or index - step.spans[count - 1] == SPAN
+            or step.tokens[step.active[index - 1]].sequence is not token.sequence
+        ):
             step.spans[count] = index
             count += 1
     step.spans[count], step.span_count = step.active_count, count
@@ -108,8 +122,14 @@ def attend(step: Address, layer: Address, span: int, head: int, scratch: Address
     multiply(matrix, 0, slots // LANES, (as_bytes(step.qkv), 4 * dim, scratch.index), score_rows, queries, False)
     scale = float32(1 / math.sqrt(step.true_head_dim))
     for query in range(queries):
-        factors[query] = _exponentiate(scores + query * slots, step.tokens[numbers[query // group]].slot + 1, slots, scale)
-    matrix.weights, matrix.tile_bytes, matrix.columns = values, size * LANES * last.sequence.capacity, last.slot // 2 * 2 + 2
+        factors[query] = _exponentiate(
+            scores + query * slots, step.tokens[numbers[query // group]].slot + 1, slots, scale
+        )
+    matrix.weights, matrix.tile_bytes, matrix.columns = (
+        values,
+        size * LANES * last.sequence.capacity,
+        last.slot // 2 * 2 + 2,
+    )
     multiply(matrix, 0, dim // LANES, score_rows, (as_bytes(mixed), 4 * dim, step.counting), queries, False)
 
     for query in range(queries):

@@ -58,16 +58,21 @@ def _swiglu(tiles: Address) -> Lanes:
 
 @kernel
 def expand(step: Address, layer: Address, first: int, last: int, scratch: Address) -> None:
-    """Inner blocks `first` to `last`, counted through all the parts: gate, up, activation and quantisation in one pass."""
+    """Inner blocks `first` to `last`, counted through all parts: gate, up, activation and quantising in one pass."""
     stride = 2 * BLOCK
     for index in range(step.part_count):
         part = step.parts[index]
         gate_up, down = layer.gate_up[part.number], layer.down[part.number]
-        inputs, outputs = (step.operands, step.operand_stride, part.tokens), (as_bytes(scratch.floats), 4 * stride, step.counting)
+        inputs, outputs = (
+            (step.operands, step.operand_stride, part.tokens),
+            (as_bytes(scratch.floats), 4 * stride, step.counting),
+        )
         blocks = down.columns // BLOCK
         for block in range(max(first, 0), min(last, blocks)):
             tiles = min(TILES_PER_BLOCK, gate_up.tiles - block * TILES_PER_BLOCK)
-            multiply(gate_up, block * TILES_PER_BLOCK, block * TILES_PER_BLOCK + tiles, inputs, outputs, part.count, False)
+            multiply(
+                gate_up, block * TILES_PER_BLOCK, block * TILES_PER_BLOCK + tiles, inputs, outputs, part.count, False
+            )
             for member in range(part.count):
                 row, weight = scratch.floats + member * stride, part.weights[member]
                 for padding in range(tiles, TILES_PER_BLOCK):

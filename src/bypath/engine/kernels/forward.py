@@ -6,7 +6,7 @@ from bypath.engine.formats import BLOCK, LANES
 from bypath.engine.kernels import jobs
 from bypath.engine.kernels.attention import find_spans
 from bypath.engine.kernels.ffn import group_by_part
-from bypath.engine.kernels.memory import Address, kernel, primitive, ADDRESS
+from bypath.engine.kernels.memory import ADDRESS, Address, kernel, primitive
 from bypath.engine.kernels.residual import apply_gates, select_tokens
 from bypath.engine.kernels.structs import Step
 from bypath.engine.kernels.threads import STEPPING, assist, publish, share

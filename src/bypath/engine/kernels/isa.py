@@ -77,7 +77,12 @@ class Plain:
         """Each lane gains the product of four unsigned `weights` and four signed `inputs`."""
         wide = ir.VectorType(I16, BYTES.count)
         products = builder.mul(builder.zext(weights, wide), builder.sext(inputs, wide))
-        words = [builder.bitcast(pick(builder, products, [4 * lane + half + i for lane in range(LANES) for i in (0, 1)]), INTS) for half in (0, 2)]
+        words = [
+            builder.bitcast(
+                pick(builder, products, [4 * lane + half + i for lane in range(LANES) for i in (0, 1)]), INTS
+            )
+            for half in (0, 2)
+        ]
         for word in words:
             for top in (word, builder.shl(word, constant(INTS, 16))):
                 sums = builder.add(sums, builder.ashr(top, constant(INTS, 16)))
@@ -107,7 +112,7 @@ class Plain:
 
 
 class Avx2(Plain):
-    """Sums stay in 16 bits for a whole block, which halves the multiplies. They may wrap on the way; `formats` bounds the end."""
+    """Sums stay in 16 bits for a block, which halves the multiplies. They may wrap; `formats` bounds where they end."""
 
     def correction(self, builder: ir.IRBuilder, halves: ir.Value) -> ir.Value:
         return builder.bitcast(builder.trunc(halves, ir.VectorType(I16, 2)), I32)

@@ -15,9 +15,9 @@ from numba.core.typing.templates import AttributeTemplate
 from numba.extending import (
     infer_getattr,
     intrinsic,
+    lower_builtin,
     lower_getattr_generic,
     lower_setattr_generic,
-    lower_builtin,
     models,
     register_jitable,
     register_model,
@@ -65,8 +65,11 @@ class Struct(types.Type):
 
     def __init__(self, name: str, /, **fields: Any) -> None:
         self.fields = fields
-        stored = {key: np.int64 if isinstance(kind, Pointer | Struct) else as_dtype(kind) for key, kind in fields.items()}
+        stored = {
+            key: np.int64 if isinstance(kind, Pointer | Struct) else as_dtype(kind) for key, kind in fields.items()
+        }
         self.dtype = np.dtype(list(stored.items()), align=True)
+        self.offsets = {key: field[1] for key, field in dict(self.dtype.fields or ()).items()}
         super().__init__(name)
 
 
@@ -95,7 +98,7 @@ def write(builder: ir.IRBuilder, value: ir.Value, address: ir.Value, offset: ir.
 
 
 def _field(context: Any, builder: ir.IRBuilder, struct: Struct, address: ir.Value, name: str) -> ir.Value:
-    return typed(builder, address, context.get_value_type(struct.fields[name]), (struct.dtype.fields or {})[name][1])
+    return typed(builder, address, context.get_value_type(struct.fields[name]), struct.offsets[name])
 
 
 @infer_getattr
@@ -114,7 +117,9 @@ def _get_field(context: Any, builder: ir.IRBuilder, struct: Struct, address: ir.
 @lower_setattr_generic(Struct)
 def _set_field(context: Any, builder: ir.IRBuilder, signature: Any, values: Any, name: str) -> None:
     struct, kind = signature.args
-    builder.store(context.cast(builder, values[1], kind, struct.fields[name]), _field(context, builder, struct, values[0], name))
+    builder.store(
+        context.cast(builder, values[1], kind, struct.fields[name]), _field(context, builder, struct, values[0], name)
+    )
 
 
 def _moved(builder: ir.IRBuilder, kind: Pointer | Struct, address: ir.Value, count: ir.Value) -> ir.Value:

@@ -5,7 +5,16 @@ from functools import partial
 from llvmlite import ir
 from numba import int64, none
 
-from bypath.engine.formats import BLOCK, F32, HALF_BLOCK_LENGTH, INT4_OFFSET, INT8, INT8_OFFSET, LANES, OPERAND_BLOCK_BYTES
+from bypath.engine.formats import (
+    BLOCK,
+    F32,
+    HALF_BLOCK_LENGTH,
+    INT4_OFFSET,
+    INT8,
+    INT8_OFFSET,
+    LANES,
+    OPERAND_BLOCK_BYTES,
+)
 from bypath.engine.kernels.isa import FLOAT, FLOATS, I8, I32, INTS, ISA, constant, lanewise, larger, pick, splat
 from bypath.engine.kernels.memory import Address, BytePointer, as_floats, kernel, primitive, write
 from bypath.engine.kernels.vectors import ROUNDER, Lanes, Vector, fold, store
@@ -29,12 +38,14 @@ def _quantise(builder: ir.IRBuilder, target: ir.Value, low: ir.Value, high: ir.V
     def neighbours(vector: ir.Value, distance: int) -> ir.Value:
         return pick(builder, vector, [lane ^ distance for lane in range(vector.type.count)])
 
-    # Against int8 weights, two more limits keep AVX2 exact: a pair's sum must not saturate, nor a half block's overflow.
+    # Against int8 weights, two more limits keep AVX2 exact: no pair's sum may saturate, no half block's overflow.
     pairs = top(*(size(builder.fadd(vector, neighbours(vector, 1))) for vector in (low, high)))
     peaks = fold(builder, top, top(top(size(low), size(high)), builder.select(is_int8, pairs, constant(FLOATS, 0))), 4)
     squares = fold(builder, builder.fadd, builder.fadd(builder.fmul(low, low), builder.fmul(high, high)), 4)
     lengths = lanewise(builder, "sqrt", builder.fadd(squares, neighbours(squares, 1)))
-    lengths = builder.fmul(lengths, splat(builder, builder.select(is_int8, FLOAT(127 / HALF_BLOCK_LENGTH), FLOAT(0)), 4))
+    lengths = builder.fmul(
+        lengths, splat(builder, builder.select(is_int8, FLOAT(127 / HALF_BLOCK_LENGTH), FLOAT(0)), 4)
+    )
     peak = top(builder.extract_element(fold(builder, top, top(peaks, lengths)), I32(0)), FLOAT(1e-15))
     inverse = splat(builder, builder.fdiv(FLOAT(126.999), peak))
 

@@ -54,7 +54,13 @@ def normalise(step: Address, number: int, gain: Address, kind: int) -> None:
     scale = inverse_rms(hidden, step.width, step.true_width, step.eps)
     for block in range(step.width // BLOCK):
         low, high = block * BLOCK, block * BLOCK + LANES
-        store_operand(kind, operand, block, load(hidden + low) * scale * load(gain + low), load(hidden + high) * scale * load(gain + high))
+        store_operand(
+            kind,
+            operand,
+            block,
+            load(hidden + low) * scale * load(gain + low),
+            load(hidden + high) * scale * load(gain + high),
+        )
 
 
 @kernel

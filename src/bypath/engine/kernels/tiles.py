@@ -13,7 +13,21 @@ from numba.core import cgutils
 
 from bypath.engine import formats
 from bypath.engine.formats import BLOCK, F16, F32, INT4, INT8, LANES
-from bypath.engine.kernels.isa import BYTES, FLOAT, FLOATS, I16, I32, I64, ISA, SHORTS, Plain, call, constant, lanewise, splat
+from bypath.engine.kernels.isa import (
+    BYTES,
+    FLOAT,
+    FLOATS,
+    I16,
+    I32,
+    I64,
+    ISA,
+    SHORTS,
+    Plain,
+    call,
+    constant,
+    lanewise,
+    splat,
+)
 from bypath.engine.kernels.memory import BytePointer, IntPointer, primitive, read, write
 
 INTEGER_TOKENS = 8 if ISA.registers == 1 else 4  # as many as fit the registers
@@ -57,7 +71,9 @@ def integer_sums(builder: ir.IRBuilder, isa: Plain, kind: int, tile: Tile, input
             products = builder.sitofp(isa.finish(builder, block_sums), FLOATS)
             builder.store(lanewise(builder, "fmuladd", products, scale, builder.load(total)), total)
     results = [builder.load(total) for total in totals]
-    return [builder.fmul(result, read(builder, tile.weights, FLOATS)) for result in results] if kind == INT8 else results
+    return (
+        [builder.fmul(result, read(builder, tile.weights, FLOATS)) for result in results] if kind == INT8 else results
+    )
 
 
 def float_sums(builder: ir.IRBuilder, isa: Plain, kind: int, tile: Tile, inputs: list[ir.Value]) -> list[ir.Value]:

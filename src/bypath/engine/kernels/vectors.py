@@ -43,7 +43,12 @@ def _define_operator(symbol: Any, instruction: str) -> None:
         return getattr(builder, instruction)(left, right)
 
 
-for _symbol, _instruction in ((operator.add, "fadd"), (operator.sub, "fsub"), (operator.mul, "fmul"), (operator.truediv, "fdiv")):
+for _symbol, _instruction in (
+    (operator.add, "fadd"),
+    (operator.sub, "fsub"),
+    (operator.mul, "fmul"),
+    (operator.truediv, "fdiv"),
+):
     _define_operator(_symbol, _instruction)
 
 
@@ -106,7 +111,7 @@ def unzip(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
 
 @primitive(Vector, Vector)
 def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """2 ** n times a series in what is left. Arguments are held within 60 of 0, which keeps products from going subnormal."""
+    """2 ** n times a series in what is left. Arguments are held within 60 of 0, so no product goes subnormal."""
     number, fma = partial(constant, FLOATS), partial(lanewise, builder, "fmuladd")
     x = larger(builder, x, number(-60.0))
     x = builder.select(builder.fcmp_ordered("<", x, number(60.0)), x, number(60.0))

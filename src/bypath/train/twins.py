@@ -1,0 +1,58 @@
+"""The twins of a comparison: one dense shape, each routing on top of it, and a dense control as cheap as `depth`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from bypath.config import BypathConfig
+from bypath.errors import UsageError, check_choice
+from bypath.train.recipes import ROUTINGS, model_config, model_fields, resolve, routing_fields
+from bypath.train.settings import BUDGETS, Settings
+
+TWINS = (*ROUTINGS, "control")
+USUAL_TWINS = ("dense", "control", "depth", "experts")
+MINUTES = 6.0
+DEPTH_KEYS, EXPERT_KEYS = ("depth_",), ("num_experts", "expert", "plan_", "balance_", "z_loss")  # how they start
+WIDTH_STEP = 16
+
+
+def twin_settings(names: Sequence[str], shared: Settings) -> dict[str, Settings]:
+    """`dense` always comes, and first. A setting of one routing reaches only the twins that have that routing."""
+    for name in names:
+        check_choice("--twin", name, TWINS)
+    if shared.routing or shared.start_from:
+        raise UsageError("compare trains new models and sets each one's routing. Choose them with --twin.")
+    if all(getattr(shared, budget) is None for budget in BUDGETS):
+        shared = replace(shared, minutes=MINUTES)
+    plain = {key: value for key, value in shared.model.items() if not key.startswith(DEPTH_KEYS + EXPERT_KEYS)}
+    dense = model_config(replace(shared, routing="dense", model=plain))
+
+    def routed(routing: str) -> Settings:
+        fields = routing_fields(routing, dense)
+        own = (DEPTH_KEYS if "depth_layers" in fields else ()) + (EXPERT_KEYS if "num_experts" in fields else ())
+        given = {key: value for key, value in shared.model.items() if key.startswith(own)}
+        return replace(shared, routing=routing, model=plain | fields | given)
+
+    def control() -> Settings:
+        depth = model_config(routed("depth"))
+        row_length = resolve(shared, dense).row_length
+        assert row_length
+        shape = dense_of_cost(dense, depth.shape().flops_per_token(row_length, depth.depth_capacity), row_length)
+        return replace(shared, routing="dense", model=plain | shape)
+
+    twins = {name: control() if name == "control" else routed(name) for name in ("dense", *(names or USUAL_TWINS))}
+    for settings in twins.values():  # so that a mistake shows now, and not after the first twin has trained
+        resolve(settings, model_config(settings))
+    return twins
+
+
+def dense_of_cost(dense: BypathConfig, flops: float, row_length: int) -> dict[str, Any]:
+    """The layers that come nearest to `flops` a token, and the FFN width that closes the gap."""
+
+    def cost(layers: int, width: int = dense.intermediate_size) -> float:
+        config = BypathConfig(**model_fields(dense) | {"num_hidden_layers": layers, "intermediate_size": width})
+        return config.shape().flops_per_token(row_length, 1)
+
+    layers = max(1, 1 + round((flops - cost(1)) / (cost(2) - cost(1))))
+    steps = (flops - cost(layers, 0)) / (cost(layers, WIDTH_STEP) - cost(layers, 0))
+    return {"num_hidden_layers": layers, "intermediate_size": WIDTH_STEP * max(1, round(steps))}
