@@ -96,7 +96,7 @@ def test_checkpointing_keeps_every_gradient(routing, reentrant):
     model, ids = new_model(routing).train(), random_ids(3, 16)
     model(ids, labels=ids).loss.backward()
     expected = gradients(model)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
     model(ids, labels=ids).loss.backward()
     close(gradients(model), expected)
 

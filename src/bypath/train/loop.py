@@ -51,7 +51,7 @@ class Run:
         if self.hardware.device.type == "cpu" and batches.row_length <= EAGER_ROW_LENGTH:
             model.set_attn_implementation("eager")
         if settings.checkpointing:
-            model.gradient_checkpointing_enable()
+            model.activation_checkpointing_enable()
         self.stepper = Stepper(model, self.settings, self.hardware)
         if self.resumed_from:
             self.folder.restore(self.stepper)
