@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from bypath.errors import UsageError
 from bypath.files import read_json
@@ -20,9 +21,16 @@ def find_folder(source: Source, revision: str | None = None, patterns: list[str]
         raise UsageError(f"There is no folder {source}. Give a model's folder, or a hub id such as owner/name.")
 
     from huggingface_hub import snapshot_download  # a third of a second, which a local model need not pay
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        """Shows nothing if the files are already here."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs, delay=1)
 
     try:
-        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
+        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns, tqdm_class=LateBar))
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(f"{source} is not a folder, and could not be fetched from the hub: {reason}") from error
