@@ -18,7 +18,7 @@ from bypath.train.loop import Run
 from bypath.train.recipes import dense_shape
 from bypath.train.settings import Settings
 
-WARM_STEPS, STEPS = 3, 20
+WARM_STEPS, STEPS = 4, 20
 
 
 class Stopwatch(TrainerCallback):

@@ -60,7 +60,6 @@ class BypathConfig(PreTrainedConfig):
     expert_output_scale: float = 1.0
     plan_prefix: int = 32
     plan_reads: str = "first"
-    plan_interval: int = 0
     plan_jitter: float = 0.0
     balance_loss_weight: float = 0.01
     balance_bias_rate: float = 0.0
@@ -147,7 +146,6 @@ class BypathConfig(PreTrainedConfig):
         check_integer("experts_per_plan", self.experts_per_plan, most=self.num_experts or float("inf"))
         check_integer("expert_intermediate_size", self.expert_intermediate_size)
         check_integer("plan_prefix", self.plan_prefix)
-        check_integer("plan_interval", self.plan_interval, least=0)
         check_choice("plan_reads", self.plan_reads, ("first", "last"))
         check_number("plan_jitter", self.plan_jitter, most=1)
         for name in ("expert_output_scale", "balance_loss_weight", "balance_bias_rate", "z_loss_weight"):

@@ -1,10 +1,13 @@
 """That training learns, and that how a batch is split changes nothing."""
 
 import json
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from support import close, gradients, tiny_run
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import bypath
 from bypath.errors import UsageError
@@ -55,6 +58,42 @@ def test_muon_follows_torchs_and_treats_each_expert_as_a_matrix():
         ours.step()
         theirs.step()
     assert (bank - torch.stack(singles)).norm() < 0.03 * bank.norm()  # theirs iterates in bfloat16
+
+
+def test_a_routed_matrix_moves_once_a_period(text_file, tmp_path):
+    run = tiny_run(text_file, tmp_path, steps=6, routed_period=3)
+    first, routed = run.stepper.model.model.layers
+    watched, moves = [first.mlp.up_proj.weight, first.experts.up_proj, routed.self_attn.v_proj.weight], []
+    for step in range(6):
+        before = [weight.clone() for weight in watched]
+        run.stepper.step(run.setup.batches.at(step), step, 1.0)
+        moves.append([not torch.equal(*pair) for pair in zip(before, watched)])
+    assert moves == [[True, False, False], [True, False, False], [True, True, True]] * 2
+
+
+def test_a_plan_from_the_lead_reads_only_earlier_text_and_wastes_no_target(text_file, tmp_path):
+    run = tiny_run(text_file, tmp_path, routing="experts", steps=1)
+    counted = replace(run.setup.batches, tokens=np.arange(5000)).at(0)
+    assert torch.equal(counted.leads, counted.inputs[:, :1] + torch.arange(-32, 0))
+
+    model, batch = run.stepper.model, run.setup.batches.at(0)
+    out = model(batch.inputs, shift_labels=batch.targets, lead_ids=batch.leads)
+    assert out.scored_tokens == batch.inputs.numel()
+    close(out.plan.logits, model.make_plan(batch.leads).logits)
+
+
+def test_a_share_of_the_prefixes_is_short(text_file, tmp_path):
+    batches = tiny_run(text_file, tmp_path, steps=1, short_prefix_share=0.5).setup.batches
+    prefixes = torch.cat([batches.at(step).prefixes for step in range(100)])
+    assert (prefixes.min(), prefixes.max()) == (1, 32)
+    assert (prefixes < 32).float().mean() == pytest.approx(0.5, abs=0.1)
+
+
+def test_trackers_get_the_metrics(text_file, tmp_path):
+    tiny_run(text_file, tmp_path, steps=20, trackers=["tensorboard"]).train()
+    events = EventAccumulator(str(tmp_path / "training" / "bypath")).Reload()
+    assert [event.step for event in events.Scalars("loss")] == [10, 20]
+    assert 0 < events.Scalars("realised_share/1")[0].value < 1
 
 
 def test_bfloat16_and_adamw_learn(text_file, tmp_path):

@@ -60,7 +60,7 @@ def time_requests(runtime: Runtime, prompts: Sequence[Sequence[int]], steps: int
     )
 
 
-def read_bandwidth(threads: int, repeats: int = 5) -> float:
+def read_bandwidth(threads: int, repeats: int = 20) -> float:
     """Bytes a second: the best pass of NumPy's vectorised maximum over a large array."""
     parts, best = np.array_split(np.ones(BANDWIDTH_BYTES // 4, np.int32), threads), np.inf
     with ThreadPoolExecutor(threads) as pool:

@@ -59,6 +59,7 @@ class BypathModel(BypathPreTrainedModel):
         use_cache: bool | None = None,
         plan: Plan | None = None,
         plan_tokens: Tensor | int | None = None,
+        lead_ids: Tensor | None = None,
         depth_rule: str | None = None,
         output_hidden_states: bool | None = None,
         **kwargs: Any,
@@ -82,6 +83,8 @@ class BypathModel(BypathPreTrainedModel):
             cache = BypathCache(self.config)
 
         hidden = segments.flatten(embeds)  # [tokens, hidden]
+        if plan is None and lead_ids is not None:
+            plan = self._plan_from_lead(lead_ids, segments, plan_tokens)
         plan = self._resolve_plan(hidden, segments, cache, plan, plan_tokens)
         experts, weights = (None, None) if plan is None else plan[:2]
         hidden = hidden * self.config.embedding_scale
@@ -119,6 +122,13 @@ class BypathModel(BypathPreTrainedModel):
         return self.planner(
             segments.flatten(embeds), segments, segments.columns if plan_tokens is None else plan_tokens
         )
+
+    def _plan_from_lead(self, lead_ids: Tensor, segments: Segments, plan_tokens: Tensor | int | None) -> Plan | None:
+        """A plan that reads only what came before the input, so that every prediction can be scored."""
+        if len(lead_ids) != len(segments.lengths):
+            raise UsageError(f"lead_ids has {len(lead_ids)} rows, and the batch {len(segments.lengths)} documents.")
+        plan = self.plan_prompts(lead_ids, None, None, plan_tokens)
+        return None if plan is None else plan._replace(prefix=segments.sizes().clamp(max=1))
 
     def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
         if (input_ids is None) == (inputs_embeds is None):

@@ -40,17 +40,10 @@ class Planner(Router):
         """`prompt` says how many leading tokens of each document the plan may read."""
         window = self.config.plan_prefix
         sizes = segments.sizes()
-        if self.config.plan_interval:  # EXPERIMENT
-            n = self.config.plan_interval
-            ends = torch.arange(0, segments.lengths[0], n) + 1
-            prefix = ends.repeat(len(sizes))
-            starts = (sizes.cumsum(0) - sizes).repeat_interleave(len(ends))
-            sizes = sizes.repeat_interleave(len(ends))
-        else:
-            prefix = sizes.clamp(max=window if prompt is None else prompt)
-            if self.config.plan_reads == "first":
-                prefix = prefix.clamp(max=window)
-            starts = sizes.cumsum(0) - sizes
+        prefix = sizes.clamp(max=window if prompt is None else prompt)
+        if self.config.plan_reads == "first":
+            prefix = prefix.clamp(max=window)
+        starts = sizes.cumsum(0) - sizes
         ranks = prefix[:, None] - 1 - torch.arange(window, device=embeds.device)  # [documents, window]
         # Where a prefix is shorter than the window, the rest reads a row of zeros.
         places = torch.where(ranks >= 0, starts[:, None] + ranks, len(embeds))
@@ -62,8 +55,6 @@ class Planner(Router):
         logits = self.score(summary)
         ranking = logits if self.balance_bias is None else logits + self.balance_bias
         experts = ranking.argsort(dim=-1, descending=True, stable=True)[:, : self.config.experts_per_plan]
-        if self.config.plan_interval:
-            prefix = torch.ones_like(prefix)
         return Plan(experts, logits.gather(1, experts).softmax(-1), logits, prefix)
 
     @torch.no_grad()
@@ -84,8 +75,6 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, experts: Tensor, weights: Tensor, lengths: list[int]) -> Tensor:
         """x is [tokens, hidden]; plan i, a row of `experts` and of `weights`, serves the next `lengths[i]` tokens."""
-        if len(experts) != len(lengths):  # EXPERIMENT
-            lengths = [len(x) // len(experts)] * len(experts)
         # Gathering copies weights for each plan, which only pays when many tokens then share them.
         gather = is_uniform(lengths) and (self.training or lengths[0] >= self.gate_proj.shape[1])
         weights = (weights * self.scale).to(x.dtype)

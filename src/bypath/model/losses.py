@@ -25,8 +25,7 @@ def next_targets(labels: Tensor, segments: Segments) -> Tensor:
 
 
 def hide_prefix(targets: Tensor, plan: Plan, segments: Segments) -> Tensor:
-    prefix = plan.prefix[: len(segments.lengths)]  # EXPERIMENT
-    return targets.masked_fill(segments.ranks() < prefix[segments.documents()] - 1, IGNORED)
+    return targets.masked_fill(segments.ranks() < plan.prefix[segments.documents()] - 1, IGNORED)
 
 
 def router_losses(
@@ -46,8 +45,6 @@ def router_losses(
         )
     if plan is not None:
         present = (plan.prefix > 0).float()
-        if len(present) != len(sizes):  # EXPERIMENT
-            shares = None
         weights = present / present.sum().clamp(min=1) if shares is None else shares
         losses["balance"] = balance_loss(plan) * weights.sum()
         losses["z"] = (z_loss(plan) * weights).sum()

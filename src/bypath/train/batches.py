@@ -1,6 +1,6 @@
 """Which tokens each step trains on. A batch depends on the seed and the step alone, so a resumed run needs no state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -16,9 +16,10 @@ class Batch:
     inputs: Tensor  # [rows, row_length]
     targets: Tensor  # the next token of each input, or IGNORED
     prefixes: Tensor  # [rows] how many tokens each row's plan reads
+    leads: Tensor | None = None  # [rows, prefix] the text before each row, if the plans read that and not the row
 
     def part(self, rows: slice, device: torch.device) -> "Batch":
-        return Batch(*(tensor[rows].to(device) for tensor in (self.inputs, self.targets, self.prefixes)))
+        return Batch(**{name: tensor[rows].to(device) for name, tensor in vars(self).items() if tensor is not None})
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ class Batches:
     row_length: int
     seed: int
     prefix: int  # the most that a plan reads; 1 for a model without experts
-    short_prefixes: bool
+    short_prefix_share: float
+    plan_from_lead: bool
 
     def __post_init__(self) -> None:
         if len(self.tokens) <= self.rows * self.row_length:
@@ -41,14 +43,22 @@ class Batches:
         """Each epoch cuts the stream into rows at a new offset, and takes them in a new order."""
         count = max(1, (len(self.tokens) - 1) // self.row_length - 1)
         slack = len(self.tokens) - count * self.row_length
-        starts = []
-        for number in range(step * self.rows, (step + 1) * self.rows):
+        starts = np.empty(self.rows, np.int64)
+        for row, number in enumerate(range(step * self.rows, (step + 1) * self.rows)):
             order, shift = _epoch(self.seed, number // count, count, slack)
-            starts.append(order[number % count] * self.row_length + shift)
-        prefixes = np.full(self.rows, self.prefix)
-        if self.short_prefixes:  # even in the logarithm, from 1 to the whole prefix
-            prefixes = np.rint(prefixes ** np.random.default_rng([self.seed, 1, step]).random(self.rows))
-        return cut_rows(self.tokens, np.array(starts), self.row_length, torch.tensor(prefixes, dtype=torch.long))
+            starts[row] = order[number % count] * self.row_length + shift
+        prefixes = self._prefixes(step)
+        if not self.plan_from_lead:
+            return cut_rows(self.tokens, starts, self.row_length, prefixes)
+        leads = self.tokens[starts[:, None] + np.arange(-self.prefix, 0)]  # the first row's wraps round to the end
+        whole = cut_rows(self.tokens, starts, self.row_length, torch.ones_like(prefixes))
+        return replace(whole, prefixes=prefixes, leads=torch.from_numpy(leads.astype(np.int64)))
+
+    def _prefixes(self, step: int) -> Tensor:
+        """A short one is drawn evenly in the logarithm, from 1 to the whole prefix."""
+        chances, powers = np.random.default_rng([self.seed, 1, step]).random((2, self.rows))
+        lengths = self.prefix ** np.where(chances < self.short_prefix_share, powers, 1)
+        return torch.tensor(lengths.round(), dtype=torch.long)
 
 
 def cut_rows(tokens: np.ndarray, starts: np.ndarray, length: int, prefixes: Tensor) -> Batch:

@@ -8,9 +8,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from bypath.model.causal_lm import BypathForCausalLM
 from bypath.train.settings import Settings
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -19,32 +20,36 @@ MOMENTUM = 0.95
 
 
 class Muon(torch.optim.Optimizer):
-    """Nesterov momentum, then each matrix's update made nearly orthogonal. A bank of experts is a stack of matrices."""
+    """Nesterov momentum, then each matrix's update made nearly orthogonal. A bank of experts is a stack of matrices.
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
-        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+    A group with a `period` gathers momentum at every step, but moves only once a period, and that many times as far.
+    """
+
+    def __init__(self, parameters: Iterable[Any], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay, "period": 1})
         self.dtype = dtype
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        (group,) = self.param_groups
-        alike = defaultdict(list)
-        for parameter in group["params"]:
-            alike[parameter.shape].append(parameter)
-        for shape, parameters in alike.items():
-            updates = torch.stack([whole(self._look_ahead(parameter)) for parameter in parameters])
-            directions = orthogonalise(updates.flatten(0, -3).to(self.dtype)).reshape(updates.shape)
-            rate = group["lr"] * max(1, shape[-2] / shape[-1]) ** 0.5
-            for parameter, direction in zip(parameters, directions):
-                parameter.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
-                    placed_like(parameter, direction), alpha=rate
-                )
+        for group in self.param_groups:
+            alike = defaultdict(list)
+            for parameter in group["params"]:
+                state = self.state[parameter]
+                if not state:
+                    state.update(momentum=torch.zeros_like(parameter), step=torch.zeros((), dtype=torch.int64))
+                state["momentum"].lerp_(parameter.grad, 1 - MOMENTUM)
+                if state["step"].add_(1) % group["period"] == 0:
+                    alike[parameter.shape].append(parameter)
+            for parameters in alike.values():
+                self._move(parameters, group["lr"] * group["period"], group["weight_decay"])
 
-    def _look_ahead(self, parameter: Any) -> Tensor:
-        state = self.state[parameter]
-        if not state:
-            state["momentum"] = torch.zeros_like(parameter)
-        return parameter.grad.lerp(state["momentum"].lerp_(parameter.grad, 1 - MOMENTUM), MOMENTUM)
+    def _move(self, parameters: list[Any], rate: float, weight_decay: float) -> None:
+        """All have one shape, so that one batched iteration serves them."""
+        updates = torch.stack([whole(each.grad.lerp(self.state[each]["momentum"], MOMENTUM)) for each in parameters])
+        directions = orthogonalise(updates.flatten(0, -3).to(self.dtype)).reshape(updates.shape)
+        stretch = max(1, updates.shape[-2] / updates.shape[-1]) ** 0.5
+        for parameter, direction in zip(parameters, directions):
+            parameter.mul_(1 - rate * weight_decay).sub_(placed_like(parameter, direction), alpha=rate * stretch)
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -73,16 +78,25 @@ def placed_like(parameter: Tensor, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def build_optimizers(model: nn.Module, settings: Settings, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
-    named = dict(model.named_parameters())
-    matrices = [value for name, value in named.items() if "_proj" in name and value.ndim > 1]
-    others = [value for name, value in named.items() if "_proj" not in name or value.ndim == 1]
+def build_optimizers(model: BypathForCausalLM, settings: Settings, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
+    routed_layers = tuple(f"model.layers.{layer}." for layer in model.config.depth_layers or ())
+    matrices, routed, others = [], [], []
+    for name, value in model.named_parameters():
+        if "_proj" not in name or value.ndim == 1:
+            others.append(value)
+        elif ".experts." in name or name.startswith(routed_layers):
+            routed.append(value)
+        else:
+            matrices.append(value)
     groups: list[dict[str, Any]] = [{"params": others, "weight_decay": 0.0}]
     optimizers: list[torch.optim.Optimizer] = []
     if settings.optimizer == "muon":
-        optimizers.append(Muon(matrices, settings.muon_learning_rate or 0, settings.weight_decay, dtype))
+        # A routed matrix sees only some of the tokens: its gradient is noisier, and its update dearer for each of them.
+        rate = settings.muon_learning_rate or 0
+        slow = {"params": routed, "lr": rate * (settings.routed_rate or 1), "period": settings.routed_period or 1}
+        optimizers.append(Muon([{"params": matrices}, slow], rate, settings.weight_decay, dtype))
     else:
-        groups.append({"params": matrices, "weight_decay": settings.weight_decay})
+        groups.append({"params": matrices + routed, "weight_decay": settings.weight_decay})
     optimizers.append(torch.optim.AdamW(groups, settings.learning_rate or 0, betas=(0.9, 0.95), fused=True))
     for optimizer in optimizers:
         for group in optimizer.param_groups:

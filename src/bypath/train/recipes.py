@@ -17,6 +17,8 @@ from bypath.train.settings import BUDGETS, MODEL_KEYS, Settings
 SIZES = {"tiny": 2, "small": 4, "medium": 8, "large": 16, "1b": 28}
 ROUTINGS = ("dense", "depth", "experts", "both", "qmod", "slmoe")
 TOKENS_PER_PARAMETER = 20
+ROUTED_TRAINING = {"plan_from_lead": True, "short_prefix_share": 0.25, "routed_rate": 0.5, "routed_period": 4}
+REFERENCE_TRAINING = {"plan_from_lead": False, "short_prefix_share": 0.0, "routed_rate": 1.0, "routed_period": 1}
 
 
 def dense_shape(size: str | int) -> dict[str, Any]:
@@ -28,11 +30,12 @@ def dense_shape(size: str | int) -> dict[str, Any]:
         "vocab_size": min(1024 * 2 ** math.floor(math.log2(dial)), 32768),
         "hidden_size": 64 * dial,
         "intermediate_size": 192 * dial,
-        "num_hidden_layers": dial + 2,
+        "num_hidden_layers": dial + 1,
         "num_attention_heads": dial,
         "num_key_value_heads": dial // 2 if dial % 2 == 0 else dial,
         "head_dim": 64,
         "max_position_embeddings": 512 if dial < 8 else 1024 if dial < 16 else 2048,
+        "tie_word_embeddings": False,
         "scale_residual_init": True,
     }
 
@@ -45,7 +48,7 @@ def routing_fields(routing: str, dense: BypathConfig) -> dict[str, Any]:
     expert_width = max(1, width // 6)
     experts = {
         "intermediate_size": width - 2 * expert_width,
-        "num_experts": 8,
+        "num_experts": 4,
         "experts_per_plan": 2,
         "expert_intermediate_size": expert_width,
         "expert_output_scale": 2.0,
@@ -93,11 +96,11 @@ def resolve(settings: Settings, config: BypathConfig) -> Settings:
     defaults: dict[str, Any] = {
         "row_length": row_length,
         "batch_rows": 8 if pretrained else 4 * 2 ** math.floor(1.5 * math.log2(max(width, 1))),
-        "short_prefixes": settings.routing != "slmoe",
         "optimizer": "adamw" if pretrained else "muon",
         "learning_rate": 1e-4 if pretrained else 0.01 / width,
-        "muon_learning_rate": 0.001 if pretrained else 0.02 / math.sqrt(width),
+        "muon_learning_rate": 0.001 if pretrained else 0.008 / math.sqrt(width),
     }
+    defaults |= REFERENCE_TRAINING if settings.routing in ("qmod", "slmoe") else ROUTED_TRAINING
     if not pretrained:
         defaults |= {"routing": "both", "size": "tiny"}
     if all(getattr(settings, name) is None for name in BUDGETS):

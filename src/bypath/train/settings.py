@@ -13,6 +13,7 @@ from bypath.errors import UsageError, check_choice, check_integer, check_number
 from bypath.files import read_json
 
 BUDGETS = ("steps", "tokens", "minutes")
+COUNTS = ("steps", "tokens", "batch_rows", "micro_rows", "row_length", "save_every", "routed_period", "hub_characters")
 MODEL_KEYS = [name for name in BypathConfig.__annotations__ if name != "format_version"]
 RECORD_KEY = "provenance"  # what a run's own record adds to its settings
 
@@ -40,11 +41,14 @@ class Settings:
     optimizer: str | None = None
     learning_rate: float | None = None
     muon_learning_rate: float | None = None
+    routed_rate: float | None = None
+    routed_period: int | None = None
     weight_decay: float = 0.0
     warmup_share: float = 0.02
     decay_share: float = 0.6
     clip_norm: float = 1.0
-    short_prefixes: bool | None = None
+    plan_from_lead: bool | None = None
+    short_prefix_share: float | None = None
 
     device: str | None = None
     precision: str | None = None
@@ -66,17 +70,18 @@ class Settings:
         for name in ("tokenizer", "start_from", "device"):
             if not isinstance(getattr(self, name), str | None):
                 raise UsageError(f"{name} must be a name, not {getattr(self, name)!r}.")
-        for name in ("steps", "tokens", "batch_rows", "micro_rows", "save_every", "row_length", "hub_characters"):
+        for name in COUNTS:
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), least=2 if name == "row_length" else 1)
-        for name in ("minutes", "learning_rate", "muon_learning_rate"):
+        for name in ("minutes", "learning_rate", "muon_learning_rate", "routed_rate"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), positive=True)
         for name in ("weight_decay", "warmup_share", "decay_share"):
             check_number(name, getattr(self, name), most=1)
-        for name in ("short_prefixes", "checkpointing", "compile"):
+        for name in ("plan_from_lead", "checkpointing", "compile"):
             check_choice(name, getattr(self, name) or False, (True, False))
         check_number("held_out_share", self.held_out_share, positive=True, most=0.5)
+        check_number("short_prefix_share", self.short_prefix_share or 0, most=1)
         check_number("clip_norm", self.clip_norm, positive=True)
         check_integer("seed", self.seed, least=0, most=2**32 - 1)
         check_integer("validations", self.validations)

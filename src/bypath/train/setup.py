@@ -52,9 +52,8 @@ def set_up(settings: Settings) -> Setup:
     settings = resolve(settings, config)
     assert settings.batch_rows and settings.row_length
     prefix = config.plan_prefix if config.num_experts else 1
-    batches = Batches(
-        corpus.train, settings.batch_rows, settings.row_length, settings.seed, prefix, bool(settings.short_prefixes)
-    )
+    plans = (prefix, settings.short_prefix_share or 0, bool(settings.plan_from_lead))
+    batches = Batches(corpus.train, settings.batch_rows, settings.row_length, settings.seed, *plans)
     return Setup(settings, config, found, corpus, batches)
 
 

@@ -72,6 +72,7 @@ class Stepper:
                         input_ids=part.inputs,
                         shift_labels=part.targets,
                         plan_tokens=part.prefixes,
+                        lead_ids=part.leads,
                         num_items_in_batch=targets,
                         return_logits=False,
                     )
