@@ -1,0 +1,33 @@
+"""What earlier releases stored still opens. Each fixture is a run that was stopped part-way; never make one again."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from support import FIXTURES, close
+from transformers import AutoTokenizer
+
+import bypath
+from bypath.config import FORMAT_VERSION
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def expected(request, tmp_path, monkeypatch):
+    """Runs the test in a copy of the fixture."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / f"format_{request.param}", tmp_path / "copy"))
+    return json.loads((tmp_path / "copy" / "expected.json").read_text("utf-8"))
+
+
+def test_a_stored_model_scores_as_it_did(expected):
+    scores, tokenizer = torch.tensor(expected["scores"]), AutoTokenizer.from_pretrained("run")
+    context, continuation = (tokenizer.encode(expected[part]) for part in ("context", "continuation"))
+    close(torch.tensor(bypath.Engine("run", "f32").score(context, continuation)), scores, 1e-4)
+    logits = bypath.load("run")(torch.tensor([context + continuation]), plan_tokens=len(context)).logits
+    close(logits[0, len(context) - 1 : -1].log_softmax(-1)[range(len(scores)), continuation], scores, 1e-4)
+
+
+def test_a_stored_run_ends_where_an_unbroken_one_did(expected, command):
+    figures = json.loads(command("train", "--config=run/training/run.json", "--out=run", "--resume", "--json").out)
+    assert 0 < figures["resumed_from_step"] < figures["steps"]
+    assert figures["causal_loss"] == pytest.approx(expected["unbroken_loss"], abs=1e-3)
