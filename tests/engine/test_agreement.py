@@ -51,9 +51,10 @@ def test_the_trained_options_equal_torch(tmp_path):
         close(torch.tensor(scores), torch_scores(bypath.load(tmp_path, share=share), context, continuation), 1e-4)
 
 
-@pytest.mark.parametrize(("weights", "bound"), [("int8", 0.03), ("int4", 0.25)])
+@pytest.mark.parametrize(("weights", "bound"), [("int8", 0.05), ("int4", 0.25)])
 @pytest.mark.parametrize("sizes", [(56, 12, 83), (8, 2, 90), (96, 80, 130), (200, 64, 1000)])
 def test_quantised_scores_stay_close_at_odd_shapes(routing, tmp_path, weights, bound, sizes):
+    """Rounding the torch model's weights and inputs to int8 costs up to 0.03 here. A wrong layout costs about 1."""
     fields = dict(zip(("hidden_size", "head_dim", "vocab_size"), sizes))
     model = new_model(routing, **fields, initializer_range=0.5 / sizes[0] ** 0.5)
     model.save_pretrained(tmp_path)

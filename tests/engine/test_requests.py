@@ -22,7 +22,7 @@ from bypath.errors import UsageError
         ([[-1]], {}, "outside the vocabulary"),
         ([[1.5]], {}, "outside the vocabulary"),
         ([[]], {}, "empty"),
-        ([[1] * 400], {}, "no room"),
+        ([[1] * 400], {}, "fills the context"),
         ([[1] * 401], {}, "past the context"),
         ([1, 2], {}, "list of token ids"),
         ("text", {}, "list of prompts"),
