@@ -75,24 +75,26 @@ class Packer:
             self._put(
                 placed.vectors["qkv_bias"], self._pad_heads(torch.cat([self._read(p + "bias") for p in projections]))
             )
-        self._put_matrix(placed.qkv, self._pad_heads(torch.cat([self._read(p + "weight") for p in projections]).T).T)
+        qkv = self._pad_heads(torch.cat([self._read(p + "weight") for p in projections]).T).T
+        self._put_matrix(placed.qkv, qkv, self._read(prefix + vectors["input_gain"]))
         self._put_matrix(placed.output, self._pad_heads(self._read(prefix + "self_attn.o_proj.weight")))
 
     def _put_ffns(self, layer: int) -> None:
         shared, *experts = self.layout.layers[layer].ffns
         names = [f"{name}_proj" for name in ("gate", "up", "down")]
+        gain = self._read(f"model.layers.{layer}.post_attention_layernorm.weight")
         if self.config.shared_width(layer):
-            self._put_ffn(shared, *(self._read(f"model.layers.{layer}.mlp.{name}.weight") for name in names))
+            self._put_ffn(shared, gain, *(self._read(f"model.layers.{layer}.mlp.{name}.weight") for name in names))
         if experts:
             for placed, *weights in zip(
                 experts, *(self._read(f"model.layers.{layer}.experts.{name}") for name in names)
             ):
-                self._put_ffn(placed, *weights)
+                self._put_ffn(placed, gain, *weights)
 
-    def _put_ffn(self, placed: tuple[Placed, Placed], gate: Tensor, up: Tensor, down: Tensor) -> None:
+    def _put_ffn(self, placed: tuple[Placed, Placed], gain: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> None:
         half = LANES // 2
         eights = [F.pad(rows, (0, 0, 0, -len(rows) % half)).unflatten(0, (-1, half)) for rows in (gate, up)]
-        self._put_matrix(placed[0], torch.cat(eights, 1).flatten(0, 1))
+        self._put_matrix(placed[0], torch.cat(eights, 1).flatten(0, 1), gain)
         self._put_matrix(placed[1], down)
 
     def _votes(self) -> Tensor:
@@ -108,10 +110,10 @@ class Packer:
         half = self.config.head_dim // 2
         return F.pad(tensor.unflatten(-1, (-1, half)), (0, self.layout.head_dim // 2 - half)).flatten(-2)
 
-    def _put_matrix(self, placed: Placed, matrix: Tensor) -> None:
+    def _put_matrix(self, placed: Placed, matrix: Tensor, gain: Tensor | None = None) -> None:
         self.file.seek(placed.offset)
         for rows in matrix.split(LANES * max(1, WEIGHTS_AT_ONCE // (LANES * matrix.shape[1]))):
-            self.file.write(tiles_of(rows, placed.kind).numpy().data)
+            self.file.write(tiles_of(rows, placed.kind, gain).numpy().data)
 
     def _put(self, offset: int, values: Tensor) -> None:
         self.file.seek(offset)

@@ -10,13 +10,17 @@ from bypath.engine.formats import BLOCK, F32, HALF_BLOCK_LENGTH, INT4_OFFSET, IN
 INT4_EXTREMES = [-6.6 - 0.2 * trial for trial in range(14)]
 
 
-def tiles_of(matrix: Tensor, kind: int) -> Tensor:
-    """[rows, columns] -> [tiles, bytes]"""
+def tiles_of(matrix: Tensor, kind: int, gain: Tensor | None = None) -> Tensor:
+    """[rows, columns] -> [tiles, bytes]. `gain` is that of the norm that makes the matrix's input, if one does."""
     rows, columns = matrix.shape
     tiles = F.pad(matrix.float(), (0, -columns % BLOCK, 0, -rows % LANES)).unflatten(0, (-1, LANES))
     if kind == F32:
         return _bytes(tiles.mT)
-    return _int8(tiles) if kind == INT8 else _int4(tiles)
+    if kind == INT8:
+        return _int8(tiles)
+    # An error costs most on a large weight, and in a column whose inputs are large.
+    inputs = 1 if gain is None else F.pad(gain.float(), (0, -columns % BLOCK)).square() + 1e-8
+    return _int4(tiles, tiles.abs() * inputs)
 
 
 def _int8(tiles: Tensor) -> Tensor:
@@ -27,9 +31,9 @@ def _int8(tiles: Tensor) -> Tensor:
     return torch.cat([_bytes(scales), _bytes(stored.unflatten(2, (-1, 4)).transpose(1, 2))], 1)
 
 
-def _int4(tiles: Tensor) -> Tensor:
-    """One signed float16 scale for each row and block: of several tried, the one with the least squared error."""
-    blocks = tiles.unflatten(2, (-1, BLOCK))  # [tiles, lanes, blocks, columns]
+def _int4(tiles: Tensor, importance: Tensor) -> Tensor:
+    """One signed float16 scale for each row and block: of several tried, the one with the least weighted error."""
+    blocks, importance = (each.unflatten(2, (-1, BLOCK)) for each in (tiles, importance))  # [tiles, lanes, blocks, 32]
     extremes = blocks.gather(3, blocks.abs().argmax(3, keepdim=True))
 
     def levels(scales: Tensor) -> Tensor:
@@ -38,8 +42,9 @@ def _int4(tiles: Tensor) -> Tensor:
     best, best_fit = torch.zeros_like(extremes), torch.zeros_like(extremes)
     for extreme in INT4_EXTREMES:
         trial = levels(extremes / extreme)
-        overlap = (trial * blocks).sum(3, keepdim=True)
-        scales = overlap / trial.square().sum(3, keepdim=True).clamp(min=1)
+        weighted = trial * importance
+        overlap = (weighted * blocks).sum(3, keepdim=True)
+        scales = overlap / (weighted * trial).sum(3, keepdim=True).clamp(min=1e-30)
         fit = overlap * scales  # the squared length that these levels explain
         best, best_fit = torch.where(fit > best_fit, scales, best), torch.maximum(fit, best_fit)
 
