@@ -77,6 +77,7 @@ def atomic_model(folder: Path) -> Iterator[Path]:
         yield draft
         written = sorted(draft.iterdir(), key=lambda path: path.name == "config.json")
         for path in written:
+            path.chmod(draft.stat().st_mode & 0o666)  # safetensors would let only the owner read
             _sync(path)
         landed = {path.replace(folder / path.name) for path in written}
         if any(path.match("model*.safetensors") for path in landed):

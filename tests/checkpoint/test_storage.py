@@ -34,6 +34,10 @@ def test_the_package_is_light_and_registers_on_request(tmp_path):
     assert run_python(script).split() == ["False", "False", "BypathForCausalLM"]
 
 
+def test_whoever_can_read_the_config_can_read_the_weights(trained):
+    assert (trained / "model.safetensors").stat().st_mode == (trained / "training" / "run.json").stat().st_mode
+
+
 def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch):
     new_model("dense").save_pretrained(tmp_path)
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
