@@ -32,7 +32,8 @@ class Hardware:
     world: int = 1
 
     def __str__(self) -> str:
-        threads = f" with {torch.get_num_threads()} threads" if self.device.type == "cpu" else ""
+        count = torch.get_num_threads()
+        threads = f" with {count} thread{'s' * (count > 1)}" if self.device.type == "cpu" else ""
         processes = f", in {self.world} processes" if self.world > 1 else ""
         return f"{self.device}{threads}, {str(self.dtype).removeprefix('torch.')}{processes}"
 
