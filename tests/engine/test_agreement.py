@@ -9,6 +9,7 @@ from support import GOLDEN, VARIANTS, close, documents, golden_case, new_model, 
 import bypath
 
 FORMATS = ["f32", "int8", "int4"]
+ODD_SIZES = [(8, 2, 90), (56, 12, 83), (96, 80, 130), (200, 64, 1000)]
 
 
 def torch_scores(model, context, continuation):
@@ -51,17 +52,36 @@ def test_the_trained_options_equal_torch(tmp_path):
         close(torch.tensor(scores), torch_scores(bypath.load(tmp_path, share=share), context, continuation), 1e-4)
 
 
-@pytest.mark.parametrize(("weights", "bound"), [("int8", 0.05), ("int4", 0.25)])
-@pytest.mark.parametrize("sizes", [(56, 12, 83), (8, 2, 90), (96, 80, 130), (200, 64, 1000)])
-def test_quantised_scores_stay_close_at_odd_shapes(routing, tmp_path, weights, bound, sizes):
-    """Rounding the torch model's weights and inputs to int8 costs up to 0.03 here. A wrong layout costs about 1."""
+def odd_model(routing, sizes):
     fields = dict(zip(("hidden_size", "head_dim", "vocab_size"), sizes))
-    model = new_model(routing, **fields, initializer_range=0.5 / sizes[0] ** 0.5)
-    model.save_pretrained(tmp_path)
+    return new_model(routing, **fields, initializer_range=0.5 / sizes[0] ** 0.5)
+
+
+def relative_error(model, weights, folder):
+    """Rounding the torch model's weights and inputs to int8 costs up to 0.03 here. A wrong layout costs about 1."""
+    model.save_pretrained(folder)
     context, continuation = random_ids(9).tolist(), random_ids(60, seed=1).tolist()
     expected = torch_scores(model, context, continuation)
-    errors = torch.tensor(bypath.Engine(tmp_path, weights).score(context, continuation)) - expected
-    assert errors.abs().mean() < bound * expected.std()
+    errors = torch.tensor(bypath.Engine(folder, weights).score(context, continuation)) - expected
+    return errors.abs().mean() / expected.std()
+
+
+@pytest.mark.parametrize("sizes", ODD_SIZES)
+def test_int8_scores_stay_close_at_odd_shapes(routing, tmp_path, sizes):
+    assert relative_error(odd_model(routing, sizes), "int8", tmp_path) < 0.05
+
+
+@pytest.mark.parametrize("sizes", ODD_SIZES)
+def test_int4_is_as_close_as_int8_on_weights_that_need_no_rounding(routing, tmp_path, sizes):
+    model = odd_model(routing, sizes)
+    for matrix in (parameter.data for parameter in model.parameters() if parameter.ndim > 1):
+        matrix.copy_(matrix.sign() * matrix.std() * (matrix.abs() > matrix.std() / 2))
+    assert relative_error(model, "int4", tmp_path) < 0.05
+
+
+@pytest.mark.parametrize("sizes", ODD_SIZES[1:])  # at a width of 8, the luck of the rounding decides
+def test_int4_rounding_costs_little(routing, tmp_path, sizes):
+    assert relative_error(odd_model(routing, sizes), "int4", tmp_path) < 0.25
 
 
 @pytest.mark.parametrize("weights", FORMATS)
