@@ -49,6 +49,8 @@ def write(path, content):
         ("a.jsonl", JSONL),
         ("a.jsonl.gz", "\ufeff" + JSONL.replace("}\n", "}\r\n\r\n").replace('"text"', '"TEXT"')),
         ("a.jsonl", JSONL.replace('"text"', '"content"') + '{"content": null}\n'),
+        ("a.jsonl", '{"id": 0}\n' + JSONL + '{"id": "last"}\n'),
+        ("a.jsonl", JSONL.replace('"id": 1, "text"', '"body"')),
         ("a.json", json.dumps(DOCUMENTS, indent=2)),
     ],
 )

@@ -34,7 +34,7 @@ def read_documents(path: Path, columns: Sequence[str]) -> Iterator[Document]:
 
 def documents(name: str, records: Iterable[Any], columns: Sequence[str]) -> Iterator[Document]:
     """Those of `columns` that each record has, a line each. With none named, the first usual one, or a lone one."""
-    wanted, found, seen = _wanted(columns), False, dict[str, Any]()
+    wanted, found, seen = _wanted(columns), False, dict[str, None]()
     for record in records:
         if isinstance(record, str):
             record = {wanted[0]: record}
@@ -42,9 +42,12 @@ def documents(name: str, records: Iterable[Any], columns: Sequence[str]) -> Iter
             raise UsageError(f"Each record of {name} must be an object or a string, not {str(record)[:40]}.")
         fields = {_key(column): value for column, value in record.items()}
         values = [fields[column] for column in wanted if column in fields]
+        seen |= dict.fromkeys(record)
         if not columns:
-            values = [*fields.values()] if len(fields) == 1 else values[:1]
-        found, seen = found or bool(values), seen or record
+            # A record that has lost its text must not offer its id instead.
+            lone = [value for value in record.values() if len(seen) == 1 and isinstance(value, str | list)]
+            values = values[:1] or lone
+        found = found or bool(values)
         if len(values) == 1 and isinstance(values[0], list):
             yield [_message(name, turn) for turn in values[0]] or ""
         else:
