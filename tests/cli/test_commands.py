@@ -1,6 +1,7 @@
 """The commands as a user meets them."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -37,6 +38,13 @@ def test_chat_reads_a_piped_prompt(trained, tmp_path):
     arguments = [sys.executable, "-m", "bypath", "generate", folder, "--chat", "--max-new-tokens=8"]
     done = subprocess.run(arguments, input="Zoë", capture_output=True, encoding="utf-8", check=True)
     assert done.stdout == bypath.Engine(trained).generate(["Zoë mends"], 8)[0].text + "\n"
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(trained):
+    arguments = [sys.executable, "-m", "bypath", "generate", trained, "--max-new-tokens=1"]
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run(arguments, input="Zoë".encode(), capture_output=True, env=ascii_only, check=True)
+    assert done.stdout.startswith(rb"Zo\xeb")
 
 
 def test_help_imports_nothing_heavy():

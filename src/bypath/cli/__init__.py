@@ -1,5 +1,6 @@
 """The `bypath` command. Each subcommand imports what it needs when it runs, so `--help` answers at once."""
 
+import io
 import logging
 import os
 import sys
@@ -48,6 +49,8 @@ def show_messages(level: int = logging.INFO) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     show_messages()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
     try:
         app(arguments, prog_name="bypath")
     except (UsageError, OSError) as error:
