@@ -51,6 +51,7 @@ def write(path, content):
         ("a.jsonl", JSONL.replace('"text"', '"content"') + '{"content": null}\n'),
         ("a.jsonl", '{"id": 0}\n' + JSONL + '{"id": "last"}\n'),
         ("a.jsonl", JSONL.replace('"id": 1, "text"', '"body"')),
+        ("a.jsonl", JSONL.replace('"id": 1, "text"', '"body"').replace("body", "Body", 1)),
         ("a.json", json.dumps(DOCUMENTS, indent=2)),
     ],
 )

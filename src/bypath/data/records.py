@@ -34,7 +34,7 @@ def read_documents(path: Path, columns: Sequence[str]) -> Iterator[Document]:
 
 def documents(name: str, records: Iterable[Any], columns: Sequence[str]) -> Iterator[Document]:
     """Those of `columns` that each record has, a line each. With none named, the first usual one, or a lone one."""
-    wanted, found, seen = _wanted(columns), False, dict[str, None]()
+    wanted, found, seen = _wanted(columns), False, dict[str, str]()
     for record in records:
         if isinstance(record, str):
             record = {wanted[0]: record}
@@ -42,7 +42,7 @@ def documents(name: str, records: Iterable[Any], columns: Sequence[str]) -> Iter
             raise UsageError(f"Each record of {name} must be an object or a string, not {str(record)[:40]}.")
         fields = {_key(column): value for column, value in record.items()}
         values = [fields[column] for column in wanted if column in fields]
-        seen |= dict.fromkeys(record)
+        seen |= zip(map(_key, record), record)
         if not columns:
             # A record that has lost its text must not offer its id instead.
             lone = [value for value in record.values() if len(seen) == 1 and isinstance(value, str | list)]
@@ -53,7 +53,8 @@ def documents(name: str, records: Iterable[Any], columns: Sequence[str]) -> Iter
         else:
             yield "\n".join(_text(name, value) for value in values if value is not None)
     if seen and not found:
-        raise UsageError(f"{name} has no column {' or '.join(wanted)}. Pick from {', '.join(seen)} with --column.")
+        names = ", ".join(seen.values())
+        raise UsageError(f"{name} has no column {' or '.join(wanted)}. Pick from {names} with --column.")
 
 
 def _text(name: str, value: Any) -> str:
