@@ -19,7 +19,7 @@ settings.register_profile("quick", max_examples=12, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
-@pytest.fixture(scope="session", params=["dense", "depth", "experts", "both"])
+@pytest.fixture(scope="session", params=["dense", "depth", "experts", "both", "converted"])
 def routing(request):
     return request.param
 

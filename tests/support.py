@@ -39,6 +39,10 @@ DENSE = {
 DEPTH = {"depth_layers": [0, 2], "depth_capacity": 0.3, "depth_intermediate_size": 20}
 EXPERTS = {"num_experts": 6, "experts_per_plan": 2, "expert_intermediate_size": 12, "plan_prefix": PREFIX}
 ROUTINGS = {"dense": {}, "depth": DEPTH, "experts": EXPERTS | {"intermediate_size": 0}, "both": DEPTH | EXPERTS}
+ROUTINGS["converted"] = {
+    **{"num_hidden_layers": 4, "depth_layers": [2], "dropped_layers": [1], "bypass_rank": 3, "plan_prefix": PREFIX},
+    **{"shared_neurons": [0, 56, 19, 56], "neurons_per_plan": [21, 0, 10, 0], "correction_rank": 5},
+}
 TINY_RUN = {
     **{"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16, "vocab_size": 320},
     **{"row_length": 64, "batch_rows": 4, "validations": 1, "validation_rows": 8, "compile": False},
@@ -53,6 +57,9 @@ def new_model(routing, seed=0, **changes):
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(0.2 * torch.randn_like(parameter))
+        for name, buffer in model.named_buffers():
+            if ".neurons." in name:
+                buffer.uniform_(0.01, 0.2)
     return model.eval()
 
 

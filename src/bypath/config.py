@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from bypath.errors import UsageError, check_choice, check_integer, check_number
 from bypath.shape import Shape
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # only a converted model needs it; others still say 1, and so open in every release
 ROPE_TYPES = ("default", "linear", "llama3")
 
 
@@ -23,7 +23,7 @@ class BypathConfig(PreTrainedConfig):
         *("router_losses", "weighted_router_losses", "router_metrics"),
     ]
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     vocab_size: int = 8192
     hidden_size: int = 256
     intermediate_size: int = 768
@@ -65,6 +65,12 @@ class BypathConfig(PreTrainedConfig):
     balance_bias_rate: float = 0.0
     z_loss_weight: float = 0.001
 
+    shared_neurons: list[int] | None = None
+    neurons_per_plan: list[int] | None = None
+    correction_rank: int = 0
+    dropped_layers: list[int] | None = None
+    bypass_rank: int = 0
+
     def __post_init__(self, **kwargs: Any) -> None:
         if self.depth_layers is None:
             self.depth_layers = []
@@ -74,6 +80,9 @@ class BypathConfig(PreTrainedConfig):
         self._check_decoder()
         self._check_depth()
         self._check_experts()
+        self._check_conversion()
+        if self.is_converted():
+            self.format_version = 2
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> Self:
@@ -84,7 +93,24 @@ class BypathConfig(PreTrainedConfig):
     def is_routed(self, layer: int) -> bool:
         return layer in (self.depth_layers or ())
 
+    def is_dropped(self, layer: int) -> bool:
+        return layer in (self.dropped_layers or ())
+
+    def is_converted(self) -> bool:
+        return bool(self.shared_neurons or self.dropped_layers or self.bypass_rank)
+
+    def has_pools(self) -> bool:
+        return any(map(self.pool_width, range(self.num_hidden_layers)))
+
+    def has_plan(self) -> bool:
+        return bool(self.num_experts) or self.has_pools()
+
+    def pool_width(self, layer: int) -> int:
+        return self.intermediate_size - self.shared_neurons[layer] if self.shared_neurons else 0
+
     def shared_width(self, layer: int) -> int:
+        if self.shared_neurons:
+            return self.shared_neurons[layer]
         if self.is_routed(layer) and self.depth_intermediate_size is not None:
             return self.depth_intermediate_size
         return self.intermediate_size
@@ -102,6 +128,11 @@ class BypathConfig(PreTrainedConfig):
             experts=self.num_experts,
             experts_per_plan=self.experts_per_plan if self.num_experts else 0,
             expert_width=self.expert_intermediate_size,
+            pools=[self.pool_width(layer) for layer in layers],
+            chosen=self.neurons_per_plan or [0] * len(layers),
+            correction_rank=self.correction_rank,
+            dropped=[self.is_dropped(layer) for layer in layers],
+            bypass_rank=self.bypass_rank,
         )
 
     def _check_decoder(self) -> None:
@@ -150,6 +181,30 @@ class BypathConfig(PreTrainedConfig):
         check_number("plan_jitter", self.plan_jitter, most=1)
         for name in ("expert_output_scale", "balance_loss_weight", "balance_bias_rate", "z_loss_weight"):
             check_number(name, getattr(self, name))
+
+    def _check_conversion(self) -> None:
+        layers = self.num_hidden_layers
+        for name in ("correction_rank", "bypass_rank"):
+            check_integer(name, getattr(self, name), least=0, most=self.hidden_size)
+        if not isinstance(self.dropped_layers or [], list | tuple):
+            raise UsageError(f"dropped_layers must be a list of layer numbers, not {self.dropped_layers!r}.")
+        for layer in self.dropped_layers or ():
+            check_integer("Each of dropped_layers", layer, least=0, most=layers - 1)
+            if self.is_routed(layer):
+                raise UsageError(f"Layer {layer} is in both depth_layers and dropped_layers.")
+        lists = (self.shared_neurons, self.neurons_per_plan)
+        if lists == (None, None):
+            return
+        if not all(isinstance(each, list | tuple) and len(each) == layers for each in lists):
+            raise UsageError(
+                f"shared_neurons and neurons_per_plan must each list {layers} numbers, one for each layer."
+            )
+        if self.num_experts or self.depth_intermediate_size is not None:
+            raise UsageError("shared_neurons cannot go with num_experts or depth_intermediate_size.")
+        for layer, (shared, chosen) in enumerate(zip(self.shared_neurons or (), self.neurons_per_plan or ())):
+            least = self.intermediate_size if self.is_dropped(layer) else 0
+            check_integer(f"shared_neurons[{layer}]", shared, least=least, most=self.intermediate_size)
+            check_integer(f"neurons_per_plan[{layer}]", chosen, least=0, most=self.intermediate_size - shared)
 
 
 _Q_50M = {

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Any
 
@@ -26,3 +27,15 @@ def check_number(name: str, value: Any, *, positive: bool = False, most: float =
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in list(choices):
         raise UsageError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
+
+
+def check_text(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeError as error:
+        raise UsageError(f"The text is not valid Unicode: {error}.") from error
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise UsageError(f"This needs {' and '.join(missing)}. Install with: pip install 'bypath[{extra}]'")

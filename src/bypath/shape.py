@@ -10,6 +10,8 @@ import numpy as np
 
 from bypath.errors import UsageError, check_number
 
+PRIOR_TOKENS = 24  # a converted model plans as if this many tokens of its calibration text came with each prompt
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -23,31 +25,53 @@ class Shape:
     experts: int
     experts_per_plan: int
     expert_width: int
+    pools: Sequence[int]  # for each layer, the neurons that a converted model chooses from
+    chosen: Sequence[int]  # for each layer, how many of them a plan holds
+    correction_rank: int
+    dropped: Sequence[bool]  # for each layer
+    bypass_rank: int
 
     @property
     def layers(self) -> int:
         return len(self.routed)
 
-    def block_weights(self, layer: int, experts: int) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.hidden * (attention + 3 * (self.shared_widths[layer] + experts * self.expert_width))
+    def ffn_weights(self, layer: int, whole: bool = False) -> int:
+        """What a token uses under a plan or, if `whole`, with every expert and neuron."""
+        if whole:
+            return 3 * self.hidden * (self.shared_widths[layer] + self.experts * self.expert_width + self.pools[layer])
+        neurons = self.shared_widths[layer] + self.experts_per_plan * self.expert_width + self.chosen[layer]
+        return self.hidden * (3 * neurons + (2 * self.correction_rank + 1 if self.pools[layer] else 0))
 
-    def flops(self, tokens: int, ran: Sequence[float], predictions: int) -> float:
-        """For one sequence of `tokens`, of which layer i ran `ran[i]`."""
-        routers = 2 * self.hidden * tokens * sum(self.routed)
-        return self._stack_flops(ran, predictions, self.experts_per_plan) + routers
+    def block_weights(self, layer: int, whole: bool = False) -> int:
+        return 2 * self.hidden * (self.heads + self.kv_heads) * self.head_dim + self.ffn_weights(layer, whole)
+
+    def bypass_weights(self, layer: int) -> int:
+        return 2 * self.hidden * self.bypass_rank * (self.routed[layer] or self.dropped[layer])
+
+    def flops(self, tokens: int, ran: Sequence[float], predictions: int, prompt_ran: Sequence[float] = ()) -> float:
+        """For one sequence of `tokens`, of which layer i ran `ran[i]`. A prompt runs the whole of a pool."""
+        routers = self.hidden * tokens * sum(self.routed)
+        bypasses = sum((tokens - count) * self.bypass_weights(layer) for layer, count in enumerate(ran))
+        pools = sum(
+            count * (self.ffn_weights(layer, whole=True) - self.ffn_weights(layer))
+            for layer, count in enumerate(prompt_ran)
+        )
+        return self._stack_flops(ran, predictions, whole=False) + 2 * (routers + bypasses + pools)
 
     def dense_flops(self, tokens: int, predictions: int) -> float:
         """For the same sequence with nothing skipped: every block and every expert."""
-        return self._stack_flops([tokens] * self.layers, predictions, self.experts)
+        return self._stack_flops([tokens] * self.layers, predictions, whole=True)
 
     def flops_per_token(self, context: int, capacity: float) -> float:
         """The mean over a full context in which each routed layer runs its capacity."""
-        ran = [context * (capacity if routed else 1) for routed in self.routed]
+        ran = [
+            0 if dropped else context * (capacity if routed else 1)
+            for routed, dropped in zip(self.routed, self.dropped)
+        ]
         return self.flops(context, ran, context) / context
 
-    def _stack_flops(self, ran: Sequence[float], predictions: int, experts: int) -> float:
-        blocks = sum(2 * count * self.block_weights(layer, experts) for layer, count in enumerate(ran))
+    def _stack_flops(self, ran: Sequence[float], predictions: int, whole: bool) -> float:
+        blocks = sum(2 * count * self.block_weights(layer, whole) for layer, count in enumerate(ran))
         attention = sum(2 * self.heads * self.head_dim * count * (count + 1) for count in ran)
         return blocks + attention + 2 * predictions * self.hidden * self.vocab
 

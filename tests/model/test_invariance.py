@@ -37,7 +37,7 @@ def test_plan_tokens_keeps_a_short_prompt_causal(routing, prompt, first, second)
 @given(chunks=st.lists(documents(1, 7), min_size=1, max_size=5))
 def test_cached_chunks_equal_one_pass(routing, chunks):
     model, ids = shared_model(routing), [token for chunk in chunks for token in chunk]
-    cache, plan = BypathCache(model.config), model.make_plan(torch.tensor([ids]))
+    cache, plan = BypathCache(model.config), model.make_plan(torch.tensor([ids]), plan_tokens=PREFIX)
     pieces = [alone(model, chunk, cache=cache, plan=plan) for chunk in chunks]
     close(torch.cat(pieces), alone(model, ids, use_cache=False), TOLERANCE)
 

@@ -96,6 +96,7 @@ def test_every_parameter_gets_a_gradient(routing, valid):
     assert all(grad is not None and grad.isfinite().all() for grad in gradients(model).values())
 
 
+@pytest.mark.parametrize("routing", ["dense", "depth", "experts", "both"])
 def test_a_training_step_is_one_graph(routing):
     model, ids = new_model(routing).train(), random_ids(2, 16)
     compiled = torch.compile(model, fullgraph=True, backend="eager")

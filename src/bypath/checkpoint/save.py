@@ -5,10 +5,12 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import GenerationConfig, PreTrainedConfig
 
 from bypath.checkpoint.reader import HEAD
 from bypath.checkpoint.tokenizer import TOKENIZER_FILES
-from bypath.files import atomic_model
+from bypath.errors import UsageError
+from bypath.files import atomic_model, make_writable
 from bypath.model.causal_lm import BypathForCausalLM
 
 
@@ -16,10 +18,25 @@ def save_model(model: BypathForCausalLM, weights: dict[str, Tensor], tokenizer: 
     """`weights` is the model's whole state, which a sharded model does not hold itself."""
     stored = {name: tensor for name, tensor in weights.items() if name != HEAD or not model.config.tie_word_embeddings}
     model.config.architectures = [BypathForCausalLM.__name__]
+    save_folder(model.config, model.generation_config, stored, tokenizer, folder)
+
+
+def save_folder(
+    config: PreTrainedConfig, generation: GenerationConfig, tensors: dict[str, Tensor], tokenizer: Path, folder: Path
+) -> None:
     with atomic_model(folder) as draft:
-        save_file(stored, draft / "model.safetensors", {"format": "pt"})
-        model.config.to_json_file(draft / "config.json")
-        model.generation_config.to_json_file(draft / "generation_config.json")
+        save_file(tensors, draft / "model.safetensors", {"format": "pt"})
+        config.to_json_file(draft / "config.json")
+        generation.to_json_file(draft / "generation_config.json")
         for name in TOKENIZER_FILES:
             if (tokenizer / name).is_file():
                 shutil.copyfile(tokenizer / name, draft / name)
+
+
+def check_free(folder: Path) -> None:
+    """Refuse a folder in which saving would fail or overwrite something."""
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+        raise UsageError(f"{folder} is not an empty folder. Choose another --out.")
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not make_writable(nearest):
+        raise UsageError(f"Cannot write to {folder}. Choose another --out.")

@@ -9,13 +9,15 @@ from typing import Annotated
 import typer
 
 import bypath
-from bypath.cli import bench, compare, generate, train
+from bypath.cli import bench, compare, convert, export, generate, train
 from bypath.cli.eval import evaluate
 from bypath.errors import UsageError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("train")(train.train)
 app.command("compare")(compare.compare)
+app.command("convert")(convert.convert)
+app.command("export")(export.export)
 app.command("eval")(evaluate)
 app.command("generate")(generate.generate)
 app.command("bench")(bench.bench)

@@ -13,7 +13,7 @@ from bypath.engine.detokenizer import Detokenizer
 from bypath.engine.request import Completion, Generation
 from bypath.engine.runtime import Runtime
 from bypath.engine.sampling import Sampler
-from bypath.errors import UsageError
+from bypath.errors import UsageError, check_text
 
 Prompt = str | Sequence[int]
 
@@ -102,10 +102,7 @@ class Engine:
             raise UsageError(
                 f"{len(prompt):,} characters cannot fit the context of {context:,} tokens. Shorten the text."
             )
-        try:
-            prompt.encode()
-        except UnicodeError as error:
-            raise UsageError(f"The text is not valid Unicode: {error}.") from error
+        check_text(prompt)
         return self._tokenizer.encode(prompt, add_special_tokens=special_tokens).ids
 
     def _stream(self, request: Generation) -> Generator[str, None, Completion]:

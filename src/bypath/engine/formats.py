@@ -20,6 +20,10 @@ OPERAND_BLOCK_BYTES = BLOCK + 8
 HEADER_BYTES = {INT8: 4 * LANES, INT4: 0, F32: 0}  # int8 has a float32 scale for each row
 BLOCK_BYTES = {INT8: LANES * BLOCK, INT4: LANES * (BLOCK // 2 + 2), F32: LANES * BLOCK * 4}  # int4: one in each block
 
+# What is read a neuron at a time lies a row at a time: a float32 scale, padding, and the blocks.
+ROW_HEADER_BYTES = 16
+ROW_BLOCK_BYTES = {INT8: BLOCK, INT4: BLOCK // 2 + 4, F32: BLOCK * 4}  # int4: a float32 scale in each block
+
 
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
@@ -27,3 +31,7 @@ def round_up(count: int, multiple: int) -> int:
 
 def tile_bytes(kind: int, columns: int) -> int:
     return HEADER_BYTES[kind] + round_up(columns, BLOCK) // BLOCK * BLOCK_BYTES[kind]
+
+
+def row_bytes(kind: int, columns: int) -> int:
+    return ROW_HEADER_BYTES + round_up(columns, BLOCK) // BLOCK * ROW_BLOCK_BYTES[kind]

@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bypath.checkpoint.reader import EMBEDDING, HEAD, Checkpoint
-from bypath.engine.formats import LANES
-from bypath.engine.layout import Header, Layout, Placed
-from bypath.engine.quantise import tiles_of
+from bypath.engine.formats import BLOCK, LANES
+from bypath.engine.layout import Header, Layout, Placed, PlacedRows
+from bypath.engine.quantise import rows_of, tiles_of
 from bypath.errors import UsageError
 from bypath.model.layers import rotary_frequencies
+from bypath.shape import PRIOR_TOKENS
 
 WEIGHTS_AT_ONCE = 2**18
 
@@ -53,8 +54,12 @@ class Packer:
         if self.config.num_experts:
             self._put(layout.votes, self._votes())
         for layer in range(self.config.num_hidden_layers):
-            self._put_attention(layer)
-            self._put_ffns(layer)
+            if not self.config.is_dropped(layer):
+                self._put_attention(layer)
+                self._put_ffns(layer)
+            if (placed := layout.layers[layer]).bypass.items:
+                self._put_low_rank(placed.bypass, f"model.layers.{layer}.bypass.")
+                self._put(placed.vectors["bypass_bias"], self._read(f"model.layers.{layer}.bypass.bias"))
 
     def _put_attention(self, layer: int) -> None:
         placed, prefix = self.layout.layers[layer], f"model.layers.{layer}."
@@ -85,11 +90,33 @@ class Packer:
         gain = self._read(f"model.layers.{layer}.post_attention_layernorm.weight")
         if self.config.shared_width(layer):
             self._put_ffn(shared, gain, *(self._read(f"model.layers.{layer}.mlp.{name}.weight") for name in names))
-        if experts:
+        if self.config.pool_width(layer):
+            self._put_pool(layer, gain)
+        elif experts:
             for placed, *weights in zip(
                 experts, *(self._read(f"model.layers.{layer}.experts.{name}") for name in names)
             ):
                 self._put_ffn(placed, gain, *weights)
+
+    def _put_pool(self, layer: int, gain: Tensor) -> None:
+        placed, prefix = self.layout.layers[layer], f"model.layers.{layer}.neurons."
+        gate, up, down = (self._read(f"{prefix}{name}_proj") for name in ("gate", "up", "down"))
+        self._put_ffn(placed.ffns[1], gain, gate, up, down.T)
+        self._put_rows(placed.pool, gate, up * self._read(prefix + "gain").float()[:, None], down)
+        if placed.correction.items:
+            self._put_low_rank(placed.correction, prefix + "correction.")
+        priors = [*self._read(prefix + "prior"), self._read(prefix + "input_prior")]
+        sums = torch.cat([*(F.pad(each, (0, -len(each) % BLOCK)) for each in priors), torch.ones(LANES)])
+        self._put(placed.prior, torch.cat([PRIOR_TOKENS * sums, self._read(prefix + "worth")]))
+
+    def _put_low_rank(self, placed: PlacedRows, prefix: str) -> None:
+        self._put_rows(placed, self._read(prefix + "reads"), self._read(prefix + "writes"))
+
+    def _put_rows(self, placed: PlacedRows, *matrices: Tensor) -> None:
+        """Their first rows, then their second rows, and so on."""
+        self.file.seek(placed.offset)
+        for rows in torch.stack(matrices, 1).flatten(0, 1).split(max(1, WEIGHTS_AT_ONCE // self.layout.width)):
+            self.file.write(rows_of(rows, placed.kind).numpy().data)
 
     def _put_ffn(self, placed: tuple[Placed, Placed], gain: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> None:
         half = LANES // 2

@@ -31,6 +31,7 @@ class Request:
         self.submitted = self.first_at = self.finished_at = time.perf_counter()
         # Kept from the sequence when it finishes: the tokens each layer ran, and the plan.
         self.ran: list[int] = []
+        self.prompt_ran: list[int] = []  # of a converted model, whose prompts cost more
         self.experts: list[int] = []
 
     @property

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bypath.engine.formats import BLOCK, F16, F32, LANES, round_up
+from bypath.engine.formats import BLOCK, F16, F32, LANES, ROW_BLOCK_BYTES, round_up
 from bypath.engine.kernels import structs
 from bypath.engine.kernels.entry import native_step
 from bypath.engine.kernels.memory import Struct
 from bypath.engine.kernels.threads import BOARD_SIZE
-from bypath.engine.layout import LINE, Placed
+from bypath.engine.layout import LINE, Placed, PlacedRows
 from bypath.engine.sequence import Sequence
 from bypath.engine.store import PackedModel
 from bypath.engine.workers import Workers
@@ -35,7 +35,8 @@ class Runner:
         self._board = self._zeros(BOARD_SIZE, np.int64)
 
         inner = round_up(max(shape.shared_widths), BLOCK) + shape.experts_per_plan * round_up(shape.expert_width, BLOCK)
-        members = STEP_TOKENS * (1 + shape.experts_per_plan)
+        inner += round_up(max(shape.pools), BLOCK)
+        members = STEP_TOKENS * (2 + shape.experts_per_plan)
         queries = structs.SPAN * shape.heads // shape.kv_heads
         # An odd number of cache lines, so that rows do not compete for the same cache sets.
         operand_stride = 4 * max(layout.width, shape.heads * layout.head_dim) + LINE
@@ -61,15 +62,17 @@ class Runner:
             "tokens": self._tokens,
             "hidden": self._zeros(STEP_TOKENS * layout.width),
             "before": self._zeros(STEP_TOKENS * layout.width),
+            "normed": self._zeros(STEP_TOKENS * layout.width),
+            "partials": self._zeros(STEP_TOKENS * structs.SLICES * layout.width),
             "qkv": self._zeros(STEP_TOKENS * layout.qkv_width),
             "rotations": self._zeros(STEP_TOKENS * layout.head_dim),
             "operands": self._zeros(STEP_TOKENS * operand_stride, np.uint8),
             "operand_stride": operand_stride,
             "logits": self._logits,
-            "active": self._zeros(STEP_TOKENS, np.int64),
+            **{name: self._zeros(STEP_TOKENS, np.int64) for name in ("active", "skipped", "planned")},
             "spans": self._zeros(STEP_TOKENS + 1, np.int64),
-            "parts": self._zeros(1 + shape.experts, structs.Part.dtype),
-            "part_of": self._zeros(1 + shape.experts, np.int64),
+            "parts": self._zeros(2 + shape.experts, structs.Part.dtype),
+            "part_of": self._zeros(2 + shape.experts, np.int64),
             "part_tokens": self._zeros(members, np.int64),
             "part_weights": self._zeros(members),
             "inner": self._zeros(STEP_TOKENS * inner),
@@ -88,20 +91,30 @@ class Runner:
         for sequence, ids, wanted in chunks:
             if sequence.fed + len(ids) > sequence.capacity:
                 raise RuntimeError("A sequence has outgrown its cache.")
+            if sequence.fed == sequence.pause:
+                self._settle(sequence)
             quiet = len(ids) - wanted
             tokens += [(token, sequence.fed + at, sequence.address, at >= quiet, 0, 0) for at, token in enumerate(ids)]
             sequence.fed += len(ids)
             predictions += wanted
         self._tokens[: len(tokens)] = tokens
-        self._count[0] = len(tokens)
-        self._awake_workers().wake()
-        self._enter(self._address, 0)
+        self._lead(len(tokens))
         return self._logits[:predictions, : self.model.header.shape.vocab]
 
     def forget_threads(self) -> None:
         """For the child of a fork, which has none of them, and may have caught them halfway through a job."""
         self._workers = None
         self._board[:] = 0
+
+    def _settle(self, sequence: Sequence) -> None:
+        sequence.choose_neurons(self.model)
+        self._step["settling"] = sequence.address
+        self._lead(0)
+
+    def _lead(self, tokens: int) -> None:
+        self._count[0] = tokens
+        self._awake_workers().wake()
+        self._enter(self._address, 0)
 
     def _awake_workers(self) -> Workers:
         if self._workers is None:
@@ -118,8 +131,18 @@ class Runner:
             "gate_up": self._matrices([gate_up for gate_up, _ in placed.ffns]),
             "down": self._matrices([down for _, down in placed.ffns]),
             "routed": self.model.header.shape.routed[layer],
+            "dropped": self.model.header.shape.dropped[layer],
+            **{name: self._row_table(getattr(placed, name)) for name in ("bypass", "pool", "correction")},
+            "chosen": placed.chosen.stop - placed.chosen.start,
+            "first_chosen": placed.chosen.start,
+            "first_sum": placed.sums.start,
             "threshold": threshold,
         }
+
+    def _row_table(self, rows: PlacedRows) -> np.ndarray:
+        table = {"kind": rows.kind, "weights": self.model.address + rows.offset, "count": rows.items}
+        table |= {"row_bytes": rows.row_bytes, "block_bytes": ROW_BLOCK_BYTES[rows.kind]}
+        return self._structs(structs.RowTable, [table | {"blocks": self.model.layout.width // BLOCK}])
 
     def _scratch(self, floats: int, queries: int) -> dict[str, Any]:
         matrix = self._zeros(1, structs.Matrix.dtype)

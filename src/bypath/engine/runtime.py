@@ -120,7 +120,7 @@ class Runtime:
         """What a finished request cost, beside its cost with every block and every expert."""
         fed, shape = len(request.prompt) + request.predicted - 1, self.shape
         return {
-            "flops": shape.flops(fed, request.ran, request.predicted),
+            "flops": shape.flops(fed, request.ran, request.predicted, request.prompt_ran),
             "dense_flops": shape.dense_flops(fed, request.predicted),
             "cache_bytes": sum(request.ran) * slot_bytes(self.model),
             "dense_cache_bytes": shape.layers * fed * slot_bytes(self.model),

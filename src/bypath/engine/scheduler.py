@@ -51,8 +51,9 @@ class Scheduler:
         # Those that are decoding go first, so that a long prompt slows them but never stops them.
         for request in sorted(self.running, key=lambda request: self._unfed(request) > 1):
             assert request.sequence is not None
-            start = request.sequence.fed
-            if ids := request.tokens[start : start + room]:
+            start, pause = request.sequence.fed, request.sequence.pause
+            end = min(start + room, pause) if pause and start < pause else start + room
+            if ids := request.tokens[start:end]:
                 wanted = start + len(ids) - (len(request.prompt) - 1 + request.predicted)
                 scheduled.append((request, Chunk(request.sequence, ids, max(0, wanted))))
                 room -= len(ids)
@@ -66,6 +67,7 @@ class Scheduler:
                     request.first_at = time.perf_counter()
                 if reason := request.take(logits[row : row + predictions]):
                     request.ran, request.experts = sequence.lengths.tolist(), sequence.experts.tolist()
+                    request.prompt_ran = sequence.prompt_ran or (request.ran if sequence.pause else [])
                     request.finished_at, request.sequence = time.perf_counter(), None
                     request.finish_reason = reason
                 row += predictions

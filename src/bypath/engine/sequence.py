@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from bypath.engine.formats import F32, LANES, round_up
+from bypath.engine.formats import BLOCK, F32, LANES, round_up
 from bypath.engine.kernels import structs
 from bypath.engine.store import PackedModel
 
@@ -43,5 +43,26 @@ class Sequence:
                 self._cache.madvise(mmap.MADV_NOHUGEPAGE)
         cache = np.frombuffer(self._cache, np.uint8).ctypes.data
         arrays = [array.ctypes.data for array in (self.lengths, self.experts, self.weights)]
-        self._struct = np.array([(cache, self.capacity, *arrays)], structs.Sequence.dtype)
+        layout = model.layout
+        # A converted model stops after the prompt to choose its neurons.
+        self.pause = len(prompt) if layout.sums else None
+        self.prompt_ran: list[int] = []
+        self.neurons, self._sums = np.zeros(layout.chosen, np.int64), np.zeros(layout.sums, np.float32)
+        self._offsets = np.zeros(len(self.lengths) * layout.width if layout.sums else 0, np.float32)
+        pools = [array.ctypes.data for array in (self._sums, self.neurons, self._offsets)]
+        self._struct = np.array([(cache, self.capacity, *arrays, len(prompt), *pools)], structs.Sequence.dtype)
         self.address = self._struct.ctypes.data
+
+    def choose_neurons(self, model: PackedModel) -> None:
+        """As model/neurons.py does. It leaves the means that the offsets need where the sums were."""
+        self.prompt_ran = self.lengths.tolist()
+        for placed in model.layout.layers:
+            if pool := placed.pool.items:
+                sums, chosen = self._sums[placed.sums], self.neurons[placed.chosen]
+                stored = np.frombuffer(model.memory, np.float32, len(sums) + pool, placed.prior)
+                sums += stored[:-pool]
+                sums /= sums[-LANES]
+                means, squares = sums[:pool], sums[round_up(pool, BLOCK) :][:pool]
+                ranking = np.argsort(stored[-pool:] * (means * means - squares), kind="stable")
+                chosen[:] = np.sort(ranking[: len(chosen)])
+                means[chosen] = 0

@@ -51,10 +51,11 @@ def time_requests(runtime: Runtime, prompts: Sequence[Sequence[int]], steps: int
     layout, slot = runtime.model.layout, slot_bytes(runtime.model)
     blocks = [layout.block_bytes(layer, runtime.shape.experts_per_plan) for layer in range(runtime.shape.layers)]
     layer_bytes = (after - before) * (blocks + slot * (before + after) / 2)  # [requests, layers]
+    bypasses = (made - (after - before).sum(0)) @ [placed.bypass.size for placed in layout.layers]
     return Speed(
         prefill=prompt_tokens / (prefilled - started),
         decode=made / (finished - prefilled),
-        step_bytes=float(layer_bytes.sum()) / made + layout.head.size,
+        step_bytes=float(layer_bytes.sum() + bypasses) / made + layout.head.size,
         cache_bytes=int(after.sum()) * slot,
         dense_cache_bytes=sum(len(request.tokens) - 1 for request in requests) * len(blocks) * slot,
     )

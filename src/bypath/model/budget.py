@@ -14,9 +14,11 @@ def parameter_budget(model: BypathPreTrainedModel) -> dict[str, float]:
             outside_plan = (
                 _count(block.experts) // max(config.num_experts, 1) * (config.num_experts - config.experts_per_plan)
             )
+            if (pool := block.neurons) is not None:
+                outside_plan = 3 * config.hidden_size * (len(pool.worth) - pool.count)
             idle += outside_plan
             if block.router is not None:
-                skippable += _count(block) - _count(block.router) - outside_plan
+                skippable += _count(block) - _count(block.router) - _count(block.bypass) - outside_plan
     total = _count(model)
     least = total - idle - skippable
     capacity = config.depth_capacity if config.depth_layers else 1.0

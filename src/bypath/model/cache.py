@@ -13,7 +13,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from bypath.config import BypathConfig
 from bypath.errors import UsageError
-from bypath.model.experts import Plan
+from bypath.model.planning import AnyPlan
 from bypath.model.segments import Segments
 
 
@@ -70,17 +70,21 @@ class BypathCache(Cache):
     def reset(self) -> None:
         super().reset()
         self.valid: Tensor | None = None  # [rows, columns] the mask so far
-        self.plan: Plan | None = None
+        self.plan: AnyPlan | None = None
 
     @property
     def batch_size(self) -> int:
         return -1 if self.valid is None else len(self.valid)
 
+    def token_counts(self) -> Tensor | None:
+        """[rows] how many real tokens each has seen."""
+        return None if self.valid is None else self.valid.sum(1)
+
     def slot_counts(self) -> list[list[int]]:
         """For each layer, how many tokens of each row it holds."""
         return [[len(row.keys) for row in layer.rows] or [0] * self.batch_size for layer in self.layers]
 
-    def advance(self, valid: Tensor, plan: Plan | None) -> None:
+    def advance(self, valid: Tensor, plan: AnyPlan | None) -> None:
         """Record a finished forward over the columns of `valid`."""
         self.valid = valid if self.valid is None else torch.cat([self.valid, valid], 1)
         self.plan = plan

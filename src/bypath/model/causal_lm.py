@@ -15,8 +15,8 @@ from bypath.model.budget import parameter_budget
 from bypath.model.cache import BypathCache
 from bypath.model.decoder import BypathModel
 from bypath.model.depth import Route
-from bypath.model.experts import Plan
 from bypath.model.generation import RoutedGenerationMixin
+from bypath.model.planning import AnyPlan
 from bypath.model.pretrained import BypathPreTrainedModel
 from bypath.model.segments import Segments
 
@@ -29,7 +29,7 @@ class CausalOutput(ModelOutput):
     hidden_states: tuple[Tensor, ...] | None = None
     cross_entropy: Tensor | None = None
     scored_tokens: Tensor | None = None
-    plan: Plan | None = None
+    plan: AnyPlan | None = None
     routes: dict[int, Route] | None = None
     router_losses: dict[str, Tensor] | None = None
     weighted_router_losses: dict[str, Tensor] | None = None
@@ -57,7 +57,7 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
-        plan: Plan | None = None,
+        plan: AnyPlan | None = None,
         plan_tokens: Tensor | int | None = None,
         lead_ids: Tensor | None = None,
         depth_rule: str | None = None,
@@ -129,7 +129,7 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
         attention_mask: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         plan_tokens: Tensor | int | None = None,
-    ) -> Plan | None:
+    ) -> AnyPlan | None:
         """The plan that `generate` would use for these prompts; None for a model without experts."""
         return self.model.plan_prompts(input_ids, attention_mask, inputs_embeds, plan_tokens)
 

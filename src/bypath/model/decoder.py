@@ -16,8 +16,9 @@ from bypath.errors import UsageError, check_choice, check_integer
 from bypath.model.block import Block
 from bypath.model.cache import BypathCache
 from bypath.model.depth import RULES, DepthRouter, Route
-from bypath.model.experts import Plan, Planner
+from bypath.model.experts import Planner
 from bypath.model.layers import RMSNorm, rotary_frequencies, rotation_at
+from bypath.model.planning import AnyPlan, fill_in, join_parts, layer_parts
 from bypath.model.pretrained import BypathPreTrainedModel
 from bypath.model.segments import Segments
 
@@ -27,7 +28,7 @@ class DecoderOutput(ModelOutput):
     last_hidden_state: Tensor | None = None
     cache: BypathCache | None = None
     hidden_states: tuple[Tensor, ...] | None = None
-    plan: Plan | None = None
+    plan: AnyPlan | None = None
     routes: dict[int, Route] | None = None
     segments: Segments | None = None
 
@@ -57,7 +58,7 @@ class BypathModel(BypathPreTrainedModel):
         cache: BypathCache | None = None,
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
-        plan: Plan | None = None,
+        plan: AnyPlan | None = None,
         plan_tokens: Tensor | int | None = None,
         lead_ids: Tensor | None = None,
         depth_rule: str | None = None,
@@ -70,8 +71,7 @@ class BypathModel(BypathPreTrainedModel):
         check_choice("depth_rule", rule, RULES)
         embeds = self._embed(input_ids, inputs_embeds)
         valid = _new_columns(attention_mask, embeds, cache)
-        cached = None if cache is None or cache.valid is None else cache.valid.sum(1)
-        segments = Segments.of_batch(embeds, valid, position_ids, cached)
+        segments = Segments.of_batch(embeds, valid, position_ids, None if cache is None else cache.token_counts())
 
         cacheable = not segments.is_packed and (rule == "threshold" or not self.config.depth_layers)
         cacheable = cacheable and not (self.training and self.gradient_checkpointing)
@@ -86,26 +86,14 @@ class BypathModel(BypathPreTrainedModel):
         if plan is None and lead_ids is not None:
             plan = self._plan_from_lead(lead_ids, segments, plan_tokens)
         plan = self._resolve_plan(hidden, segments, cache, plan, plan_tokens)
-        experts, weights = (None, None) if plan is None else plan[:2]
-        hidden = hidden * self.config.embedding_scale
-        rotation = rotation_at(segments.positions, self.frequencies)
-
         record = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        routes, states = {}, []
-        for layer, block in enumerate(self.layers):
-            if record:
-                states.append(segments.unflatten(hidden))
-            slots = None if cache is None else cache.layers[layer]
-            hidden, scores, selected = block(
-                hidden, rotation, experts, weights, segments=segments, rule=rule, cache=slots
-            )
-            if scores is not None:
-                routes[layer] = Route(segments.unflatten(scores), segments.unflatten(selected))
+        states: list[Tensor] | None = [] if record else None
+        hidden, routes, plan = self._run_blocks(hidden, segments, rule, plan, plan_tokens, cache, states)
         if cache is not None:
             cache.advance(embeds.new_ones(embeds.shape[:2], dtype=torch.bool) if valid is None else valid, plan)
 
         last = segments.unflatten(self.norm(hidden))
-        return DecoderOutput(last, cache, (*states, last) if record else None, plan, routes, segments)
+        return DecoderOutput(last, cache, None if states is None else (*states, last), plan, routes, segments)
 
     def plan_prompts(
         self,
@@ -113,17 +101,52 @@ class BypathModel(BypathPreTrainedModel):
         attention_mask: Tensor | None,
         embeds: Tensor | None,
         plan_tokens: Tensor | int | None,
-    ) -> Plan | None:
-        """The plan for whole prompts, without running the blocks."""
-        if self.planner is None:
+    ) -> AnyPlan | None:
+        """The plan for whole prompts. Only a converted model has to run its blocks for it."""
+        if not self.config.has_plan():
             return None
         embeds = self._embed(input_ids, embeds)
         segments = Segments.of_batch(embeds, _new_columns(attention_mask, embeds, None), None)
-        return self.planner(
+        return self._new_plan(
             segments.flatten(embeds), segments, segments.columns if plan_tokens is None else plan_tokens
         )
 
-    def _plan_from_lead(self, lead_ids: Tensor, segments: Segments, plan_tokens: Tensor | int | None) -> Plan | None:
+    def _run_blocks(
+        self,
+        embeds: Tensor,
+        segments: Segments,
+        rule: str,
+        plan: AnyPlan | None,
+        prompt: Tensor | int | None,
+        cache: BypathCache | None = None,
+        states: list[Tensor] | None = None,
+    ) -> tuple[Tensor, dict[int, Route], AnyPlan | None]:
+        """With no `plan`, pools make one on the way from each document's first `prompt` tokens."""
+        hidden, rotation = embeds * self.config.embedding_scale, rotation_at(segments.positions, self.frequencies)
+        if self.config.has_pools():
+            limit = self.config.plan_prefix if prompt is None else prompt
+            prefix = segments.sizes().clamp(max=limit) if plan is None else plan.prefix
+            segments = segments.with_prompts(prefix, None if cache is None else cache.token_counts())
+        routes, made = {}, {}
+        for layer, (block, part) in enumerate(zip(self.layers, layer_parts(plan, self.config))):
+            if states is not None:
+                states.append(segments.unflatten(hidden))
+            slots = None if cache is None else cache.layers[layer]
+            hidden, scores, selected, neurons, offsets = block(
+                hidden, rotation, *part, segments=segments, rule=rule, cache=slots
+            )
+            if scores is not None:
+                routes[layer] = Route(segments.unflatten(scores), segments.unflatten(selected))
+            if neurons is not None:
+                made[layer] = (neurons, offsets)
+        return hidden, routes, join_parts(made, prefix, self.config) if plan is None and made else plan
+
+    def _new_plan(self, embeds: Tensor, segments: Segments, prompt: Tensor | int | None) -> Any:
+        if self.planner is None:
+            return self._run_blocks(embeds, segments, "threshold", None, prompt)[2]
+        return self.planner(embeds, segments, prompt)
+
+    def _plan_from_lead(self, lead_ids: Tensor, segments: Segments, plan_tokens: Tensor | int | None) -> AnyPlan | None:
         """A plan that reads only what came before the input, so that every prediction can be scored."""
         if len(lead_ids) != len(segments.lengths):
             raise UsageError(f"lead_ids has {len(lead_ids)} rows, and the batch {len(segments.lengths)} documents.")
@@ -143,11 +166,11 @@ class BypathModel(BypathPreTrainedModel):
         embeds: Tensor,
         segments: Segments,
         cache: BypathCache | None,
-        given: Plan | None,
+        given: AnyPlan | None,
         prompt: Tensor | int | None,
-    ) -> Plan | None:
-        """The caller's plan, else the cache's, else a new one."""
-        if self.planner is None:
+    ) -> AnyPlan | None:
+        """The caller's plan, else the cache's, else a new one, unless the blocks are about to make it."""
+        if not self.config.has_plan():
             return None
         documents = len(segments.lengths)
         if given is not None:
@@ -157,14 +180,13 @@ class BypathModel(BypathPreTrainedModel):
         if isinstance(prompt, int):
             check_integer("plan_tokens", prompt)
         if cache is None or cache.valid is None:
-            return self.planner(embeds, segments, prompt)
+            return None if self.planner is None else self.planner(embeds, segments, prompt)
         if cache.plan is None:
             raise UsageError("The cache was cropped into the tokens that its plan read. Reset it, or pass plan=.")
         if cache.plan.prefix.all():
             return cache.plan
         # A row that has been all padding so far plans now.
-        both = Plan(*map(torch.cat, zip(cache.plan, self.planner(embeds, segments, prompt))))
-        return both.take(torch.arange(documents) + documents * (cache.plan.prefix == 0).cpu())
+        return fill_in(cache.plan, self._new_plan(embeds, segments, prompt))
 
 
 def _new_columns(mask: Tensor | None, embeds: Tensor, cache: BypathCache | None) -> Tensor | None:

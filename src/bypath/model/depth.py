@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from bypath.config import BypathConfig
-from bypath.model.layers import Router
+from bypath.model.layers import LowRank, Router
 from bypath.model.segments import Segments, is_uniform
 from bypath.shape import threshold_for_share
 
@@ -71,6 +71,18 @@ class DepthRouter(Router):
     def aim_at(self, share: float) -> None:
         quantiles = None if self.quantiles is None else self.quantiles.cpu().numpy()
         self.threshold.fill_(threshold_for_share(quantiles, share))
+
+
+class Bypass(LowRank):
+    """What a converted model adds to a token that skips a block: a linear guess at the block's change."""
+
+    def __init__(self, config: BypathConfig) -> None:
+        super().__init__(config.bypass_rank, config.hidden_size)
+        self.bias = nn.Parameter(torch.empty(config.hidden_size))
+        self.eps = config.rms_norm_eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(F.rms_norm(x.float(), x.shape[-1:], eps=self.eps).to(x.dtype)) + self.bias
 
 
 def selection_loss(scores: Tensor, selected: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The plain parts of a block: norm, rotation and SwiGLU, and the base of both routers."""
+"""The plain parts of a block: norm, rotation, SwiGLU and a low-rank map, and the base of both routers."""
 
 from collections.abc import Callable
 from typing import Self
@@ -33,8 +33,30 @@ class SwiGLU(nn.Module):
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
-class Router(nn.Module):
-    """Scores in float32, and keeps its buffers in float32 when the model is cast.
+class LowRank(nn.Module):
+    def __init__(self, rank: int, hidden: int) -> None:
+        super().__init__()
+        self.reads = nn.Parameter(torch.empty(rank, hidden))
+        self.writes = nn.Parameter(torch.empty(rank, hidden))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.reads) @ self.writes
+
+
+class ExactBuffers(nn.Module):
+    """Keeps its buffers in float32 when the model is cast."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        exact = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, applied in self.named_buffers(recurse=False):
+            if applied.dtype != torch.float32:
+                self._buffers[name] = exact[name].to(applied.device)
+        return self
+
+
+class Router(ExactBuffers):
+    """Scores in float32.
 
     The weight is a bare parameter, so that an adapter for "all linear layers" does not wrap it.
     """
@@ -46,14 +68,6 @@ class Router(nn.Module):
     def score(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
             return F.linear(x.float(), self.weight.float())
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        exact = dict(self.named_buffers(recurse=False))
-        super()._apply(fn, recurse)
-        for name, applied in self.named_buffers(recurse=False):
-            if applied.dtype != torch.float32:
-                self._buffers[name] = exact[name].to(applied.device)
-        return self
 
 
 def rotary_frequencies(config: BypathConfig) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bypath.model.depth import Route, selection_loss
 from bypath.model.experts import Plan, balance_loss, z_loss
+from bypath.model.planning import AnyPlan
 from bypath.model.segments import Segments
 
 IGNORED = -100
@@ -24,12 +25,12 @@ def next_targets(labels: Tensor, segments: Segments) -> Tensor:
     return segments.flatten(labels).roll(-1).masked_fill(is_last, IGNORED)
 
 
-def hide_prefix(targets: Tensor, plan: Plan, segments: Segments) -> Tensor:
+def hide_prefix(targets: Tensor, plan: AnyPlan, segments: Segments) -> Tensor:
     return targets.masked_fill(segments.ranks() < plan.prefix[segments.documents()] - 1, IGNORED)
 
 
 def router_losses(
-    routes: dict[int, Route], plan: Plan | None, segments: Segments, shares: Tensor | None
+    routes: dict[int, Route], plan: AnyPlan | None, segments: Segments, shares: Tensor | None
 ) -> dict[str, Tensor]:
     """Each loss, unweighted.
 
@@ -43,7 +44,7 @@ def router_losses(
         losses["depth"] = (
             sums.sum() / sizes.sum().clamp(min=1) if shares is None else (sums / sizes.clamp(min=1)) @ shares
         )
-    if plan is not None:
+    if isinstance(plan, Plan):
         present = (plan.prefix > 0).float()
         weights = present / present.sum().clamp(min=1) if shares is None else shares
         losses["balance"] = balance_loss(plan) * weights.sum()

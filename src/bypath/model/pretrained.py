@@ -12,7 +12,8 @@ from transformers import initialization as init
 from bypath.config import BypathConfig
 from bypath.files import atomic_model
 from bypath.model.experts import Experts
-from bypath.model.layers import RMSNorm, Router
+from bypath.model.layers import LowRank, RMSNorm, Router
+from bypath.model.neurons import Neurons
 
 
 class BypathPreTrainedModel(PreTrainedModel):
@@ -22,17 +23,19 @@ class BypathPreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     _supports_sdpa = True
     _no_split_modules = ["Block"]
-    _keep_in_fp32_modules_strict = ["threshold", "quantiles", "balance_bias"]
+    _keep_in_fp32_modules_strict = ["threshold", "quantiles", "balance_bias", "prior", "input_prior", "worth"]
 
     def _init_weights(self, module: nn.Module) -> None:
         deviation = self.config.initializer_range
         if isinstance(module, RMSNorm):
             init.ones_(module.weight)
-        elif isinstance(module, Router | Experts):
+        elif isinstance(module, Router | Experts | Neurons | LowRank):
             for weight in module.parameters(recurse=False):
                 init.normal_(weight, std=deviation)
             for state in module.buffers(recurse=False):
                 init.zeros_(state)
+            if isinstance(module, Neurons):
+                init.ones_(module.gain)
         else:
             super()._init_weights(module)
         # A parent is initialised after its children, so these draws replace theirs.

@@ -85,12 +85,12 @@ def resolve(settings: Settings, config: BypathConfig) -> Settings:
     """Fill in every choice that shapes the result, so that a replay does not depend on defaults."""
     shape, pretrained = config.shape(), bool(settings.start_from)
     active = shape.vocab * shape.hidden + sum(
-        shape.block_weights(layer, shape.experts_per_plan) for layer in range(shape.layers)
+        shape.block_weights(layer) for layer in range(shape.layers) if not shape.dropped[layer]
     )
     row_length = settings.row_length or min(config.max_position_embeddings, 512 if pretrained else 2048)
     if row_length > config.max_position_embeddings:
         raise UsageError(f"row_length {row_length} is past max_position_embeddings, {config.max_position_embeddings}.")
-    if config.num_experts and row_length <= config.plan_prefix:
+    if config.has_plan() and row_length <= config.plan_prefix:
         raise UsageError(f"row_length must exceed plan_prefix, {config.plan_prefix}, or no token would be scored.")
     width = shape.hidden / 128
     defaults: dict[str, Any] = {
@@ -101,6 +101,8 @@ def resolve(settings: Settings, config: BypathConfig) -> Settings:
         "muon_learning_rate": 0.001 if pretrained else 0.008 / math.sqrt(width),
     }
     defaults |= REFERENCE_TRAINING if settings.routing in ("qmod", "slmoe") else ROUTED_TRAINING
+    if config.has_pools():  # a pool plans from tokens that ran in the same row, and its shapes follow the plan
+        defaults |= {"plan_from_lead": False, "compile": False}
     if not pretrained:
         defaults |= {"routing": "both", "size": "tiny"}
     if all(getattr(settings, name) is None for name in BUDGETS):

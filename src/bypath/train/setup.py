@@ -51,7 +51,7 @@ def set_up(settings: Settings) -> Setup:
         raise UsageError(f"The tokenizer of {source} has {vocab} tokens, and its model only {config.vocab_size}.")
     settings = resolve(settings, config)
     assert settings.batch_rows and settings.row_length
-    prefix = config.plan_prefix if config.num_experts else 1
+    prefix = config.plan_prefix if config.has_plan() else 1
     plans = (prefix, settings.short_prefix_share or 0, bool(settings.plan_from_lead))
     batches = Batches(corpus.train, settings.batch_rows, settings.row_length, settings.seed, *plans)
     return Setup(settings, config, found, corpus, batches)

@@ -80,7 +80,7 @@ class Stepper:
             loss += out.cross_entropy.detach() / hardware.world
             for layer, route in out.routes.items():
                 scores[layer].append(route.scores.detach().flatten())
-            if out.plan is not None:
+            if self.model.config.num_experts:
                 counts += expert_counts(out.plan)
         joined = {layer: hardware.joined(torch.cat(found)) for layer, found in scores.items()}
         return Gradients(hardware.total(loss), joined, hardware.total(counts))

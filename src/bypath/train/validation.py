@@ -49,7 +49,7 @@ def validate(model: BypathForCausalLM, batch: Batch, sizes: np.ndarray, hardware
             totals[rule] += (out.cross_entropy * out.scored_tokens).item()
             if rule == "threshold":
                 ran = {layer: count + int(out.routes[layer].selected.sum()) for layer, count in ran.items()}
-                counts += 0 if out.plan is None else expert_counts(out.plan).cpu()
+                counts += expert_counts(out.plan).cpu() if config.num_experts else 0
     model.train()
 
     scored = batch.targets[batch.targets != IGNORED].numpy()

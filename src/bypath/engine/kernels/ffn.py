@@ -4,6 +4,7 @@ from bypath.engine.formats import BLOCK, LANES
 from bypath.engine.kernels.matmul import multiply
 from bypath.engine.kernels.memory import Address, as_bytes, kernel
 from bypath.engine.kernels.operands import store_operand
+from bypath.engine.kernels.pools import record_activations, record_input
 from bypath.engine.kernels.vectors import Lanes, exp, filled, load, store, unzip
 
 TILES_PER_BLOCK = 2 * BLOCK // LANES  # gate and up rows for one block of the inner width
@@ -17,15 +18,18 @@ def group_by_part(step: Address, layer: Address) -> tuple[int, int]:
     """
     part_of = step.part_of  # first each part's count of tokens, then its place in the list
     part_of[0] = step.active_count if layer.down.columns else 0
-    for number in range(1, step.experts + 1):
+    parts = 2 if layer.pool.count else 1 + step.experts
+    for number in range(1, parts):
         part_of[number] = 0
     for index in range(step.active_count):
-        plan = step.tokens[step.active[index]].sequence.experts
+        token = step.tokens[step.active[index]]
         for choice in range(step.experts_per_plan):
-            part_of[1 + plan[choice]] += 1
+            part_of[1 + token.sequence.experts[choice]] += 1
+        if layer.pool.count and token.position < token.sequence.prompt_length:
+            part_of[1] += 1
 
     count = members = blocks = work = 0
-    for number in range(step.experts + 1):
+    for number in range(parts):
         tokens = part_of[number]
         if tokens:
             part, own_blocks = step.parts[count], layer.down[number].columns // BLOCK
@@ -33,7 +37,7 @@ def group_by_part(step: Address, layer: Address) -> tuple[int, int]:
             part.tokens, part.weights = step.part_tokens + members, step.part_weights + members
             part_of[number] = count
             count, members, blocks, work = count + 1, members + tokens, blocks + own_blocks, work + tokens * own_blocks
-    step.part_count = count
+    step.part_count, step.planned_count = count, 0
 
     for index in range(step.active_count):
         sequence = step.tokens[step.active[index]].sequence
@@ -41,6 +45,8 @@ def group_by_part(step: Address, layer: Address) -> tuple[int, int]:
             _join(step.parts[0], step.active[index], 1.0)
         for choice in range(step.experts_per_plan):
             _join(step.parts[part_of[1 + sequence.experts[choice]]], step.active[index], sequence.weights[choice])
+        if layer.pool.count:
+            _join_pool(step, layer, step.active[index])
     return blocks, work
 
 
@@ -48,6 +54,18 @@ def group_by_part(step: Address, layer: Address) -> tuple[int, int]:
 def _join(part: Address, token: int, weight: float) -> None:
     part.tokens[part.count], part.weights[part.count] = token, weight
     part.count += 1
+
+
+@kernel
+def _join_pool(step: Address, layer: Address, number: int) -> None:
+    """A prompt's token runs the whole pool as one more part; a later one reads its plan's neurons."""
+    token = step.tokens[number]
+    if token.position < token.sequence.prompt_length:
+        _join(step.parts[step.part_of[1]], number, 1.0)
+        record_input(step, layer, number)
+    else:
+        step.planned[step.planned_count] = number
+        step.planned_count += 1
 
 
 @kernel
@@ -77,8 +95,11 @@ def expand(step: Address, layer: Address, first: int, last: int, scratch: Addres
                 row, weight = scratch.floats + member * stride, part.weights[member]
                 for padding in range(tiles, TILES_PER_BLOCK):
                     store(row + padding * LANES, filled(0))
-                inner = part.inner + member * down.columns * 4
-                store_operand(down.kind, inner, block, _swiglu(row) * weight, _swiglu(row + BLOCK) * weight)
+                low, high = _swiglu(row) * weight, _swiglu(row + BLOCK) * weight
+                store_operand(down.kind, part.inner + member * down.columns * 4, block, low, high)
+                if layer.pool.count and part.number:
+                    record_activations(layer, step.tokens[part.tokens[member]], block * BLOCK, low)
+                    record_activations(layer, step.tokens[part.tokens[member]], block * BLOCK + LANES, high)
         first, last = first - blocks, last - blocks
 
 

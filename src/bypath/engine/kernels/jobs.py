@@ -5,9 +5,11 @@ from bypath.engine.kernels.attention import attend, rotate_and_cache
 from bypath.engine.kernels.ffn import contract, expand
 from bypath.engine.kernels.matmul import multiply
 from bypath.engine.kernels.memory import Address, as_bytes, kernel
-from bypath.engine.kernels.residual import add_to, embed, normalise
+from bypath.engine.kernels.pools import add_responses, respond, settle
+from bypath.engine.kernels.residual import add_to, bypass, embed, normalise, normalise_floats, scale_by
 
 EMBED, INPUT_NORM, QKV, ROTATE, ATTEND, OUTPUT, FFN_NORM, EXPAND, CONTRACT, FINAL_NORM, HEAD = range(11)
+RESPOND, SETTLE, BYPASS = range(11, 14)
 
 
 @kernel
@@ -27,6 +29,7 @@ def run_units(step: Address, job: int, first: int, last: int, thread: int) -> No
         expand(step, layer, first, last, scratch)
     elif job == CONTRACT:
         contract(step, layer, first, last)
+        add_responses(step, first, last)
     else:
         for unit in range(first, last):
             if job == EMBED:
@@ -41,5 +44,13 @@ def run_units(step: Address, job: int, first: int, last: int, thread: int) -> No
                 if step.biased:
                     add_to(step.hidden + step.active[unit] * step.width, layer.output_bias, step.width)
                 normalise(step, step.active[unit], layer.ffn_gain, layer.gate_up.kind)
+                if layer.pool.count:
+                    scale_by(normalise_floats(step, step.active[unit]), layer.ffn_gain, step.width)
+            elif job == RESPOND:
+                respond(step, layer, unit % step.planned_count, unit // step.planned_count)
+            elif job == SETTLE:
+                settle(step, unit)
+            elif job == BYPASS:
+                bypass(step, layer, step.skipped[unit])
             else:
                 normalise(step, step.active[unit], step.final_gain, step.head.kind)

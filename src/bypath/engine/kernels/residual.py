@@ -1,4 +1,4 @@
-"""Work on one token's residual stream at a time: embedding, norms, the depth router and its gate."""
+"""Work on one token's residual stream at a time: embedding, norms, the depth router, its gate and the bypass."""
 
 import math
 
@@ -7,6 +7,7 @@ from numba import float32
 from bypath.engine.formats import BLOCK, F32, INT8_OFFSET, LANES
 from bypath.engine.kernels.memory import Address, as_floats, kernel
 from bypath.engine.kernels.operands import store_operand
+from bypath.engine.kernels.rows import add_low_rank
 from bypath.engine.kernels.vectors import filled, load, store, total
 
 
@@ -64,11 +65,37 @@ def normalise(step: Address, number: int, gain: Address, kind: int) -> None:
 
 
 @kernel
+def normalise_floats(step: Address, number: int) -> Address:
+    """From the token's residual stream to its row of `normed`, with no gain."""
+    hidden, normed = step.hidden + number * step.width, step.normed + number * step.width
+    scale = inverse_rms(hidden, step.width, step.true_width, step.eps)
+    for at in range(0, step.width, LANES):
+        store(normed + at, load(hidden + at) * scale)
+    return normed
+
+
+@kernel
+def scale_by(target: Address, factors: Address, size: int) -> None:
+    for at in range(0, size, LANES):
+        store(target + at, load(target + at) * load(factors + at))
+
+
+@kernel
+def bypass(step: Address, layer: Address, number: int) -> None:
+    hidden = step.hidden + number * step.width
+    add_low_rank(layer.bypass, 0, layer.bypass.count, normalise_floats(step, number), 1.0, hidden)
+    add_to(hidden, layer.bypass_bias, step.width)
+
+
+@kernel
 def select_tokens(step: Address, layer: Address) -> None:
     """List the tokens that run the layer, and give each its slot. A token that skips costs one dot product."""
     count = 0
     for number in range(step.count):
         token, hidden = step.tokens[number], step.hidden + number * step.width
+        step.skipped[number - count] = number  # overwritten if it runs
+        if layer.dropped:
+            continue
         if layer.routed:
             score = dot(hidden, layer.router, step.width)
             if not score > layer.threshold:

@@ -5,14 +5,19 @@ from numba import float32, int64
 from bypath.engine.kernels.memory import BytePointer, FloatPointer, IntPointer, Struct
 
 SPAN = 4  # consecutive tokens of one sequence that attend together
+SLICES = 8  # that a token's chosen neurons are cut into, for threads to share
 
 Matrix = Struct("Matrix", kind=int64, weights=BytePointer, tiles=int64, tile_bytes=int64, columns=int64)
+
+RowTable = Struct(
+    "RowTable", kind=int64, weights=BytePointer, count=int64, row_bytes=int64, blocks=int64, block_bytes=int64
+)
 
 Layer = Struct(
     "Layer",
     qkv=Matrix,
     output=Matrix,
-    gate_up=Matrix,  # the shared part, then each expert; a tile holds 8 gate rows and their 8 up rows
+    gate_up=Matrix,  # the shared part, then each expert or the pool; a tile holds 8 gate rows and their 8 up rows
     down=Matrix,  # likewise
     input_gain=FloatPointer,
     ffn_gain=FloatPointer,
@@ -22,6 +27,14 @@ Layer = Struct(
     output_bias=FloatPointer,
     router=FloatPointer,
     routed=int64,
+    dropped=int64,
+    bypass=RowTable,
+    bypass_bias=FloatPointer,
+    pool=RowTable,
+    correction=RowTable,
+    chosen=int64,
+    first_chosen=int64,  # where this layer starts in a sequence's neurons
+    first_sum=int64,  # and in its sums
     threshold=float32,
 )
 
@@ -32,6 +45,10 @@ Sequence = Struct(
     lengths=IntPointer,  # [layer] the slots in use
     experts=IntPointer,  # the plan
     weights=FloatPointer,
+    prompt_length=int64,  # from here on, a converted model's plan
+    sums=FloatPointer,
+    neurons=IntPointer,
+    offsets=FloatPointer,  # [layer, width]
 )
 
 Token = Struct("Token", id=int64, position=int64, sequence=Sequence, predicts=int64, slot=int64, gate=float32)
@@ -70,6 +87,9 @@ Step = Struct(
     count=int64,
     hidden=FloatPointer,
     before=FloatPointer,  # `hidden` as it entered a routed block
+    normed=FloatPointer,  # the input of a pool or a bypass
+    partials=FloatPointer,  # [planned token, slice, width]
+    settling=Sequence,  # the one whose plan a step with no tokens completes
     qkv=FloatPointer,
     rotations=FloatPointer,
     operands=BytePointer,
@@ -79,6 +99,9 @@ Step = Struct(
     layer=int64,
     active=IntPointer,  # the tokens that run it
     active_count=int64,
+    skipped=IntPointer,  # the other tokens
+    planned=IntPointer,  # the active tokens that use a plan's neurons
+    planned_count=int64,
     spans=IntPointer,  # where in `active` each span starts
     span_count=int64,
     parts=Part,

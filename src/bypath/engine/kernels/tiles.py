@@ -55,7 +55,7 @@ def integer_sums(builder: ir.IRBuilder, isa: Plain, kind: int, tile: Tile, input
         blocks = [builder.gep(row, [builder.mul(loop.index, I64(formats.OPERAND_BLOCK_BYTES))]) for row in inputs]
         travelled = builder.lshr(builder.mul(builder.mul(loop.index, tile.pace), I64(block_bytes)), I64(6))
         for line in range(lines):
-            _prefetch(builder, tile.ahead, builder.add(travelled, builder.mul(tile.pace, I64(line))))
+            prefetch(builder, tile.ahead, builder.add(travelled, builder.mul(tile.pace, I64(line))))
 
         sums = [isa.start(builder, read(builder, block, I32, BLOCK + 4)) for block in blocks]
         for quad in range(BLOCK // 4):
@@ -83,14 +83,14 @@ def float_sums(builder: ir.IRBuilder, isa: Plain, kind: int, tile: Tile, inputs:
         for column in (first, builder.add(first, I64(1))):
             if kind == F32:
                 weights = read(builder, tile.weights, FLOATS, builder.mul(column, I64(4 * LANES)))
-                _prefetch(builder, tile.ahead, builder.mul(column, tile.pace))
+                prefetch(builder, tile.ahead, builder.mul(column, tile.pace))
             else:
                 weights = isa.widen(builder, read(builder, tile.weights, HALVES, builder.mul(column, I64(2 * LANES))))
             for total, row in zip(totals, inputs):
                 value = splat(builder, read(builder, row, FLOAT, builder.mul(column, I64(4))))
                 builder.store(lanewise(builder, "fmuladd", weights, value, builder.load(total)), total)
         if kind == F16:
-            _prefetch(builder, tile.ahead, builder.mul(builder.lshr(first, I64(1)), tile.pace))
+            prefetch(builder, tile.ahead, builder.mul(builder.lshr(first, I64(1)), tile.pace))
     return [builder.load(total) for total in totals]
 
 
@@ -100,7 +100,7 @@ def _nibbles(builder: ir.IRBuilder, weights: ir.Value, quad: int) -> ir.Value:
     return builder.bitcast(builder.and_(packed, constant(SHORTS, 0x0F0F)), BYTES)
 
 
-def _prefetch(builder: ir.IRBuilder, address: ir.Value, offset: ir.Value) -> None:
+def prefetch(builder: ir.IRBuilder, address: ir.Value, offset: ir.Value) -> None:
     # Any address will do: a prefetch neither faults nor makes a page resident.
     call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(address, [offset]), I32(0), I32(3), I32(1))
 

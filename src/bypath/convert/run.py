@@ -1,0 +1,90 @@
+"""A conversion from start to end. Options and data are checked before the weights are read."""
+
+import gc
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bypath.checkpoint.reader import Checkpoint
+from bypath.checkpoint.save import check_free, save_model
+from bypath.checkpoint.source import find_folder
+from bypath.config import BypathConfig
+from bypath.convert.heal import heal
+from bypath.convert.recipe import Recipe
+from bypath.convert.skip import skip_layers, skipped_layers
+from bypath.convert.split import split_ffns
+from bypath.convert.windows import Windows, gather_windows
+from bypath.evaluate.receipt import receipt
+from bypath.model.causal_lm import BypathForCausalLM
+from bypath.train.hardware import Hardware, find_hardware
+from bypath.train.settings import Settings
+
+log = logging.getLogger("bypath")
+
+
+def convert(source: str, recipe: Recipe, out: Path) -> dict[str, Any]:
+    check_free(out)
+    hardware = find_hardware(Settings(device=recipe.device))
+    folder = find_folder(source)
+    checkpoint = Checkpoint(folder)
+    recipe.check_model(checkpoint.config)
+    windows = gather_windows(recipe, folder, checkpoint.config)
+
+    model, healing = converted_model(checkpoint, recipe, windows, hardware)
+    save_converted(model, folder, out)
+    figures = shares(model.config) | {"healing": healing}
+    del model
+    gc.collect()
+    log.info(f"Saved {out}. Measuring it beside the dense model.")
+    return figures | receipt(folder, out, windows.receipt.tolist())
+
+
+def converted_model(
+    checkpoint: Checkpoint, recipe: Recipe, windows: Windows, hardware: Hardware
+) -> tuple[BypathForCausalLM, dict[str, Any] | None]:
+    """The model, and the figures of its healing."""
+    torch.manual_seed(recipe.seed)
+    model = dense = checkpoint.model(device=hardware.device).requires_grad_(False).eval()
+    if recipe.depth is not None and recipe.depth < 1:
+        log.info(f"Choosing the layers to skip, on {windows.calibration.numel():,} tokens.")
+        model = skip_layers(model, windows.calibration, recipe.depth, recipe.rank, _routed_layers(recipe, dense.config))
+    if recipe.ffn is not None and recipe.ffn < 1:
+        log.info(f"Splitting the FFNs, on {windows.calibration.numel():,} tokens.")
+        model = split_ffns(model, windows.calibration, recipe.ffn, recipe.rank, recipe.even)
+    if not recipe.heal_minutes or model is dense:
+        return model, None
+    log.info(f"Healing for {recipe.heal_minutes:g} minutes on {hardware}.")
+    return model, heal(model, dense, windows, recipe.heal_minutes, hardware)
+
+
+def save_converted(model: BypathForCausalLM, source: Path, out: Path) -> None:
+    save_model(model, {name: _compact(tensor) for name, tensor in model.state_dict().items()}, source, out)
+
+
+def shares(config: BypathConfig) -> dict[str, Any]:
+    """What a decoding step reads of the FFNs in the blocks that remain, and the share of blocks that it runs."""
+    shape = config.shape()
+    present = [layer for layer in range(shape.layers) if not shape.dropped[layer]]
+    read, whole = (sum(shape.ffn_weights(layer, whole) for layer in present) for whole in (False, True))
+    return {
+        "ffn_share": read / whole,
+        "depth_share": (len(present) - sum(shape.routed) * (1 - config.depth_capacity)) / shape.layers,
+        "dropped_layers": config.dropped_layers or [],
+        "routed_layers": config.depth_layers,
+    }
+
+
+def _routed_layers(recipe: Recipe, config: BypathConfig) -> int:
+    """Twice as many as a fixed drop would take, so that each runs half the tokens."""
+    if not recipe.routers or recipe.depth is None:
+        return 0
+    return min(2 * skipped_layers(config.num_hidden_layers, recipe.depth), config.num_hidden_layers)
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """In 16 bits wherever that loses nothing, as it does for weights that came so and were not trained."""
+    exact = (dtype for dtype in (torch.bfloat16, torch.float16) if torch.equal(tensor.to(dtype).float(), tensor))
+    return tensor.to("cpu", next(exact, torch.float32), copy=True, memory_format=torch.contiguous_format)

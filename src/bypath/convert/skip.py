@@ -1,0 +1,141 @@
+"""Choosing the layers to skip by what skipping them does to the loss, and fitting what stands in for them."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bypath.convert.regression import Regression
+from bypath.convert.surgery import rebuild
+from bypath.model.causal_lm import BypathForCausalLM
+from bypath.model.depth import QUANTILES
+from bypath.model.layers import rotation_at
+from bypath.model.segments import Segments
+
+HIDDEN_PER_RANK = 8
+RIDGE = 0.03
+TRIAL_WINDOWS, RETRIED = 3, 3  # after each choice, the best few of the other layers are measured again
+SCORE_SPREAD = 0.02  # of a new router, so that its gate starts at about 1
+
+Bypass = tuple[Tensor, Tensor, Tensor]  # reads, writes and bias
+
+
+@torch.no_grad()
+def skip_layers(
+    model: BypathForCausalLM, windows: Tensor, share: float, rank: int | None = None, routed: int = 0
+) -> BypathForCausalLM:
+    """Drop layers until at most `share` is left or, given `routed`, route that many layers to the same compute."""
+    config, windows = model.config, windows.to(model.device)
+    rank = max(1, config.hidden_size // HIDDEN_PER_RANK) if rank is None else rank
+    skipped = skipped_layers(config.num_hidden_layers, share)
+    bypasses = _fit_bypasses(model, windows, rank)
+    layers = _cheapest_layers(model, windows[:TRIAL_WINDOWS], bypasses, routed or skipped)
+    tensors = {
+        f"model.layers.{layer}.bypass.{name}": tensor
+        for layer in layers
+        for name, tensor in zip(("reads", "writes", "bias"), bypasses[layer])
+    }
+    if not routed:
+        return rebuild(model, {"dropped_layers": layers, "bypass_rank": rank}, tensors)
+
+    for layer, weight in _fit_routers(model, windows, {layer: bypasses[layer] for layer in layers}).items():
+        state = {"weight": weight, "threshold": weight.new_zeros(()), "quantiles": weight.new_zeros(QUANTILES)}
+        tensors |= {f"model.layers.{layer}.router.{name}": tensor for name, tensor in state.items()}
+    routing = {"depth_layers": layers, "depth_capacity": 1 - skipped / routed, "depth_gate": "sigmoid"}
+    skipping = rebuild(model, routing | {"depth_tracking": True, "bypass_rank": rank}, tensors)
+    set_thresholds(skipping, windows)
+    return skipping
+
+
+def skipped_layers(layers: int, share: float) -> int:
+    return math.ceil(layers * (1 - share) - 1e-9)
+
+
+@torch.no_grad()
+def set_thresholds(model: BypathForCausalLM, windows: Tensor) -> None:
+    routes = [model.model(window[None], depth_rule="top_k").routes for window in windows[:8].to(model.device)]
+    for layer, router in model.model.depth_routers().items():
+        router.track(torch.cat([each[layer].scores[0] for each in routes]), 1.0)
+
+
+def _states(model: BypathForCausalLM, window: Tensor) -> list[Tensor]:
+    """The residual stream [tokens, hidden] before each block, and after the last."""
+    states = [model.model.embed_tokens(window) * model.config.embedding_scale]
+    for block in model.model.layers:
+        states.append(_run(model, block, states[-1][None])[0])
+    return states
+
+
+def _run(model: BypathForCausalLM, block: Any, hidden: Tensor) -> Tensor:
+    segments = Segments.of_batch(hidden, None, None)
+    rotation = rotation_at(segments.positions, model.model.frequencies)
+    return block(hidden.flatten(0, 1), rotation, None, None, segments=segments, rule="threshold", cache=None)[
+        0
+    ].view_as(hidden)
+
+
+def _normed(model: BypathForCausalLM, hidden: Tensor) -> Tensor:
+    return F.rms_norm(hidden, hidden.shape[-1:], eps=model.config.rms_norm_eps)
+
+
+def _bypassed(model: BypathForCausalLM, bypass: Bypass, hidden: Tensor) -> Tensor:
+    reads, writes, bias = bypass
+    return hidden + _normed(model, hidden) @ reads.T @ writes + bias if len(reads) else hidden
+
+
+def _fit_bypasses(model: BypathForCausalLM, windows: Tensor, rank: int) -> list[Bypass]:
+    hidden = model.config.hidden_size
+    fits = [Regression(hidden, hidden, model.device) for _ in model.model.layers]
+    for window in windows:
+        # Without the first token, whose changes are so large that they would be all that is fitted.
+        states = [state[1:] for state in _states(model, window)]
+        for fit, before, after in zip(fits, states, states[1:]):
+            fit.add(_normed(model, before), after - before)
+    return [fit.solve(rank, RIDGE) for fit in fits]
+
+
+def _cheapest_layers(model: BypathForCausalLM, windows: Tensor, bypasses: list[Bypass], count: int) -> list[int]:
+    blocks = model.model.layers
+
+    def run_from(start: int, hidden: Tensor, without: Collection[int]) -> list[Tensor]:
+        states = [hidden]
+        for layer in range(start, len(blocks)):
+            last = states[-1]
+            states.append(
+                _bypassed(model, bypasses[layer], last) if layer in without else _run(model, blocks[layer], last)
+            )
+        return states
+
+    def loss(states: list[Tensor]) -> float:
+        logits = model.lm_head(model.model.norm(states[-1][:, :-1]))
+        return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten()).nan_to_num(math.inf).item()
+
+    chosen: list[int] = []
+    costs: dict[int, float] = {}
+    embeds = model.model.embed_tokens(windows) * model.config.embedding_scale
+    while len(chosen) < count:
+        states = run_from(0, embeds, chosen)
+        base, tried = loss(states), sorted(costs, key=costs.__getitem__)[:RETRIED] or range(len(blocks))
+        costs |= {layer: loss(run_from(layer, states[layer], [*chosen, layer])) - base for layer in tried}
+        chosen.append(min(tried, key=costs.__getitem__))
+        del costs[chosen[-1]]
+    return sorted(chosen)
+
+
+def _fit_routers(model: BypathForCausalLM, windows: Tensor, bypasses: dict[int, Bypass]) -> dict[int, Tensor]:
+    """Each scores a token by how far, it guesses, the bypass is from the block."""
+    fits = {layer: Regression(model.config.hidden_size, 1, model.device) for layer in bypasses}
+    for window in windows:
+        states = _states(model, window)
+        for layer, bypass in bypasses.items():
+            errors = (states[layer + 1] - _bypassed(model, bypass, states[layer])).norm(dim=1, keepdim=True)
+            fits[layer].add(states[layer], (errors + 1e-6).log())
+    routers = {}
+    for layer, fit in fits.items():
+        reads, writes, _ = fit.solve(1, RIDGE)
+        weight = writes @ reads
+        routers[layer] = weight * SCORE_SPREAD / (states[layer][1:] @ weight.T).square().mean().sqrt().clamp(min=1e-20)
+    return routers

@@ -1,0 +1,112 @@
+"""The text of a conversion, as windows of token ids. Held-out windows never overlap the others.
+
+Every file gives as many windows as any other, until it runs out, and only those are tokenized.
+"""
+
+import heapq
+import logging
+import math
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bypath.checkpoint.tokenizer import read_tokenizer
+from bypath.config import BypathConfig
+from bypath.convert.recipe import LEAST_TOKENS, Recipe
+from bypath.data.corpus import encode, survey
+from bypath.data.sources import Piece, TextSource, find_sources
+from bypath.engine.runtime import Runtime
+from bypath.engine.sampling import Sampler
+from bypath.errors import UsageError
+
+log = logging.getLogger("bypath")
+
+WINDOW, RECEIPT_WINDOW = 256, 640
+RECEIPTS, CHECKS = 4, 4
+SPAN_CHARACTERS = 6 * RECEIPT_WINDOW
+LEAST_SPANS = 8
+# For each minute of healing. Text that the model must write costs time, so healing repeats it.
+READ_PER_MINUTE, WRITTEN_PER_MINUTE, MOST_WINDOWS = 200, 8, 20_000
+
+
+class Windows(NamedTuple):
+    """Each is [windows, tokens]."""
+
+    receipt: Tensor
+    checks: Tensor  # on which healing picks its best state
+    calibration: Tensor
+    healing: Tensor
+
+
+def gather_windows(recipe: Recipe, folder: Path, config: BypathConfig) -> Windows:
+    short, long = (min(size, config.max_position_embeddings) for size in (WINDOW, RECEIPT_WINDOW))
+    calibration = math.ceil(recipe.calibration_tokens / short)
+    rate = READ_PER_MINUTE if recipe.data else WRITTEN_PER_MINUTE
+    count = calibration + min(math.ceil(recipe.heal_minutes * rate), MOST_WINDOWS)
+    if recipe.data:
+        spans = _read(recipe, folder, config.vocab_size, RECEIPTS + CHECKS + count)
+    else:
+        spans = _write(folder, config, [long] * RECEIPTS + [short] * (CHECKS + count), recipe.seed)
+    held = min(RECEIPTS, len(spans) // 4)
+    receipt, checks = _cut(spans[:held], long, RECEIPTS), _cut(spans[held : 2 * held], short, CHECKS)
+    rest = _cut(spans[2 * held :], short, count)
+    return Windows(receipt, checks, rest[:calibration], rest)
+
+
+def _read(recipe: Recipe, folder: Path, vocab: int, count: int) -> list[list[int]]:
+    tokenizer, random = read_tokenizer(folder), np.random.default_rng(recipe.seed)
+    found = survey(find_sources(recipe.data, recipe.columns, folder))
+    size = min(SPAN_CHARACTERS, math.ceil(sum(found.characters) / LEAST_SPANS))
+
+    def in_turns(source: TextSource, characters: int) -> Iterator[tuple[float, list[Piece]]]:
+        turns = random.permutation(math.ceil(characters / size))
+        return zip(turns + random.random(len(turns)), _spans(source.pieces(), size))
+
+    taken = heapq.nsmallest(count, chain(*map(in_turns, found.sources, found.characters)), key=lambda entry: entry[0])
+    spans = [[token for ids, _ in encode(span, tokenizer) for token in ids] for _, span in taken]
+    if (largest := max(chain(*spans), default=0)) >= vocab:
+        raise UsageError(f"The tokenizer of {folder} gives the id {largest}, and its model has only {vocab} tokens.")
+    return spans
+
+
+def _spans(pieces: Iterator[Piece], size: int) -> Iterator[list[Piece]]:
+    """Runs of `size` characters. Short documents share one."""
+    span, room = [], size
+    for piece in pieces:
+        at = 0
+        while part := piece.text[at : at + room]:
+            span.append(piece._replace(text=part))
+            at, room = at + len(part), room - len(part)
+            if not room:
+                yield span
+                span, room = [], size
+    if span:
+        yield span
+
+
+def _write(folder: Path, config: BypathConfig, lengths: list[int], seed: int) -> list[list[int]]:
+    log.info(f"With no --data, the model writes {sum(lengths):,} tokens to calibrate on.")
+    runtime = Runtime(folder)
+    start = config.bos_token_id if config.bos_token_id is not None else min(runtime.stops, default=0)
+    requests = [
+        runtime.generation([start], length - 1, Sampler(1.0, seed=seed * MOST_WINDOWS + number))
+        for number, length in enumerate(lengths)
+    ]
+    runtime.finish(requests)
+    return [request.tokens for request in requests]
+
+
+def _cut(spans: list[list[int]], size: int, count: int) -> Tensor:
+    """Each span's first window, then each one's second, and only then what is left of them, joined."""
+    turns = sorted((at, number) for number, span in enumerate(spans) for at in range(0, len(span) - size + 1, size))
+    whole = (spans[number][at : at + size] for at, number in turns)
+    tokens = [*chain(*whole, *(span[len(span) - len(span) % size :] for span in spans))]
+    if len(tokens) < LEAST_TOKENS:
+        raise UsageError("The data has too little text to calibrate on and hold some out. Give at least a few pages.")
+    size = min(size, len(tokens))
+    return torch.tensor(tokens[: min(count, len(tokens) // size) * size]).view(-1, size)

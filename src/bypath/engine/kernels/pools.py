@@ -1,0 +1,78 @@
+"""A converted FFN's pool: the statistics that a prompt leaves, and the plan's neurons for the tokens after it."""
+
+import math
+
+from numba import float32
+
+from bypath.engine.formats import LANES
+from bypath.engine.kernels.memory import Address, kernel
+from bypath.engine.kernels.residual import add_to
+from bypath.engine.kernels.rows import add_low_rank, add_row, row_dot
+from bypath.engine.kernels.structs import SLICES
+from bypath.engine.kernels.vectors import Lanes, filled, load, store
+
+NEURONS_AHEAD = 2
+
+
+@kernel
+def _sums(layer: Address, sequence: Address) -> tuple[Address, Address, Address]:
+    """Of the activations, of their squares, and of the inputs, which their count follows."""
+    sums, pool = sequence.sums + layer.first_sum, layer.down[1].columns
+    return sums, sums + pool, sums + 2 * pool
+
+
+@kernel
+def record_input(step: Address, layer: Address, number: int) -> None:
+    if step.tokens[number].position:
+        inputs = _sums(layer, step.tokens[number].sequence)[2]
+        add_to(inputs, step.normed + number * step.width, step.width)
+        inputs[step.width] += float32(1)
+
+
+@kernel
+def record_activations(layer: Address, token: Address, at: int, activations: Lanes) -> None:
+    if token.position:
+        sums, squares, _ = _sums(layer, token.sequence)
+        store(sums + at, load(sums + at) + activations)
+        store(squares + at, load(squares + at) + activations * activations)
+
+
+@kernel
+def settle(step: Address, number: int) -> None:
+    """A layer's offset. By now the sums are means, and those of the plan's neurons are 0."""
+    layer, offset = step.layers[number], step.settling.offsets + number * step.width
+    if layer.pool.count:
+        (means, _, inputs), rows = _sums(layer, step.settling), layer.pool
+        for neuron in range(rows.count):
+            if means[neuron]:
+                down = rows.weights + (3 * neuron + 2) * rows.row_bytes
+                add_row(rows, down, means[neuron], offset, down + 3 * rows.row_bytes)
+        add_low_rank(layer.correction, 0, layer.correction.count, inputs, -1.0, offset)
+
+
+@kernel
+def respond(step: Address, layer: Address, index: int, part: int) -> None:
+    """One slice of one token's neurons, into a sum of its own. Slices are fixed, so that threads change no bit."""
+    number, rows, rank = step.planned[index], layer.pool, layer.correction.count
+    x, partial = step.normed + number * step.width, step.partials + (index * SLICES + part) * step.width
+    chosen, size = step.tokens[number].sequence.neurons + layer.first_chosen, rows.row_bytes
+    for at in range(0, step.width, LANES):
+        store(partial + at, filled(0))
+    for choice in range(layer.chosen * part // SLICES, layer.chosen * (part + 1) // SLICES):
+        row = rows.weights + 3 * size * chosen[choice]
+        ahead = rows.weights + 3 * size * chosen[min(choice + NEURONS_AHEAD, layer.chosen - 1)]
+        gate, up = row_dot(rows, row, x, ahead), row_dot(rows, row + size, x, ahead + size)
+        add_row(rows, row + 2 * size, gate / (float32(1) + math.exp(-gate)) * up, partial, ahead + 2 * size)
+    add_low_rank(layer.correction, rank * part // SLICES, rank * (part + 1) // SLICES, x, 1.0, partial)
+
+
+@kernel
+def add_responses(step: Address, first: int, last: int) -> None:
+    """Tiles `first` to `last` of every slice and of the offset, into the residual stream."""
+    start, size = first * LANES, (last - first) * LANES
+    for index in range(step.planned_count):
+        number = step.planned[index]
+        hidden = step.hidden + (number * step.width + start)
+        add_to(hidden, step.tokens[number].sequence.offsets + (step.layer * step.width + start), size)
+        for part in range(SLICES):
+            add_to(hidden, step.partials + ((index * SLICES + part) * step.width + start), size)

@@ -1,0 +1,68 @@
+"""An export from start to end. Whatever can be refused is refused before the weights are read."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bypath.checkpoint.chat import chat_template
+from bypath.checkpoint.reader import Checkpoint
+from bypath.checkpoint.save import check_free, save_folder
+from bypath.checkpoint.source import find_folder, stop_ids
+from bypath.checkpoint.tokenizer import read_tokenizer
+from bypath.config import BypathConfig
+from bypath.errors import UsageError, check_choice, check_text, require_extra
+from bypath.export.fold import check_foldable, fold
+from bypath.files import make_writable
+
+
+def export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, precision: str | None) -> dict[str, Any]:
+    check_choice("--format", kind, ("hf", "gguf"))
+    precision = precision or ("f32" if kind == "hf" else "f16")
+    check_choice("--precision", precision, ("f16", "f32"))
+    folder = find_folder(source)
+    checkpoint = Checkpoint(folder)
+    check_foldable(checkpoint.config)
+    ids = _prompt_ids(folder, checkpoint.config, prompt, chat)
+    if kind == "gguf":
+        require_extra("gguf", "gguf")
+        from bypath.export.gguf_file import Vocabulary, write_gguf
+
+        vocabulary = Vocabulary(folder)
+        if out.exists() or not make_writable(out.parent):
+            raise UsageError(f"{out} exists, or cannot be written. Choose another --out.")
+    else:
+        check_free(out)
+
+    model = checkpoint.model().requires_grad_(False).eval()
+    plan = model.make_plan(torch.tensor([ids]))
+    config, tensors = fold(model, plan)
+    if kind == "gguf":
+        write_gguf(config, tensors, vocabulary, precision, out)
+    else:
+        config.dtype = torch.float16 if precision == "f16" else torch.float32
+        save_folder(
+            config,
+            model.generation_config,
+            {name: each.to(config.dtype, copy=True) for name, each in tensors.items()},
+            folder,
+            out,
+        )
+    return {
+        "model_type": config.model_type,
+        "parameters": sum(tensor.numel() for tensor in tensors.values()),
+        "intermediate_size": config.intermediate_size,
+        "experts": plan.experts[0].tolist() if plan is not None and model.config.num_experts else [],
+    }
+
+
+def _prompt_ids(folder: Path, config: BypathConfig, prompt: str | None, chat: bool) -> list[int]:
+    """With no prompt, the plan is that of a text which has only just begun."""
+    if prompt is None or not config.has_plan():
+        return [config.bos_token_id if config.bos_token_id is not None else min(stop_ids(folder), default=0)]
+    check_text(prompt)
+    text = chat_template(folder).render([{"role": "user", "content": prompt}], ask=True) if chat else prompt
+    ids = read_tokenizer(folder).encode(text, add_special_tokens=not chat).ids
+    if not 0 < len(ids) <= config.max_position_embeddings:
+        raise UsageError(f"The prompt has {len(ids):,} tokens. Give from 1 to {config.max_position_embeddings:,}.")
+    return ids

@@ -1,0 +1,33 @@
+"""The two kinds of plan as one: how a layer gets its part, and how the parts that pools make become a plan."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from bypath.config import BypathConfig
+from bypath.model.experts import Plan
+from bypath.model.neurons import NeuronPlan
+
+AnyPlan = Plan | NeuronPlan
+
+
+def layer_parts(plan: AnyPlan | None, config: BypathConfig) -> Iterable[tuple[Tensor | None, Tensor | None]]:
+    if isinstance(plan, NeuronPlan):
+        return zip(plan.experts.split(config.neurons_per_plan, 1), plan.offsets.unbind(1))
+    return [(None, None) if plan is None else (plan.experts, plan.weights)] * config.num_hidden_layers
+
+
+def join_parts(parts: dict[int, tuple[Tensor, Tensor]], prefix: Tensor, config: BypathConfig) -> NeuronPlan:
+    """`parts` has the neurons and offsets of each layer with a pool."""
+    neurons, offsets = zip(*parts.values())
+    none = torch.zeros_like(offsets[0])
+    by_layer = [parts[layer][1] if layer in parts else none for layer in range(config.num_hidden_layers)]
+    return NeuronPlan(torch.cat(neurons, 1), torch.stack(by_layer, 1), prefix)
+
+
+def fill_in(old: AnyPlan, new: AnyPlan) -> AnyPlan:
+    """`old`, but for the documents of which it has read nothing."""
+    documents = len(old.prefix)
+    both = type(old)(*map(torch.cat, zip(old, new)))
+    return both.take(torch.arange(documents) + documents * (old.prefix == 0).cpu())
