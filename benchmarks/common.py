@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import bypath
+from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.files import cache_folder
 
 THREADS = 2
@@ -39,6 +40,13 @@ def column(runs, name):
 
 def random_prompts(count, length, vocab):
     return np.random.default_rng(0).integers(vocab, size=(count, length)).tolist()
+
+
+def text_windows(folder, path, count, size):
+    """[count, size] ids, spread evenly over a text file."""
+    ids = read_tokenizer(folder).encode(path.read_text("utf-8")).ids
+    stride = (len(ids) - size) // count
+    return np.array([ids[number * stride :][:size] for number in range(count)])
 
 
 def print_row(*cells):

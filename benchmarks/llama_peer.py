@@ -4,12 +4,11 @@ import ctypes
 import time
 from typing import NamedTuple
 
-import gguf
 import llama_cpp
 import numpy as np
 from common import THREADS, work_folder
 
-from bypath.checkpoint.source import find_folder
+from bypath.export.run import export
 
 FILE_TYPES = {"Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0, "Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0}
 _silence = llama_cpp.llama_log_callback(lambda level, text, data: None)
@@ -25,40 +24,14 @@ class Rates(NamedTuple):
 def gguf_file(source, quantisation):
     whole, path = (work_folder() / f"{source.rpartition('/')[2]}.{kind}.gguf" for kind in ("f32", quantisation))
     if not path.exists():
-        _write_float32(source, whole)
+        whole.unlink(missing_ok=True)
+        export(source, "gguf", whole, None, False, "f32")
         settings = llama_cpp.llama_model_quantize_default_params()
         settings.ftype = FILE_TYPES[quantisation]
         if llama_cpp.llama_model_quantize(bytes(whole), bytes(path), ctypes.byref(settings)):
             raise RuntimeError(f"llama.cpp could not quantise {source}.")
         whole.unlink()
     return path
-
-
-def _write_float32(source, path):
-    from bypath.checkpoint.reader import Checkpoint
-
-    checkpoint = Checkpoint(find_folder(source))
-    config, writer = checkpoint.config, gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")  # both sides are given ids
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name in checkpoint.shapes:
-        tensor = checkpoint.read(name).float()
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbouring features
-            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), tensor.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 class LlamaPeer:

@@ -5,12 +5,11 @@ import math
 import statistics
 from pathlib import Path
 
-from common import SMALL, THREADS, print_row
+from common import SMALL, THREADS, print_row, text_windows
 from llama_peer import LlamaPeer
 
 import bypath
 from bypath.checkpoint.source import find_folder
-from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.evaluate.scoring import PROMPT_TOKENS, WINDOW_TOKENS
 
 if __name__ == "__main__":
@@ -20,9 +19,7 @@ if __name__ == "__main__":
     parser.add_argument("--windows", type=int, default=32)
     parser.add_argument("--formats", nargs="+", default=["f32", "int8", "int4", "Q8_0", "Q4_0"])
     arguments = parser.parse_args()
-    ids = read_tokenizer(find_folder(arguments.model)).encode(arguments.text.read_text("utf-8")).ids
-    stride = (len(ids) - WINDOW_TOKENS) // arguments.windows
-    windows = [ids[number * stride :][:WINDOW_TOKENS] for number in range(arguments.windows)]
+    windows = text_windows(find_folder(arguments.model), arguments.text, arguments.windows, WINDOW_TOKENS).tolist()
 
     print_row("Weights", "Perplexity", f"Above {arguments.formats[0]}", "Standard error")
     first = None

@@ -39,6 +39,14 @@ def trained(text_file, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def trained_dense(text_file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dense")
+    shape = {"num_hidden_layers": 3, "intermediate_size": 96, "max_position_embeddings": 128}
+    tiny_run(text_file, folder, routing="dense", steps=80, row_length=128, **shape).train()
+    return folder
+
+
 @pytest.fixture
 def command(capsys):
     """Run `bypath` in this process, and return what it printed."""

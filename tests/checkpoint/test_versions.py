@@ -1,4 +1,7 @@
-"""What earlier releases stored still opens. Each fixture is a run that was stopped part-way; never make one again."""
+"""What earlier releases stored still opens. Never make a fixture again.
+
+Format 1 is a run that was stopped part-way. Format 2 is a model with every part that a conversion can give it.
+"""
 
 import json
 import shutil
@@ -27,6 +30,7 @@ def test_a_stored_model_scores_as_it_did(expected):
     close(logits[0, len(context) - 1 : -1].log_softmax(-1)[range(len(scores)), continuation], scores, 1e-4)
 
 
+@pytest.mark.parametrize("expected", [1], indirect=True)
 def test_a_stored_run_ends_where_an_unbroken_one_did(expected, command):
     figures = json.loads(command("train", "--config=run/training/run.json", "--out=run", "--resume", "--json").out)
     assert 0 < figures["resumed_from_step"] < figures["steps"]

@@ -5,8 +5,8 @@ The state that scored best on held-out windows is the one that stays, and the un
 
 import logging
 import math
-import time
 from collections.abc import Iterator
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ def heal(
     student: BypathForCausalLM, teacher: BypathForCausalLM, windows: Windows, minutes: float, hardware: Hardware
 ) -> dict[str, Any]:
     """Takes `minutes`, checks included. The adapters are merged at the end, which spoils `teacher`."""
-    started, seconds = time.perf_counter(), 60 * minutes
+    started, seconds = perf_counter(), 60 * minutes
     adapters = {each: Adapter(each) for each in student.model.layers.modules() if isinstance(each, nn.Linear)}
     groups = list(_parameter_groups(student, adapters))
     trained = [group["params"].requires_grad_() for group in groups]
@@ -56,12 +56,13 @@ def heal(
 
     with hooks() as handles:
         handles += [linear.register_forward_hook(adapter.adapt) for linear, adapter in adapters.items()]
-        losses, best = [_held_out_loss(student, windows.checks)], [each.detach().clone() for each in state]
-        check_seconds, steps = time.perf_counter() - started, 0
+        losses, best = [held_out_loss(student, windows.checks)], [each.detach().clone() for each in state]
+        # Time is kept back for a check, and for a step, which costs about the same.
+        reserve, steps = 2 * (perf_counter() - started), 0
         batches = _batches(windows.healing.to(student.device))
         for until in (*CHECKS_AT, 1):
             steps_before = steps
-            while (spent := (time.perf_counter() - started + check_seconds) / seconds) < until:
+            while (spent := (perf_counter() - started + reserve) / seconds) < until:
                 for group in optimizer.param_groups:
                     group["lr"] = RATE * group["size"] * min(1, (steps + 1) / WARM_UP_STEPS, (1 - spent) / DECAY)
                 _distil(student, teacher, next(batches), hardware)
@@ -70,7 +71,7 @@ def heal(
                 optimizer.zero_grad()
                 steps += 1
             if steps > steps_before:
-                loss = _held_out_loss(student, windows.checks)
+                loss = held_out_loss(student, windows.checks)
                 log.info(f"Healed for {steps:,} steps: held-out loss {losses[0]:.3f} -> {loss:.3f}.")
                 if loss < min(losses):
                     best = [each.detach().clone() for each in state]
@@ -81,7 +82,7 @@ def heal(
             tensor.copy_(value)
         for linear, adapter in adapters.items():
             linear.weight += adapter.writes @ adapter.reads
-    return {"steps": steps, "seconds": time.perf_counter() - started, "loss_before": losses[0], "loss": min(losses)}
+    return {"steps": steps, "seconds": perf_counter() - started, "loss_before": losses[0], "loss": min(losses)}
 
 
 def _parameter_groups(student: BypathForCausalLM, adapters: dict[nn.Linear, Adapter]) -> Iterator[dict[str, Any]]:
@@ -120,7 +121,7 @@ def _distil(student: BypathForCausalLM, teacher: BypathForCausalLM, ids: Tensor,
 
 
 @torch.no_grad()
-def _held_out_loss(model: BypathForCausalLM, windows: Tensor) -> float:
+def held_out_loss(model: BypathForCausalLM, windows: Tensor) -> float:
     prompt = windows.shape[1] // 4
     rows = windows.to(model.device).split(1)
     return sum(model(ids, labels=ids, plan_tokens=prompt).cross_entropy.item() for ids in rows) / len(rows)

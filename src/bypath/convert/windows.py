@@ -55,7 +55,12 @@ def gather_windows(recipe: Recipe, folder: Path, config: BypathConfig) -> Window
     held = min(RECEIPTS, len(spans) // 4)
     receipt, checks = _cut(spans[:held], long, RECEIPTS), _cut(spans[held : 2 * held], short, CHECKS)
     rest = _cut(spans[2 * held :], short, count)
-    return Windows(receipt, checks, rest[:calibration], rest)
+    sample = rest[:calibration]
+    if recipe.data and (recipe.ffn or 1) < 1 and (own := len(sample) // 2):
+        # Neurons that one kind of text leaves idle would otherwise look worthless to every prompt.
+        written = torch.tensor(_write(folder, config, [sample.shape[1]] * own, recipe.seed))
+        sample = torch.cat([sample[: calibration - own], written])
+    return Windows(receipt, checks, sample, rest)
 
 
 def _read(recipe: Recipe, folder: Path, vocab: int, count: int) -> list[list[int]]:
@@ -90,7 +95,7 @@ def _spans(pieces: Iterator[Piece], size: int) -> Iterator[list[Piece]]:
 
 
 def _write(folder: Path, config: BypathConfig, lengths: list[int], seed: int) -> list[list[int]]:
-    log.info(f"With no --data, the model writes {sum(lengths):,} tokens to calibrate on.")
+    log.info(f"The model is writing {sum(lengths):,} tokens of its own text.")
     runtime = Runtime(folder)
     start = config.bos_token_id if config.bos_token_id is not None else min(runtime.stops, default=0)
     requests = [

@@ -98,7 +98,7 @@ def _stock_config(config: BypathConfig, layers: int, width: int) -> PreTrainedCo
     fields["tie_word_embeddings"] = config.tie_word_embeddings and config.embedding_scale == 1
     if config.qk_norm:
         kind = "Qwen3"
-    elif config.qkv_bias and not config.output_bias and not config.has_pools():
+    elif config.qkv_bias and not config.output_bias and not config.has_pools() and _has_plain_heads(config):
         kind = "Qwen2"
     else:
         kind, fields["mlp_bias"] = "Llama", config.has_pools()
@@ -107,3 +107,7 @@ def _stock_config(config: BypathConfig, layers: int, width: int) -> PreTrainedCo
     if kind != "Qwen2":
         fields["attention_bias"] = config.qkv_bias or config.output_bias
     return AutoConfig.for_model(kind.lower(), architectures=[f"{kind}ForCausalLM"], **fields)
+
+
+def _has_plain_heads(config: BypathConfig) -> bool:
+    return config.hidden_size == config.num_attention_heads * config.head_dim

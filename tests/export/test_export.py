@@ -1,0 +1,111 @@
+"""An export against `model(plan=...)`. Those that run llama.cpp need the `bench` extra, and skip without it."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from support import ROUTINGS, close, edit_json, new_model, prose, random_ids, run_python, saved_model, tiny_run
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import bypath
+
+PROMPT, TEXT = "A heron mends the river", prose(4, seed=5) + "  It's 2026,\tisn't it?\n\n"
+LLAMA = {"hidden_size": 48, "qk_norm": False}
+POOLS = ROUTINGS["converted"] | {"depth_layers": [], "bypass_rank": 0}
+ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 50}
+KINDS = {
+    "qwen3": ("experts", {"embedding_scale": 3.0, "tie_word_embeddings": True, "expert_output_scale": 2.0}),
+    "qwen2": ("experts", LLAMA | {"qkv_bias": True, "head_dim": 8, "intermediate_size": 20}),
+    "llama": ("dense", LLAMA | POOLS | {"qkv_bias": True, "head_dim": 8}),
+    "llama 3": ("dense", LLAMA | {"head_dim": 8, "rope_parameters": ROPE | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}),
+}
+
+
+@pytest.fixture(scope="module")
+def experts(text_file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("experts")
+    tiny_run(text_file, folder, routing="experts", steps=30).train()
+    edit_json(folder / "tokenizer_config.json", chat_template="{{ messages[0].content }}!")
+    return folder
+
+
+def planned_logits(folder, prompt, ids):
+    model = bypath.load(folder)
+    plan = model.make_plan(torch.tensor([prompt]))
+    return model(ids, plan=plan and plan._replace(prefix=torch.tensor([0]))).logits.detach()
+
+
+def llama_logits(path, ids):
+    llama = pytest.importorskip("llama_cpp").Llama(str(path), logits_all=True, n_threads=1, verbose=False)
+    llama.eval(ids[0].tolist())
+    return llama, torch.from_numpy(np.array(llama.scores[: ids.shape[1]]))
+
+
+def divergence(logits, expected):
+    return torch.nn.functional.kl_div(logits.log_softmax(-1), expected.softmax(-1), reduction="batchmean")
+
+
+def test_a_folder_loads_without_bypath(command, experts, tmp_path):
+    command("export", experts, "--format=hf", f"--prompt={PROMPT}", f"--out={tmp_path / 'out'}")
+    run_python(f"""
+        import sys
+        sys.modules["bypath"] = None
+        import torch
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+        folder = {str(tmp_path / "out")!r}
+        ids = AutoTokenizer.from_pretrained(folder)({TEXT!r}, return_tensors="pt").input_ids
+        torch.save((ids, AutoModelForCausalLM.from_pretrained(folder)(ids).logits), folder + "/logits.pt")
+    """)
+    ids, logits = torch.load(tmp_path / "out" / "logits.pt")
+    tokenizer = AutoTokenizer.from_pretrained(experts)
+    assert ids[0].tolist() == tokenizer.encode(TEXT)
+    close(logits, planned_logits(experts, tokenizer.encode(PROMPT), ids), 1e-4)
+
+
+@pytest.mark.parametrize("form", ["hf", "gguf"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_stock_kind_gives_the_planned_logits(command, tmp_path, kind, form):
+    new_model(KINDS[kind][0], **KINDS[kind][1]).save_pretrained(tmp_path / "in")
+    assert kind.split()[0] in command("export", tmp_path / "in", f"--format={form}", f"--out={tmp_path / 'out'}").out
+    ids = random_ids(1, 60)
+    expected = planned_logits(tmp_path / "in", [0], ids)
+    if form == "hf":
+        stock, loading = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+        assert not any(loading.values())
+        close(stock(ids).logits, expected, 1e-4)
+    else:
+        assert divergence(llama_logits(tmp_path / "out", ids)[1], expected[0]) < 1e-3
+
+
+def test_a_gguf_holds_our_tokenizer_and_runs_in_llama_cpp(command, experts, tmp_path):
+    command("export", experts, "--format=gguf", f"--prompt={PROMPT}", "--chat", f"--out={tmp_path / 'm.gguf'}")
+    tokenizer, fields = AutoTokenizer.from_pretrained(experts), gguf.GGUFReader(tmp_path / "m.gguf").fields
+    assert fields["tokenizer.ggml.tokens"].contents() == tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    assert fields["tokenizer.chat_template"].contents() == tokenizer.chat_template
+    ids = torch.tensor([tokenizer.encode(TEXT)])
+    llama, logits = llama_logits(tmp_path / "m.gguf", ids)
+    assert llama.tokenize(TEXT.encode()) == ids[0].tolist()
+    assert divergence(logits, planned_logits(experts, tokenizer.encode(PROMPT + "!"), ids)[0]) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"depth_layers": [1]}, "Depth routing"), ({"dropped_layers": [1], "bypass_rank": 2}, "--rank 0"), (POOLS, "Qwen3")],
+)
+def test_what_cannot_be_folded_is_refused(command, tmp_path, changes, cause):
+    new_model("dense", **changes).save_pretrained(tmp_path)
+    assert cause in command("export", tmp_path, "--format=hf", f"--out={tmp_path / 'out'}", status=2).err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("form", ["hf", "gguf"])
+def test_nothing_is_overwritten(command, tmp_path, form):
+    (tmp_path / "mine").write_text("mine")
+    command("export", saved_model("experts"), f"--format={form}", f"--out={tmp_path / 'mine'}", status=2)
+    assert (tmp_path / "mine").read_text() == "mine"
+
+
+def test_a_missing_extra_names_the_install_command(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("bypath.errors.find_spec", lambda name: None)
+    printed = command("export", saved_model("experts"), "--format=gguf", f"--out={tmp_path / 'm'}", status=2)
+    assert "pip install 'bypath[gguf]'" in printed.err
