@@ -37,17 +37,27 @@ if __name__ == "__main__":
     sources = {"int8": folder, "int4": folder} | dict(each.split("=") for each in arguments.converted)
     sources |= {rule: timing_twin(folder, rule, SHARE) for rule in ("GRIFFIN", "fixed")}
     runtimes = {name: Runtime(each, "int4" if name == "int4" else "int8", THREADS) for name, each in sources.items()}
-    losses = {name: token_losses(each, windows.tolist(), PROMPT).mean() for name, each in runtimes.items() if name not in peers}
+    losses = {
+        name: token_losses(each, windows.tolist(), PROMPT).mean()
+        for name, each in runtimes.items()
+        if name not in peers
+    }
     # A rule's excess is over the dense model at its own precision.
     excess = {name: loss - losses["int8"] for name, loss in losses.items()}
     excess |= {rule: peers[rule] - peers["dense"] for rule in ("GRIFFIN", "fixed")}
-    timers = {name: partial(time_requests, each, [windows[0, :PROMPT].tolist()], SCORED, 1.0) for name, each in runtimes.items()}
+    timers = {
+        name: partial(time_requests, each, [windows[0, :PROMPT].tolist()], SCORED, 1.0)
+        for name, each in runtimes.items()
+    }
     runs = interleaved(timers, arguments.rounds)
 
     rows = {}
     print_row("", "Perplexity", "Excess loss", "Of GRIFFIN's", "Decode", "Speed-up", "Fewer bytes")
     for name, speeds in runs.items():
-        rows[name] = {"loss": round(float(losses["int8"] + excess[name]), 4), "decode": round(median(speeds, "decode"), 1)}
+        rows[name] = {
+            "loss": round(float(losses["int8"] + excess[name]), 4),
+            "decode": round(median(speeds, "decode"), 1),
+        }
         print_row(
             name,
             f"{np.exp(rows[name]['loss']):.1f}",

@@ -37,7 +37,9 @@ if __name__ == "__main__":
     torch.set_num_threads(THREADS)
     folder, hardware = find_folder(SMALL), find_hardware(Settings(device="cpu"))
     checkpoint, test = Checkpoint(folder), torch.tensor(text_windows(folder, arguments.text, 12, 192))
-    recipe = Recipe(depth=arguments.share, data=[arguments.data], heal_minutes=arguments.minutes, calibration_tokens=4096)
+    recipe = Recipe(
+        depth=arguments.share, data=[arguments.data], heal_minutes=arguments.minutes, calibration_tokens=4096
+    )
     windows = gather_windows(recipe, folder, checkpoint.config)
     skipped = skipped_layers(checkpoint.config.num_hidden_layers, arguments.share)
     tries = {

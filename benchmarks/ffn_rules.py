@@ -55,7 +55,7 @@ def peer_losses(folder, calibration, windows, prompt, share):
 def timing_twin(folder, rule, share):
     """A model that reads what the rule does in a decoding step. Which neurons it reads is of no account."""
     twin = work_folder() / f"{folder.name}-{rule}-{share}"
-    if not twin.exists():
+    if not (twin / "config.json").exists():
         dense = Checkpoint(folder).model(torch.bfloat16)
         layers, width = dense.config.num_hidden_layers, dense.config.intermediate_size
         kept, tensors = round(share * width), {}
@@ -68,5 +68,7 @@ def timing_twin(folder, rule, share):
             own |= {"neurons.worth": torch.ones(width)}
             tensors |= {f"model.layers.{number}.{name}": tensor for name, tensor in own.items()}
         pools = {"shared_neurons": [0] * layers, "neurons_per_plan": [kept] * layers}
-        save_converted(rebuild(dense, pools if rule == "GRIFFIN" else {"intermediate_size": kept}, tensors), folder, twin)
+        save_converted(
+            rebuild(dense, pools if rule == "GRIFFIN" else {"intermediate_size": kept}, tensors), folder, twin
+        )
     return twin

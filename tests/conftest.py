@@ -10,6 +10,8 @@ _cache = tempfile.TemporaryDirectory(prefix="bypath-tests-")
 os.environ.setdefault("BYPATH_CACHE", _cache.name)
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HOME"] = str(Path(_cache.name, "hub"))
+if "PYTEST_XDIST_WORKER" in os.environ:  # two workers whose threads spin on the same cores are ten times slower
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 from support import prose, tiny_run  # noqa: E402
 

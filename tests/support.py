@@ -43,6 +43,7 @@ ROUTINGS["converted"] = {
     **{"num_hidden_layers": 4, "depth_layers": [2], "dropped_layers": [1], "bypass_rank": 3, "plan_prefix": PREFIX},
     **{"shared_neurons": [0, 56, 19, 56], "neurons_per_plan": [21, 0, 10, 0], "correction_rank": 5},
 }
+TRAINED_ROUTINGS = ["dense", "depth", "experts", "both"]
 TINY_RUN = {
     **{"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16, "vocab_size": 320},
     **{"row_length": 64, "batch_rows": 4, "validations": 1, "validation_rows": 8, "compile": False},

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import left_padded, new_model, random_ids, shared_model
+from support import DENSE, left_padded, new_model, random_ids, shared_model
+from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from bypath.errors import UsageError
 
@@ -22,6 +23,17 @@ def test_every_way_of_decoding_gives_greedy_tokens(routing, way, length):
     assert model.generate(ids, **NEW, **options[way]).tolist() == model.generate(ids, **NEW).tolist()
 
 
+@pytest.mark.parametrize("draft", ["converted", "fewer experts", "stock"])
+def test_a_draft_model_does_not_get_the_targets_plan(draft):
+    model, ids = shared_model("both"), random_ids(1, 7)
+    drafts = {
+        "converted": shared_model("converted"),
+        "fewer experts": shared_model("experts", num_experts=2),
+        "stock": Qwen3ForCausalLM(Qwen3Config(**DENSE)).eval(),
+    }
+    assert model.generate(ids, assistant_model=drafts[draft], **NEW).tolist() == model.generate(ids, **NEW).tolist()
+
+
 def test_left_padded_rows_equal_lone_ones(routing):
     model, rows = shared_model(routing), [random_ids(length, seed=length).tolist() for length in (1, 7, 40)]
     ids, mask = left_padded(rows)
@@ -36,7 +48,8 @@ def test_cached_beams_equal_uncached_beams(routing):
 
 def test_continuing_from_a_cache(routing):
     model, ids = shared_model(routing), random_ids(1, 14)
-    assert model.generate(ids, cache=model(ids[:, :9]).cache, **NEW).tolist() == model.generate(ids, **NEW).tolist()
+    cache = model(ids[:, :9], plan=model.make_plan(ids)).cache
+    assert model.generate(ids, cache=cache, **NEW).tolist() == model.generate(ids, **NEW).tolist()
 
 
 def test_generation_is_causal_in_training_mode():

@@ -1,7 +1,6 @@
 """`bypath convert` on a small model that has learnt something, so that what is dropped shows in the loss."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.convert import heal as healing
 from bypath.convert.recipe import Recipe
 from bypath.convert.regression import Regression
-from bypath.convert.run import converted_model, shares
+from bypath.convert.run import converted_model, save_converted, shares
 from bypath.convert.skip import skip_layers
 from bypath.convert.split import split_ffns
 from bypath.convert.windows import gather_windows
@@ -136,7 +135,9 @@ def steady_clock(monkeypatch):
 def test_every_file_is_sampled_and_held_out_text_is_apart(trained_dense, tmp_path):
     for name, lines in (("a", 20_000), ("b", 1000), ("c", 1000)):
         (tmp_path / f"{name}.txt").write_text("".join(f"{name}{line} " for line in range(lines)))
-    found = gather_windows(Recipe(0.5, data=[str(tmp_path)], heal_minutes=0.1), trained_dense, Checkpoint(trained_dense).config)
+    found = gather_windows(
+        Recipe(0.5, data=[str(tmp_path)], heal_minutes=0.1), trained_dense, Checkpoint(trained_dense).config
+    )
 
     def words(ids):
         return {word for row in ids.tolist() for word in read_tokenizer(trained_dense).decode(row).split()[1:-1]}
@@ -175,8 +176,8 @@ def test_a_routed_model_is_refused(command, trained, tmp_path):
 
 
 def test_a_converted_model_trains_on(command, trained_dense, windows, text_file, tmp_path):
-    shutil.copytree(trained_dense, tmp_path / "from", ignore=shutil.ignore_patterns("training"))
-    converted_model(Checkpoint(trained_dense), Recipe(0.3, 0.7), windows, CPU)[0].save_pretrained(tmp_path / "from")
+    model, _ = converted_model(Checkpoint(trained_dense), Recipe(0.3, 0.7), windows, CPU)
+    save_converted(model, trained_dense, tmp_path / "from")
     flags = [f"--from={tmp_path / 'from'}", f"--data={text_file}", "--steps=10", "--set=validations=1"]
     command("train", *flags, f"--out={tmp_path / 'out'}")
     assert loss(bypath.load(tmp_path / "out"), windows.checks) < loss(bypath.load(tmp_path / "from"), windows.checks)

@@ -15,9 +15,12 @@ POOLS = ROUTINGS["converted"] | {"depth_layers": [], "bypass_rank": 0}
 ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 50}
 KINDS = {
     "qwen3": ("experts", {"embedding_scale": 3.0, "tie_word_embeddings": True, "expert_output_scale": 2.0}),
-    "qwen2": ("experts", LLAMA | {"qkv_bias": True, "head_dim": 8, "intermediate_size": 20}),
+    "llama with biases": ("experts", LLAMA | {"qkv_bias": True, "head_dim": 8, "intermediate_size": 20}),
     "llama": ("dense", LLAMA | POOLS | {"qkv_bias": True, "head_dim": 8}),
-    "llama 3": ("dense", LLAMA | {"head_dim": 8, "rope_parameters": ROPE | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}),
+    "llama 3": (
+        "dense",
+        LLAMA | {"head_dim": 8, "rope_parameters": ROPE | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+    ),
 }
 
 
@@ -90,7 +93,11 @@ def test_a_gguf_holds_our_tokenizer_and_runs_in_llama_cpp(command, experts, tmp_
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
-    [({"depth_layers": [1]}, "Depth routing"), ({"dropped_layers": [1], "bypass_rank": 2}, "--rank 0"), (POOLS, "Qwen3")],
+    [
+        ({"depth_layers": [1]}, "Depth routing"),
+        ({"dropped_layers": [1], "bypass_rank": 2}, "--rank 0"),
+        (POOLS, "Qwen3"),
+    ],
 )
 def test_what_cannot_be_folded_is_refused(command, tmp_path, changes, cause):
     new_model("dense", **changes).save_pretrained(tmp_path)

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import pytest
 import torch
-from support import PREFIX, close, gradients, new_model, random_ids, shared_model
+from support import PREFIX, TRAINED_ROUTINGS, close, gradients, new_model, random_ids, shared_model
 from torch.utils.flop_counter import FlopCounterMode
 
 from bypath import BypathCache, BypathConfig, BypathForCausalLM
@@ -19,6 +19,7 @@ def test_capacity_is_an_exact_ceiling(capacity, length):
     assert routes[0].selected.sum(1).tolist() == [math.ceil(Fraction(capacity) * length)] * 2
 
 
+@pytest.mark.parametrize("routing", TRAINED_ROUTINGS)
 def test_skipped_work_is_not_done(routing):
     model, ids = new_model(routing), random_ids(1, 60)
     model.set_attn_implementation("eager")
@@ -96,11 +97,26 @@ def test_every_parameter_gets_a_gradient(routing, valid):
     assert all(grad is not None and grad.isfinite().all() for grad in gradients(model).values())
 
 
-@pytest.mark.parametrize("routing", ["dense", "depth", "experts", "both"])
+@pytest.mark.parametrize("routing", TRAINED_ROUTINGS)
 def test_a_training_step_is_one_graph(routing):
     model, ids = new_model(routing).train(), random_ids(2, 16)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     close(compiled(ids, labels=ids, return_logits=False).loss, model(ids, labels=ids).loss)
+
+
+def test_a_converted_model_does_only_the_work_that_it_counts():
+    model, ids = new_model("converted"), random_ids(1, 60)
+    model.set_attn_implementation("eager")
+    plan, shape = model.make_plan(ids, plan_tokens=20), model.config.shape()
+    with FlopCounterMode(display=False) as counter:
+        cache = model(ids, plan=plan).cache
+    ran, prompt_ran = (
+        [count for (count,) in each.slot_counts()] for each in (cache, model(ids[:, :20], plan=plan).cache)
+    )
+    # Eager attention fills the whole square, and the counter sees no additions.
+    square = sum(2 * shape.heads * shape.head_dim * count * (count - 1) for count in ran)
+    offsets = sum(2 * shape.hidden * (ran[layer] - prompt_ran[layer]) for layer in (0, 2))
+    assert counter.get_total_flops() == shape.flops(60, ran, 60, prompt_ran) + square - offsets
 
 
 def test_jitter_moves_the_planner_in_training_only():

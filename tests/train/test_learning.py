@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import close, gradients, tiny_run
+from support import TRAINED_ROUTINGS, close, gradients, tiny_run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import bypath
@@ -38,6 +38,7 @@ def test_a_shifted_router_is_warned_of(text_file, tmp_path):
 
 
 @pytest.mark.parametrize("split", [{"micro_rows": 1}, {"checkpointing": True}])
+@pytest.mark.parametrize("routing", TRAINED_ROUTINGS)
 def test_splitting_a_step_changes_nothing(routing, text_file, tmp_path, split):
     results = []
     for changes in ({}, split):

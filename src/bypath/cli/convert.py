@@ -51,15 +51,18 @@ def _lines(figures: dict[str, Any], text: str) -> list[str]:
         ("Read in a step, MB", "step_bytes", 1e-6, ",.1f"),
         ("Memory, MB", "resident_bytes", 1e-6, ",.1f"),
     ]
+    depth, ffn, prompt, answer = (
+        figures[key] for key in ("depth_share", "ffn_share", "prompt_tokens", "answer_tokens")
+    )
     return [
-        f"A decoding step runs {figures['depth_share']:.0%} of the blocks and reads {figures['ffn_share']:.0%} of their FFNs.",
+        f"A decoding step runs {depth:.0%} of the blocks, and reads {ffn:.0%} of their FFNs.",
         "",
         f"{'':<26}{'dense, int8':>14}{'converted':>14}{'dense, int4':>14}",
         *(
             f"{label:<26}" + "".join(f"{figures[name][key] * unit:>14{form}}" for name in ("before", "after", "int4"))
             for label, key, unit, form in rows
         ),
-        f"On {text}: {figures['windows']} x ({figures['prompt_tokens']} of prompt + {figures['answer_tokens']}) tokens.",
+        f"On {text}: {figures['windows']} x ({prompt} of prompt + {answer}) tokens.",
         "",
         *figures["verdicts"],
     ]

@@ -60,7 +60,7 @@ def measure_activity(model: BypathForCausalLM, windows: Tensor) -> dict[int, Act
 
 def watch_ffn(block: Any, see: Callable[[Tensor, Tensor, Tensor], None]) -> list[RemovableHandle]:
     """Have `see` called with the FFN's inputs, its activations, and the positions of the tokens that ran."""
-    held = {}
+    held: dict[str, Tensor] = {}
     return [
         block.self_attn.register_forward_pre_hook(lambda _, given: held.update(positions=given[2].positions)),
         block.mlp.register_forward_pre_hook(lambda _, given: held.update(x=given[0])),

@@ -76,6 +76,8 @@ def heal(
                 if loss < min(losses):
                     best = [each.detach().clone() for each in state]
                 losses.append(loss)
+    if not steps:
+        log.warning("The time allowed no step of healing. Raise --heal-minutes.")
     student.requires_grad_(False)
     with torch.no_grad():
         for tensor, value in zip(state, best):

@@ -1,6 +1,5 @@
 """A conversion from start to end. Options and data are checked before the weights are read."""
 
-import gc
 import logging
 from pathlib import Path
 from typing import Any
@@ -35,11 +34,8 @@ def convert(source: str, recipe: Recipe, out: Path) -> dict[str, Any]:
 
     model, healing = converted_model(checkpoint, recipe, windows, hardware)
     save_converted(model, folder, out)
-    figures = shares(model.config) | {"healing": healing}
-    del model
-    gc.collect()
     log.info(f"Saved {out}. Measuring it beside the dense model.")
-    return figures | receipt(folder, out, windows.receipt.tolist())
+    return shares(model.config) | {"healing": healing} | receipt(folder, out, windows.receipt.tolist())
 
 
 def converted_model(
@@ -61,7 +57,10 @@ def converted_model(
 
 
 def save_converted(model: BypathForCausalLM, source: Path, out: Path) -> None:
-    save_model(model, {name: _compact(tensor) for name, tensor in model.state_dict().items()}, source, out)
+    """Empties `model` on the way, so that memory never holds it twice."""
+    state = model.state_dict()
+    model.to("meta")
+    save_model(model, {name: _compact(state.pop(name)) for name in list(state)}, source, out)
 
 
 def shares(config: BypathConfig) -> dict[str, Any]:

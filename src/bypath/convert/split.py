@@ -39,7 +39,8 @@ def split_ffns(
     orders = values.argsort(dim=1, descending=True, stable=True)
     kept = _allocate(-orders.argsort(1) if even else values, share, rank, even)
 
-    shared, chosen, tensors = [width] * config.num_hidden_layers, [0] * config.num_hidden_layers, {}
+    shared, chosen = [width] * config.num_hidden_layers, [0] * config.num_hidden_layers
+    tensors: dict[str, Tensor] = {}
     for layer, order, count in zip(found, orders, kept):
         if count < width:
             # The shared part reads fastest, and once for a whole batch; the pool leaves the prompt its choice.
@@ -80,7 +81,7 @@ def _allocate(values: Tensor, share: float, rank: int, even: bool) -> list[int]:
 def _split(mlp: Any, activity: Activity, order: Tensor, shared: int, rank: int) -> dict[str, Tensor]:
     gate, up, down = mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight
     gate.data, up.data, down.data = gate[order], up[order], down.T[order].contiguous().T
-    mean, square, gradient, value = activity.means()[:, order[shared:]].double()
+    mean, square, gradient, value = activity.means()[:, order[shared:]].cpu().double()
     # The exponents are the best of a few tried on SmolLM2-135M.
     worth = (value * gradient) ** 0.625 * (square - mean.square()).clamp(min=1e-20) ** -0.375
     return {
@@ -90,9 +91,9 @@ def _split(mlp: Any, activity: Activity, order: Tensor, shared: int, rank: int) 
         "neurons.gate_proj": gate[shared:],
         "neurons.up_proj": up[shared:],
         "neurons.down_proj": down.T[shared:],
-        "neurons.prior": torch.stack([mean, square]).float(),
+        "neurons.prior": torch.stack([mean, square]).to(gate),
         "neurons.input_prior": activity.inputs / max(activity.tokens, 1),
-        "neurons.worth": (worth / worth.max().clamp(min=1e-300)).float(),
+        "neurons.worth": (worth / worth.max().clamp(min=1e-300)).to(gate),
         "neurons.correction.reads": gate.new_zeros(rank, gate.shape[1]),
         "neurons.correction.writes": gate.new_zeros(rank, gate.shape[1]),
     }
@@ -100,7 +101,7 @@ def _split(mlp: Any, activity: Activity, order: Tensor, shared: int, rank: int) 
 
 def _fit_corrections(dense: BypathForCausalLM, split: BypathForCausalLM, windows: Tensor) -> None:
     hidden, prompt = dense.config.hidden_size, windows.shape[1] // 4
-    pools = {layer: block.neurons for layer, block in enumerate(split.model.layers) if block.neurons is not None}
+    pools: dict[int, Any] = {layer: block.neurons for layer, block in enumerate(split.model.layers) if block.neurons}
     fits = {layer: Regression(hidden, hidden, dense.device) for layer in pools}
 
     def see(pool: Neurons, fit: Regression, x: Tensor, z: Tensor, positions: Tensor) -> None:

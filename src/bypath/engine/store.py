@@ -27,7 +27,7 @@ from bypath.shape import Shape
 
 log = logging.getLogger("bypath")
 
-PACKING_SOURCES = ("formats.py", "layout.py", "quantise.py", "pack.py", "store.py")
+PACKING_SOURCES = ("formats.py", "layout.py", "quantise.py", "pack.py", "store.py", "../shape.py")
 FOOTER = struct.Struct("<QI")
 SEALED_NS = 10**18
 DEFAULT_GIGABYTES = 20
@@ -83,7 +83,7 @@ def open_packed(folder: Path, weights: str) -> PackedModel:
 def _identify(folder: Path) -> str:
     states = [path.stat() for path in weight_files(folder)]
     shards = [(state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in states]
-    code = [Path(__file__).with_name(name).read_bytes() for name in PACKING_SOURCES]
+    code = [(Path(__file__).parent / name).read_bytes() for name in PACKING_SOURCES]
     return hashlib.sha256(repr((shards, (folder / "config.json").read_bytes(), code)).encode()).hexdigest()[:32]
 
 

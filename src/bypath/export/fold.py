@@ -1,4 +1,4 @@
-"""A routed model under one plan, as the config and tensors of a stock Llama, Qwen2 or Qwen3."""
+"""A routed model under one plan, as the config and tensors of a stock Llama or Qwen3."""
 
 import logging
 from typing import Any
@@ -52,8 +52,8 @@ def fold(model: BypathForCausalLM, plan: AnyPlan | None) -> tuple[PreTrainedConf
     if not stock.tie_word_embeddings:
         tensors[HEAD] = model.lm_head.weight
     for layer, ((block, _), ffn) in enumerate(zip(kept, ffns)):
-        own = {name: value for name, value in block.named_parameters() if "self_attn" in name or "layernorm" in name}
-        if getattr(stock, "attention_bias", False):
+        own = {name: value for name, value in block.state_dict().items() if "self_attn" in name or "layernorm" in name}
+        if stock.attention_bias:
             for name in (f"self_attn.{each}_proj" for each in "qkvo"):
                 own.setdefault(f"{name}.bias", torch.zeros(len(own[f"{name}.weight"])))
         for name, value in ffn.items():
@@ -96,18 +96,10 @@ def _stock_config(config: BypathConfig, layers: int, width: int) -> PreTrainedCo
     fields |= {"num_hidden_layers": layers, "intermediate_size": width, "dtype": "float32"}
     # A scaled embedding is no longer the head.
     fields["tie_word_embeddings"] = config.tie_word_embeddings and config.embedding_scale == 1
+    fields["attention_bias"] = config.qkv_bias or config.output_bias
     if config.qk_norm:
-        kind = "Qwen3"
-    elif config.qkv_bias and not config.output_bias and not config.has_pools() and _has_plain_heads(config):
-        kind = "Qwen2"
-    else:
-        kind, fields["mlp_bias"] = "Llama", config.has_pools()
-        if config.hidden_size % config.num_attention_heads:
-            raise UsageError("This model would export as a Llama, whose hidden size must be a multiple of its heads.")
-    if kind != "Qwen2":
-        fields["attention_bias"] = config.qkv_bias or config.output_bias
-    return AutoConfig.for_model(kind.lower(), architectures=[f"{kind}ForCausalLM"], **fields)
-
-
-def _has_plain_heads(config: BypathConfig) -> bool:
-    return config.hidden_size == config.num_attention_heads * config.head_dim
+        return AutoConfig.for_model("qwen3", architectures=["Qwen3ForCausalLM"], **fields)
+    if config.hidden_size % config.num_attention_heads:
+        raise UsageError("This model would export as a Llama, whose hidden size must be a multiple of its heads.")
+    # Also for Qwen2's attention: under that model_type, transformers would put Qwen's tokenizer in place of ours.
+    return AutoConfig.for_model("llama", architectures=["LlamaForCausalLM"], mlp_bias=config.has_pools(), **fields)

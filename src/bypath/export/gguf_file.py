@@ -119,9 +119,9 @@ def _write_shape(writer: gguf.GGUFWriter, config: PreTrainedConfig) -> None:
         writer.add_tensor("rope_freqs.weight", (plain / rotary_frequencies(config)).numpy())
 
 
-def _step_name(step: dict[str, Any]) -> str | None:
+def _step_name(step: dict[str, Any]) -> str:
     if step.get("type") == "ByteLevel" and not step["add_prefix_space"]:
         return "words" if step["use_regex"] else "bytes"
     if step.get("type") == "Digits" and step["individual_digits"]:
         return "digits"
-    return step["pattern"].get("Regex") if step.get("type") == "Split" else None
+    return step["pattern"].get("Regex", "") if step.get("type") == "Split" else ""

@@ -11,7 +11,7 @@ from bypath.checkpoint.save import check_free, save_folder
 from bypath.checkpoint.source import find_folder, stop_ids
 from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.config import BypathConfig
-from bypath.errors import UsageError, check_choice, check_text, require_extra
+from bypath.errors import UsageError, check_choice, check_integer, check_text, require_extra
 from bypath.export.fold import check_foldable, fold
 from bypath.files import make_writable
 
@@ -58,6 +58,8 @@ def export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, pr
 
 def _prompt_ids(folder: Path, config: BypathConfig, prompt: str | None, chat: bool) -> list[int]:
     """With no prompt, the plan is that of a text which has only just begun."""
+    if chat and prompt is None:
+        raise UsageError("--chat needs a --prompt.")
     if prompt is None or not config.has_plan():
         return [config.bos_token_id if config.bos_token_id is not None else min(stop_ids(folder), default=0)]
     check_text(prompt)
@@ -65,4 +67,5 @@ def _prompt_ids(folder: Path, config: BypathConfig, prompt: str | None, chat: bo
     ids = read_tokenizer(folder).encode(text, add_special_tokens=not chat).ids
     if not 0 < len(ids) <= config.max_position_embeddings:
         raise UsageError(f"The prompt has {len(ids):,} tokens. Give from 1 to {config.max_position_embeddings:,}.")
+    check_integer("Each of the prompt's ids", max(ids), least=0, most=config.vocab_size - 1)
     return ids

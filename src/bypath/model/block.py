@@ -61,7 +61,10 @@ class Block(GradientCheckpointingLayer):
         scores, neurons, offsets = self.router(hidden), None, None
         kept, lengths = self.router.select(scores, segments, rule)
         selected = torch.zeros_like(scores, dtype=torch.bool).index_fill(0, kept, True)
-        result = hidden if self.bypass is None else hidden + self.bypass(hidden) * ~selected[:, None]
+        result = hidden
+        if self.bypass is not None:
+            skipped = (~selected).nonzero()[:, 0]
+            result = hidden.index_add(0, skipped, self.bypass(hidden[skipped]).to(hidden.dtype))
         if len(kept) or self.training or self.neurons is not None:  # a pool plans even if no token came
             before = hidden.index_select(0, kept)  # [kept, hidden]
             after, neurons, offsets = self._run(

@@ -1,6 +1,6 @@
 """What `generate` needs from a routed model: our cache, and one plan fixed from the whole prompt.
 
-Both hooks are private in transformers; tests/contracts holds them to their word.
+The hooks are private in transformers; tests/contracts holds them to their word.
 """
 
 from typing import Any
@@ -31,6 +31,11 @@ class RoutedGenerationMixin(GenerationMixin):
             inputs["plan"] = plan if rows == 1 else plan.take(torch.arange(rows).repeat_interleave(expand_size))
         inputs["depth_rule"] = "threshold"
         return super()._expand_inputs_for_generation(expand_size, is_encoder_decoder, input_ids, **inputs)
+
+    def _get_candidate_generator(self, *, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
+        """A draft model gets the target's arguments, but must not get its plan."""
+        shared = {name: value for name, value in model_kwargs.items() if name not in ("plan", "depth_rule")}
+        return super()._get_candidate_generator(model_kwargs=shared, **kwargs)
 
     def _prepare_cache_for_generation(
         self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any

@@ -1,4 +1,4 @@
-"""Weights stored a row at a time, against float activations: what a plan reads in place, one neuron here and one there."""
+"""Weights stored a row at a time, against float activations: what a plan reads in place, a neuron here and there."""
 
 from llvmlite import ir
 from numba import float32, none, types
