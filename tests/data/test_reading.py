@@ -42,6 +42,7 @@ def write(path, content):
         ("a.csv", CSV),
         ("A.CSV", "\ufeff" + CSV.replace("\n", "\r\n")),
         ("a.csv.gz", CSV),
+        ("a.tsv", '```tsv\ntext\tid\n"Zoë said, ""yes"".\nThen; no."\t1\n007\t2\nNA\t3\n```\n'),
         ("a.csv", "Our export\n\n" + CSV.replace("text", " Text ") + "\n,\n"),
         ("a.csv", 'id;text\n1;"Zoë said, ""yes"".\nThen; no."\n2;007\n3;NA\n'),
         ("a.tsv", 'text\tid\n"Zoë said, ""yes"".\nThen; no."\t1\n007\t2\nNA\t3'),

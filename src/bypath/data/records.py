@@ -124,7 +124,8 @@ def _rows(path: Path, lines: Iterator[str], header: list[str], separator: str, a
         for row in reader:
             if any(cell.strip() for cell in row[len(header) :]):
                 raise csv.Error("it has more fields than the header")
-            if any(cell.strip() for cell in row):
+            # A table pasted from Markdown ends in a fence, whose opening was passed over as a title.
+            if "".join(row).strip() not in ("", "```"):
                 yield dict(zip(header, row))
     except csv.Error as error:
         raise UsageError(
