@@ -33,7 +33,7 @@ def _show_version(asked: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Train and run language models that spend compute only where it is needed."""
+    """Train, convert and run language models that spend compute only where it is needed."""
 
 
 class _Messages(logging.Handler):
