@@ -37,7 +37,7 @@ class Stopwatch(TrainerCallback):
 def ours(run):
     watch = Stopwatch()
     for step in range(WARM_STEPS + STEPS):
-        run.stepper.step(run.setup.batches.at(step), step, 0.1)
+        run.stepper.step(run.setup.batches.at(step), 0.1)
         watch.on_step_end()
     return run.step_tokens * watch.steps_per_second()
 

@@ -48,19 +48,25 @@ class Shape:
     def bypass_weights(self, layer: int) -> int:
         return 2 * self.hidden * self.bypass_rank * (self.routed[layer] or self.dropped[layer])
 
-    def flops(self, tokens: int, ran: Sequence[float], predictions: int, prompt_ran: Sequence[float] = ()) -> float:
-        """For one sequence of `tokens`, of which layer i ran `ran[i]`. A prompt runs the whole of a pool."""
+    def weights_used(self, tokens: int, ran: Sequence[float], prompt_ran: Sequence[float] = ()) -> float:
+        """By the layers, summed over `tokens`, of which layer i ran `ran[i]`. A prompt runs the whole of a pool."""
+        blocks = sum(count * self.block_weights(layer) for layer, count in enumerate(ran))
         routers = self.hidden * tokens * sum(self.routed)
         bypasses = sum((tokens - count) * self.bypass_weights(layer) for layer, count in enumerate(ran))
         pools = sum(
             count * (self.ffn_weights(layer, whole=True) - self.ffn_weights(layer))
             for layer, count in enumerate(prompt_ran)
         )
-        return self._stack_flops(ran, predictions, whole=False) + 2 * (routers + bypasses + pools)
+        return blocks + routers + bypasses + pools
+
+    def flops(self, tokens: int, ran: Sequence[float], predictions: int, prompt_ran: Sequence[float] = ()) -> float:
+        """For one sequence."""
+        return 2 * self.weights_used(tokens, ran, prompt_ran) + self._attention_and_head(ran, predictions)
 
     def dense_flops(self, tokens: int, predictions: int) -> float:
         """For the same sequence with nothing skipped: every block and every expert."""
-        return self._stack_flops([tokens] * self.layers, predictions, whole=True)
+        blocks = sum(self.block_weights(layer, whole=True) for layer in range(self.layers))
+        return 2 * tokens * blocks + self._attention_and_head([tokens] * self.layers, predictions)
 
     def flops_per_token(self, context: int, capacity: float) -> float:
         """The mean over a full context in which each routed layer runs its capacity."""
@@ -70,10 +76,9 @@ class Shape:
         ]
         return self.flops(context, ran, context) / context
 
-    def _stack_flops(self, ran: Sequence[float], predictions: int, whole: bool) -> float:
-        blocks = sum(2 * count * self.block_weights(layer, whole) for layer, count in enumerate(ran))
+    def _attention_and_head(self, ran: Sequence[float], predictions: int) -> float:
         attention = sum(2 * self.heads * self.head_dim * count * (count + 1) for count in ran)
-        return blocks + attention + 2 * predictions * self.hidden * self.vocab
+        return attention + 2 * predictions * self.hidden * self.vocab
 
 
 def threshold_for_share(quantiles: np.ndarray | None, share: float) -> float:

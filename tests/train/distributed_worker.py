@@ -26,7 +26,7 @@ for parallel in ("ddp", "fsdp"):
     mask = (torch.arange(4) < 2)[:, None].expand_as(batch.inputs)[rows]
     targets = (idle.targets != -100).sum() / run.hardware.world
     inputs = {"attention_mask": mask, "shift_labels": idle.targets[rows], "num_items_in_batch": targets}
-    stepper.caller(input_ids=batch.inputs[rows], **inputs).loss.backward()
+    stepper.caller(input_ids=batch.inputs[rows], **inputs, track=False).loss.backward()
     results[parallel, "all padding"] = {
         key: whole(value.grad).clone() for key, value in stepper.model.named_parameters()
     }
@@ -35,6 +35,6 @@ for parallel in ("ddp", "fsdp"):
     results[parallel, "trained"] = run.train()["causal_loss"]
     run.hardware.barrier()
     again = tiny_run(data, out / parallel, resume=True, steps=6, parallel=parallel)
-    results[parallel, "resumed"] = again.stepper.step(batch, 6, 1.0), again.stepper.step(batch, 7, 1.0)
+    results[parallel, "resumed"] = again.stepper.step(batch, 1.0), again.stepper.step(batch, 1.0)
 if not run.hardware.rank:
     torch.save(results, out / "results.pt")

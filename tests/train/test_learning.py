@@ -67,7 +67,7 @@ def test_a_routed_matrix_moves_once_a_period(text_file, tmp_path):
     watched, moves = [first.mlp.up_proj.weight, first.experts.up_proj, routed.self_attn.v_proj.weight], []
     for step in range(6):
         before = [weight.clone() for weight in watched]
-        run.stepper.step(run.setup.batches.at(step), step, 1.0)
+        run.stepper.step(run.setup.batches.at(step), 1.0)
         moves.append([not torch.equal(*pair) for pair in zip(before, watched)])
     assert moves == [[True, False, False], [True, False, False], [True, True, True]] * 2
 

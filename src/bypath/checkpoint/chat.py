@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -20,11 +20,12 @@ class ChatTemplate:
     text: str
     special_tokens: dict[str, str]
 
-    def render(self, messages: list[dict[str, str]], ask: bool = False) -> str:
+    def render(self, messages: list[dict[str, Any]], ask: bool = False, variables: dict[str, Any] | None = None) -> str:
         """With `ask`, the text ends by opening the assistant's next turn."""
+        given = {"add_generation_prompt": ask, **self.special_tokens, **(variables or {}), "messages": messages}
         try:
-            return _compiled(self.text).render(messages=messages, add_generation_prompt=ask, **self.special_tokens)
-        except TemplateError as error:
+            return _compiled(self.text).render(given)
+        except Exception as error:  # a template is a program, and its variables may be of any type
             raise UsageError(f"The model's chat template failed: {error}") from error
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from bypath.checkpoint.formats import has_interleaved_pairs, import_config, stored_name
-from bypath.checkpoint.source import stop_ids, weight_files
+from bypath.checkpoint.source import generation_settings, stop_ids, weight_files
 from bypath.config import BypathConfig
 from bypath.errors import UsageError
 from bypath.files import read_json
@@ -45,8 +45,8 @@ class Checkpoint:
         model.load_state_dict({HEAD: state[EMBEDDING]} | state, assign=True)
         model.tie_weights()
         model.config.dtype = dtype
-        if (defaults := self._folder / "generation_config.json").is_file():
-            model.generation_config = GenerationConfig.from_dict(read_json(defaults))
+        if defaults := generation_settings(self._folder):
+            model.generation_config = GenerationConfig.from_dict(defaults)
         model.generation_config.eos_token_id = stop_ids(self._folder) or None
         return model
 

@@ -1,6 +1,7 @@
 """A model and its tokenizer as one folder, written whole or not at all."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -11,14 +12,18 @@ from bypath.checkpoint.reader import HEAD
 from bypath.checkpoint.tokenizer import TOKENIZER_FILES
 from bypath.errors import UsageError
 from bypath.files import atomic_model, make_writable
+from bypath.model.card import write_card
 from bypath.model.causal_lm import BypathForCausalLM
 
 
-def save_model(model: BypathForCausalLM, weights: dict[str, Tensor], tokenizer: Path, folder: Path) -> None:
+def save_model(
+    model: BypathForCausalLM, weights: dict[str, Tensor], tokenizer: Path, folder: Path, scores: Sequence[str] = ()
+) -> None:
     """`weights` is the model's whole state, which a sharded model does not hold itself."""
     stored = {name: tensor for name, tensor in weights.items() if name != HEAD or not model.config.tie_word_embeddings}
     model.config.architectures = [BypathForCausalLM.__name__]
     save_folder(model.config, model.generation_config, stored, tokenizer, folder)
+    write_card(folder, model.config, model.parameter_budget(), model.origin, scores)
 
 
 def save_folder(

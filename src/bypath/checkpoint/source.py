@@ -36,6 +36,12 @@ def find_folder(source: Source, revision: str | None = None, patterns: list[str]
         raise UsageError(f"{source} is not a folder, and could not be fetched from the hub: {reason}") from error
 
 
+def model_name(source: str) -> str:
+    """A hub id, or a folder's own name with no path."""
+    folder = Path(source).expanduser()
+    return folder.resolve().name if folder.is_dir() else source
+
+
 def weight_files(folder: Path) -> list[Path]:
     if not (folder / "config.json").is_file():
         raise UsageError(f"{folder} is not a model: it has no config.json.")
@@ -52,6 +58,11 @@ def weight_files(folder: Path) -> list[Path]:
     if missing := [shard.name for shard in shards if not shard.is_file()]:
         raise UsageError(f"{folder} lacks {', '.join(missing)}. Copy or download the model again.")
     return shards
+
+
+def generation_settings(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    return read_json(path) if path.is_file() else {}
 
 
 def stop_ids(folder: Path) -> list[int]:

@@ -1,6 +1,7 @@
 """A model folder's tokenizer, read without transformers, whose import takes seconds."""
 
 import re
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -33,18 +34,33 @@ def special_tokens(folder: Path) -> dict[str, str]:
     return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
-def token_bytes(tokenizer: Tokenizer) -> np.ndarray:
-    """How many bytes of text each id stands for. A special token stands for none."""
-    vocabulary = tokenizer.get_vocab()
-    sizes = np.zeros(max(vocabulary.values()) + 1, np.int64)
+def byte_characters() -> list[str]:
+    """How a byte-level tokenizer writes each byte: itself if it is visible, else the next character past 255."""
+    spare = map(chr, count(256))
+    return [chr(byte) if byte != 32 and chr(byte).isprintable() else next(spare) for byte in range(256)]
+
+
+def token_spellings(tokenizer: Tokenizer) -> list[bytes]:
+    """The bytes that each id stands for, which may be part of a character."""
+    vocabulary, byte_of = tokenizer.get_vocab(), {each: byte for byte, each in enumerate(byte_characters())}
+    spellings = [b""] * (max(vocabulary.values()) + 1)
     byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)
     for token, index in vocabulary.items():
         if byte_level:
-            sizes[index] = len(token)
-        else:  # SentencePiece's spelling of a lone byte, and of a space
-            sizes[index] = 1 if re.fullmatch("<0x[0-9A-F]{2}>", token) else len(token.replace("▁", " ").encode())
+            spellings[index] = bytes(byte_of.get(character, ord("?")) for character in token)
+        elif re.fullmatch("<0x[0-9A-F]{2}>", token):  # SentencePiece's spelling of a lone byte, and of a space
+            spellings[index] = bytes.fromhex(token[3:5])
+        else:
+            spellings[index] = token.replace("▁", " ").encode()
     for index, added in tokenizer.get_added_tokens_decoder().items():
-        sizes[index] = 0 if added.special else len(added.content.encode())
+        spellings[index] = added.content.encode()
+    return spellings
+
+
+def token_bytes(tokenizer: Tokenizer) -> np.ndarray:
+    """How many bytes of text each id stands for. A special token stands for none."""
+    sizes = np.array([len(spelling) for spelling in token_spellings(tokenizer)], np.int64)
+    sizes[[index for index, added in tokenizer.get_added_tokens_decoder().items() if added.special]] = 0
     return sizes
 
 

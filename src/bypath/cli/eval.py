@@ -3,11 +3,13 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from bypath.cli import options
+from bypath.errors import UsageError, require_extra
 
 if TYPE_CHECKING:
     from bypath.data.sources import Piece
@@ -25,12 +27,33 @@ def evaluate(
     prompt_tokens: Annotated[int, Option(help="The unscored tokens that start each window.")] = 32,
     context: Annotated[int | None, Option(help="The tokens in a window. Default: 512, or the model's limit.")] = None,
     windows: Annotated[int | None, Option(help="Stop after this many windows.")] = None,
+    tasks: Annotated[
+        list[str] | None,
+        Option(help="lm-eval's tasks instead of --data: names or YAML files, with commas or repeated."),
+    ] = None,
+    include_path: Annotated[list[Path] | None, Option(help="A folder of further tasks; repeatable.")] = None,
+    limit: Annotated[int | None, Option(help="Only this many items of each task.")] = None,
+    num_fewshot: Annotated[int | None, Option(help="Examples before each item. Default: the task's.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Put each item through the chat template.")] = False,
     weights: options.Weights = "f32",
     threads: options.Threads = None,
     share: options.Share = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Score a model causally, and show the compute that it used."""
+    if tasks:
+        if data or columns or held_out or windows is not None:
+            raise UsageError("--tasks cannot go with --data, --column, --held-out or --windows. Run them separately.")
+        require_extra("eval", "lm_eval")
+        from bypath.evaluate.adapter import BypathLM
+        from bypath.evaluate.tasks import run_tasks, task_lines
+
+        scorer = BypathLM(model, weights, threads, context, share)
+        figures = run_tasks(scorer, tasks, include_path or [], limit, num_fewshot, chat)
+        return options.report(figures, as_json, task_lines(figures))
+    if include_path or chat or limit is not None or num_fewshot is not None:
+        raise UsageError("--include-path, --limit, --num-fewshot and --chat are for --tasks. Name a task.")
+
     from bypath.checkpoint.source import find_folder
     from bypath.data.corpus import HELD_OUT_SHARE, survey
     from bypath.data.sources import find_sources

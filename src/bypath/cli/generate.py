@@ -31,7 +31,8 @@ def generate(
     as_json: options.AsJson = False,
 ) -> None:
     """Continue a prompt, or answer it."""
-    from bypath.engine.api import Engine, Prompt
+    from bypath.engine.api import Engine
+    from bypath.engine.encoder import Prompt
 
     engine = Engine(model, weights, threads, context=context, share=share)
 

@@ -18,8 +18,8 @@ from bypath.convert.windows import Windows
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.model.layers import LowRank, Router
 from bypath.model.neurons import Neurons
+from bypath.model.tracking import TRACKING_RATE
 from bypath.train.hardware import Hardware
-from bypath.train.step import TRACKING_RATE
 
 log = logging.getLogger("bypath")
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bypath.checkpoint.origin import read_origin
 from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.save import check_free, save_model
 from bypath.checkpoint.source import find_folder
@@ -17,6 +18,7 @@ from bypath.convert.skip import skip_layers, skipped_layers
 from bypath.convert.split import split_ffns
 from bypath.convert.windows import Windows, gather_windows
 from bypath.evaluate.receipt import receipt
+from bypath.model.card import write_card
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.train.hardware import Hardware, find_hardware
 from bypath.train.settings import Settings
@@ -33,9 +35,12 @@ def convert(source: str, recipe: Recipe, out: Path) -> dict[str, Any]:
     windows = gather_windows(recipe, folder, checkpoint.config)
 
     model, healing = converted_model(checkpoint, recipe, windows, hardware)
+    model.origin, budget = read_origin(source, folder), model.parameter_budget()
     save_converted(model, folder, out)
     log.info(f"Saved {out}. Measuring it beside the dense model.")
-    return shares(model.config) | {"healing": healing} | receipt(folder, out, windows.receipt.tolist())
+    figures = receipt(folder, out, windows.receipt.tolist())
+    write_card(out, model.config, budget, model.origin, _scores(figures))
+    return shares(model.config) | {"healing": healing} | figures
 
 
 def converted_model(
@@ -74,6 +79,19 @@ def shares(config: BypathConfig) -> dict[str, Any]:
         "dropped_layers": config.dropped_layers or [],
         "routed_layers": config.depth_layers,
     }
+
+
+def _scores(figures: dict[str, Any]) -> list[str]:
+    names = {"before": "Dense, int8", "after": "This model, int8", "int4": "Dense, int4"}
+    return [
+        "| Model | Held-out loss | Tokens decoded a second |\n|---|---|---|",
+        *(
+            f"| {name} | {figures[key]['loss']:.3f} | {figures[key]['decode_tokens_per_second']:,.0f} |"
+            for key, name in names.items()
+        ),
+        "",
+        *figures["verdicts"],
+    ]
 
 
 def _routed_layers(recipe: Recipe, config: BypathConfig) -> int:

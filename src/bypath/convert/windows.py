@@ -31,7 +31,7 @@ RECEIPTS, CHECKS = 4, 4
 SPAN_CHARACTERS = 6 * RECEIPT_WINDOW
 LEAST_SPANS = 8
 # For each minute of healing. Text that the model must write costs time, so healing repeats it.
-READ_PER_MINUTE, WRITTEN_PER_MINUTE, MOST_WINDOWS = 200, 8, 20_000
+READ_PER_MINUTE, WRITTEN_PER_MINUTE, MOST_WINDOWS = 200, 20, 20_000
 
 
 class Windows(NamedTuple):

@@ -1,21 +1,15 @@
 """`bypath.Engine`: text in and out, over the runtime."""
 
 from collections.abc import Generator, Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
-from tokenizers import Tokenizer
-
-from bypath.checkpoint.chat import chat_template
 from bypath.checkpoint.source import Source
-from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.engine.detokenizer import Detokenizer
+from bypath.engine.encoder import Encoder, Prompt
 from bypath.engine.request import Completion, Generation
 from bypath.engine.runtime import Runtime
 from bypath.engine.sampling import Sampler
-from bypath.errors import UsageError, check_text
-
-Prompt = str | Sequence[int]
+from bypath.errors import UsageError
 
 
 class Engine:
@@ -37,6 +31,7 @@ class Engine:
         revision: str | None = None,
     ) -> None:
         self._runtime = Runtime(source, weights, threads, context, cache_bytes, share, revision)
+        self._text = Encoder(self._runtime.folder, self._runtime.context)
 
     def generate(
         self,
@@ -76,34 +71,20 @@ class Engine:
 
     def score(self, context: Prompt, continuation: Prompt) -> list[float]:
         """The natural-log probability of each token of `continuation`, with `context` as the prompt."""
-        ids = self._encode(continuation, special_tokens=False)
-        request = self._runtime.scoring(self._encode(context), ids if len(ids) else [0])
+        ids = self._text.encode(continuation, special_tokens=False)
+        request = self._runtime.scoring(self._text.encode(context), ids if len(ids) else [0])
         if len(ids):
             self._runtime.finish([request])
         return request.log_probs
 
     def chat_prompt(self, messages: list[dict[str, str]]) -> list[int]:
         """The ids that ask for the assistant's turn after `messages`, each with a "role" and a "content"."""
-        text = chat_template(self._runtime.folder).render(messages, ask=True)
-        return list(self._encode(text, special_tokens=False))  # a chat template writes its own
-
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return read_tokenizer(self._runtime.folder)
+        return self._text.chat(messages)
 
     def _request(self, prompt: Prompt, most: int, sampler: Sampler, ignore_eos: bool) -> Generation:
-        return self._runtime.generation(self._encode(prompt), most, sampler, () if ignore_eos else self._runtime.stops)
-
-    def _encode(self, prompt: Prompt, special_tokens: bool = True) -> Sequence[int]:
-        if not isinstance(prompt, str):
-            return prompt
-        context = self._runtime.context
-        if len(prompt) > 8 * context and len(prompt) > context * max(map(len, self._tokenizer.get_vocab())):
-            raise UsageError(
-                f"{len(prompt):,} characters cannot fit the context of {context:,} tokens. Shorten the text."
-            )
-        check_text(prompt)
-        return self._tokenizer.encode(prompt, add_special_tokens=special_tokens).ids
+        return self._runtime.generation(
+            self._text.encode(prompt), most, sampler, () if ignore_eos else self._runtime.stops
+        )
 
     def _stream(self, request: Generation) -> Generator[str, None, Completion]:
         texts = []
@@ -114,7 +95,7 @@ class Engine:
         return self._completion(request, "".join(texts))
 
     def _texts(self, request: Generation) -> Iterator[str]:
-        detokenizer, shown = Detokenizer(self._tokenizer, request.prompt), len(request.prompt)
+        detokenizer, shown = Detokenizer(self._text.tokenizer, request.prompt), len(request.prompt)
         while True:
             self._runtime.run_until(lambda shown=shown: request.finish_reason or len(request.tokens) > shown)  # type: ignore[misc]
             if shown == len(request.tokens) or request.tokens[shown] in request.stops:

@@ -28,6 +28,7 @@ class Request:
         self.prompt, self.tokens, self.longest = prompt, tokens, longest
         self.sequence: Sequence | None = None
         self.finish_reason: str | None = None
+        self.reused = 0  # prompt tokens whose keys and values came from another request
         self.submitted = self.first_at = self.finished_at = time.perf_counter()
         # Kept from the sequence when it finishes: the tokens each layer ran, and the plan.
         self.ran: list[int] = []
@@ -49,7 +50,7 @@ class Generation(Request):
         self, prompt: list[int], most: int, sample: Callable[[np.ndarray], int], stops: Collection[int]
     ) -> None:
         super().__init__(prompt, list(prompt), len(prompt) + most - 1)
-        self.sample, self.stops = sample, stops
+        self.most, self.sample, self.stops = most, sample, stops
 
     @property
     def predicted(self) -> int:
@@ -65,6 +66,7 @@ class Scoring(Request):
         super().__init__(prompt, prompt + continuation[:-1], len(prompt) + len(continuation) - 1)
         self.continuation = continuation
         self.log_probs: list[float] = []
+        self.is_greedy = True  # whether each token so far was the likeliest
 
     @property
     def predicted(self) -> int:
@@ -73,5 +75,6 @@ class Scoring(Request):
     def take(self, logits: np.ndarray) -> str | None:
         logits -= logits.max(1, keepdims=True)
         chosen = logits[range(len(logits)), self.continuation[self.predicted : self.predicted + len(logits)]]
+        self.is_greedy &= not chosen.any()
         self.log_probs += (chosen - np.log(np.exp(logits, out=logits).sum(1))).tolist()
         return "length" if self.predicted == len(self.continuation) else None

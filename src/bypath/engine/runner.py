@@ -26,7 +26,7 @@ class Chunk(NamedTuple):
 
 class Runner:
     def __init__(self, model: PackedModel, thresholds: list[float], context: int, threads: int) -> None:
-        self.model, self.threads = model, threads
+        self.model, self.threads, self.thresholds = model, threads, np.array(thresholds, np.float32)
         self._enter = native_step()
         self._arrays: list[np.ndarray] = []  # native code has only their addresses
         header, layout, shape = model.header, model.layout, model.header.shape

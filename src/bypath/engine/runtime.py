@@ -18,7 +18,6 @@ from bypath.checkpoint.source import Source, find_folder, stop_ids
 from bypath.engine.formats import FORMATS
 from bypath.engine.request import Generation, Request, Scoring
 from bypath.engine.runner import Runner
-from bypath.engine.sampling import Sampler
 from bypath.engine.scheduler import Scheduler
 from bypath.engine.sequence import slot_bytes
 from bypath.engine.store import open_packed
@@ -58,7 +57,9 @@ class Runtime:
         self._turn, self._stepping = threading.Condition(), False
         _runtimes.add(self)
 
-    def generation(self, prompt: Iterable[int], most: int, sampler: Sampler, stops: Collection[int] = ()) -> Generation:
+    def generation(
+        self, prompt: Iterable[int], most: int, sampler: Callable[[np.ndarray], int], stops: Collection[int] = ()
+    ) -> Generation:
         check_integer("max_new_tokens", most)
         ids = self._checked("prompt", prompt)
         if len(ids) >= self.context:

@@ -42,20 +42,51 @@ class Sequence:
             with suppress(OSError):  # a kernel built without them
                 self._cache.madvise(mmap.MADV_NOHUGEPAGE)
         cache = np.frombuffer(self._cache, np.uint8).ctypes.data
-        arrays = [array.ctypes.data for array in (self.lengths, self.experts, self.weights)]
+        self.scores = np.zeros((self.capacity * any(model.header.shape.routed), len(self.lengths)), np.float32)
+        arrays = [array.ctypes.data for array in (self.lengths, self.scores, self.experts, self.weights)]
         layout = model.layout
         # A converted model stops after the prompt to choose its neurons.
         self.pause = len(prompt) if layout.sums else None
         self.prompt_ran: list[int] = []
+        self._prompt_sums = np.empty(0, np.float32)
         self.neurons, self._sums = np.zeros(layout.chosen, np.int64), np.zeros(layout.sums, np.float32)
         self._offsets = np.zeros(len(self.lengths) * layout.width if layout.sums else 0, np.float32)
         pools = [array.ctypes.data for array in (self._sums, self.neurons, self._offsets)]
         self._struct = np.array([(cache, self.capacity, *arrays, len(prompt), *pools)], structs.Sequence.dtype)
         self.address = self._struct.ctypes.data
 
+    def can_lend(self, other: "Sequence", common: int) -> int:
+        """How many of `common` leading tokens would leave in `other` exactly what they left here."""
+        if not (np.array_equal(self.experts, other.experts) and np.array_equal(self.weights, other.weights)):
+            return 0
+        if self.pause is None:
+            return min(common, self.fed)
+        # The sums cannot be cut short, and tokens after the prompt ran under a plan.
+        return self.pause if self.pause <= min(common, self.fed) else 0
+
+    def borrow(self, lender: "Sequence", tokens: int, model: PackedModel, thresholds: np.ndarray) -> None:
+        """Start as if fed the lender's first `tokens`."""
+        shape = model.header.shape
+        self.fed, self.scores[:tokens] = tokens, lender.scores[: min(tokens, len(self.scores))]
+        passed = (self.scores[:tokens] > thresholds).sum(0)
+        self.lengths[:] = np.select([shape.dropped, shape.routed], [0, passed], tokens)
+        self._sums[:] = lender._prompt_sums if len(lender._prompt_sums) else lender._sums
+        ours, theirs = self._runs(model), lender._runs(model)
+        for layer, length in enumerate(self.lengths.tolist()):
+            for target, source in zip(ours, theirs):
+                target[layer, ..., : round_up(length, LANES), :] = source[layer, ..., : round_up(length, LANES), :]
+
+    def _runs(self, model: PackedModel) -> tuple[np.ndarray, np.ndarray]:
+        """The keys and the values, as bytes. In each, the next to last axis grows with the slots, a tile at a time."""
+        heads = (len(self.lengths), model.header.shape.kv_heads)
+        cache = np.frombuffer(self._cache, np.uint8).reshape(*heads, 2, -1)
+        groups = model.layout.head_dim // LANES
+        keys = cache[:, :, 0].reshape(*heads, self.capacity, -1)
+        return keys, cache[:, :, 1].reshape(*heads, groups, self.capacity, -1)
+
     def choose_neurons(self, model: PackedModel) -> None:
         """As model/neurons.py does. It leaves the means that the offsets need where the sums were."""
-        self.prompt_ran = self.lengths.tolist()
+        self.prompt_ran, self._prompt_sums = self.lengths.tolist(), self._sums.copy()
         for placed in model.layout.layers:
             if pool := placed.pool.items:
                 sums, chosen = self._sums[placed.sums], self.neurons[placed.chosen]

@@ -1,6 +1,8 @@
 """The causal language model: the backbone, the head and the loss."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +15,10 @@ from bypath.errors import UsageError
 from bypath.model import losses
 from bypath.model.budget import parameter_budget
 from bypath.model.cache import BypathCache
-from bypath.model.decoder import BypathModel
+from bypath.model.card import Origin, write_card
+from bypath.model.decoder import BypathModel, DecoderOutput
 from bypath.model.depth import Route
+from bypath.model.fused_head import is_fused, with_routing
 from bypath.model.generation import RoutedGenerationMixin
 from bypath.model.planning import AnyPlan
 from bypath.model.pretrained import BypathPreTrainedModel
@@ -43,7 +47,11 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
         super().__init__(config)
         self.model = BypathModel(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.origin = Origin()
         self.post_init()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, with_routing(value) if name == "forward" and is_fused(value) else value)
 
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     @can_return_tuple
@@ -62,12 +70,17 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
         lead_ids: Tensor | None = None,
         depth_rule: str | None = None,
         return_logits: bool = True,
-        shift_labels: Tensor | None = None,
-        num_items_in_batch: Tensor | int | None = None,
         **kwargs: Any,
     ) -> CausalOutput:
         """Run as any causal LM does. docs/model.md describes the arguments that are Bypath's own."""
+        # Trainer takes any named argument with "label" in it for a column that evaluation needs.
+        shift_labels, num_items_in_batch = kwargs.pop("shift_labels", None), kwargs.pop("num_items_in_batch", None)
         given = labels if shift_labels is None else shift_labels
+        if given is None and num_items_in_batch is not None and (self.config.depth_layers or self.config.has_plan()):
+            raise UsageError(
+                "label_smoothing_factor and compute_loss_func keep the labels from the model, so its routers would "
+                "get no loss, and tokens that a plan read would be scored. Train a routed model without them."
+            )
         if use_cache is None and given is not None:
             use_cache = False
         decoded = self.model(
@@ -94,19 +107,12 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
                 raise UsageError(f"The labels must have the shape {list(hidden.shape[:2])}, not {list(given.shape)}.")
             given = given.to(hidden.device)
             targets = losses.next_targets(given, segments) if shift_labels is None else segments.flatten(given)
-            if num_items_in_batch is not None:
-                shares = segments.sum_by_document(targets != losses.IGNORED) / num_items_in_batch
-            if plan is not None:
-                targets = losses.hide_prefix(targets, plan, segments)
-            scored = (targets != losses.IGNORED).sum()
-            if logits is not None and isinstance(logits_to_keep, int) and not logits_to_keep:
-                total = losses.summed_cross_entropy(logits, segments.unflatten(targets, losses.IGNORED))
-            else:
-                total = losses.ChunkedCrossEntropy.apply(segments.flatten(hidden), self.lm_head.weight, targets)
-            loss = cross_entropy = total / (scored.clamp(min=1) if num_items_in_batch is None else num_items_in_batch)
+            whole = logits if isinstance(logits_to_keep, int) and not logits_to_keep else None
+            cross_entropy, scored, shares = self._score(decoded, whole, targets, num_items_in_batch)
+            loss = cross_entropy
 
         raw = losses.router_losses(decoded.routes, plan, segments, shares)
-        weighted = {name: getattr(self.config, f"{name}_loss_weight") * value for name, value in raw.items()}
+        weighted = losses.weighted(self.config, raw)
         if loss is not None and self.training:
             loss = loss + sum(weighted.values())
         return CausalOutput(
@@ -133,9 +139,34 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
         """The plan that `generate` would use for these prompts; None for a model without experts."""
         return self.model.plan_prompts(input_ids, attention_mask, inputs_embeds, plan_tokens)
 
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        super().save_pretrained(save_directory, *args, **kwargs)
+        if kwargs.get("is_main_process", True):
+            write_card(Path(save_directory), self.config, self.parameter_budget(), self.origin)
+
     def parameter_budget(self) -> dict[str, float]:
         """How many parameters there are, and how many a token uses."""
         return parameter_budget(self)
+
+    def _score(
+        self, decoded: DecoderOutput, logits: Tensor | None, targets: Tensor, items: Tensor | int | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The cross-entropy, how many predictions it covers, and each document's share of `items`."""
+        hidden, segments = decoded.last_hidden_state, decoded.segments
+        assert hidden is not None and segments is not None
+        counted = segments.sum_by_document(targets != losses.IGNORED)
+        if decoded.plan is not None:
+            targets = losses.hide_prefix(targets, decoded.plan, segments)
+        scored = segments.sum_by_document(targets != losses.IGNORED)
+        # A trainer counts the targets that a plan hides, so the rest of their document stands in for them.
+        weights = ((scored if items is None else counted) / scored.clamp(min=1))[segments.documents()]
+        if logits is None:
+            total = losses.ChunkedCrossEntropy.apply(segments.flatten(hidden), self.lm_head.weight, targets, weights)
+        else:
+            total = losses.summed_cross_entropy(logits, targets, weights, segments)
+        if items is None:
+            return total / scored.sum().clamp(min=1), scored.sum(), None
+        return total / items, scored.sum(), counted / items
 
     @torch.no_grad()
     def _router_metrics(self, routes: dict[int, Route], segments: Segments) -> dict[str, Tensor]:

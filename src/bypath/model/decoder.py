@@ -21,6 +21,7 @@ from bypath.model.layers import RMSNorm, rotary_frequencies, rotation_at
 from bypath.model.planning import AnyPlan, fill_in, join_parts, layer_parts
 from bypath.model.pretrained import BypathPreTrainedModel
 from bypath.model.segments import Segments
+from bypath.model.tracking import watch
 
 
 @dataclass
@@ -93,6 +94,8 @@ class BypathModel(BypathPreTrainedModel):
             cache.advance(embeds.new_ones(embeds.shape[:2], dtype=torch.bool) if valid is None else valid, plan)
 
         last = segments.unflatten(self.norm(hidden))
+        if self.training and last.requires_grad and kwargs.get("track", True):
+            watch(self, last, routes, plan, segments)
         return DecoderOutput(last, cache, None if states is None else (*states, last), plan, routes, segments)
 
     def plan_prompts(

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bypath.config import BypathConfig
 from bypath.model.depth import Route, selection_loss
 from bypath.model.experts import Plan, balance_loss, z_loss
 from bypath.model.planning import AnyPlan
@@ -29,6 +30,17 @@ def hide_prefix(targets: Tensor, plan: AnyPlan, segments: Segments) -> Tensor:
     return targets.masked_fill(segments.ranks() < plan.prefix[segments.documents()] - 1, IGNORED)
 
 
+def document_losses(routes: dict[int, Route], plan: AnyPlan | None, segments: Segments) -> dict[str, Tensor]:
+    """Each router loss, [documents]. The balance loss is the whole batch's, repeated."""
+    losses = {}
+    if routes:
+        by_token = torch.stack([segments.flatten(selection_loss(*route)) for route in routes.values()]).mean(0)
+        losses["depth"] = segments.sum_by_document(by_token) / segments.sizes().clamp(min=1)
+    if isinstance(plan, Plan):
+        losses["balance"], losses["z"] = balance_loss(plan).expand(len(plan.prefix)), z_loss(plan)
+    return losses
+
+
 def router_losses(
     routes: dict[int, Route], plan: AnyPlan | None, segments: Segments, shares: Tensor | None
 ) -> dict[str, Tensor]:
@@ -37,23 +49,22 @@ def router_losses(
     `shares` is each document's part of all the targets in an optimizer step. Summing by it makes a loss linear in the
     documents, so that accumulation and world size do not change it. The balance loss cannot be made linear.
     """
-    losses, sizes = {}, segments.sizes()
-    if routes:
-        by_token = torch.stack([segments.flatten(selection_loss(*route)) for route in routes.values()]).mean(0)
-        sums = segments.sum_by_document(by_token)
-        losses["depth"] = (
-            sums.sum() / sizes.sum().clamp(min=1) if shares is None else (sums / sizes.clamp(min=1)) @ shares
-        )
-    if isinstance(plan, Plan):
-        present = (plan.prefix > 0).float()
-        weights = present / present.sum().clamp(min=1) if shares is None else shares
-        losses["balance"] = balance_loss(plan) * weights.sum()
-        losses["z"] = (z_loss(plan) * weights).sum()
+    losses = {}
+    for name, values in document_losses(routes, plan, segments).items():
+        counts = segments.sizes() if name == "depth" or plan is None else plan.prefix > 0
+        losses[name] = (values * (counts / counts.sum().clamp(min=1) if shares is None else shares)).sum()
     return losses
 
 
-def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+def weighted(config: BypathConfig, losses: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: getattr(config, f"{name}_loss_weight") * value for name, value in losses.items()}
+
+
+def summed_cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor, segments: Segments) -> Tensor:
+    """`targets` and `weights` are [tokens]."""
+    grid = segments.unflatten(targets, IGNORED)
+    losses = F.cross_entropy(logits.flatten(0, 1).float(), grid.flatten(), ignore_index=IGNORED, reduction="none")
+    return (segments.flatten(losses.view_as(grid)) * weights).sum()
 
 
 class ChunkedCrossEntropy(torch.autograd.Function):
@@ -63,22 +74,22 @@ class ChunkedCrossEntropy(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         tokens = max(64, CHUNK_LOGITS.get(hidden.device.type, LARGE_CHUNK_LOGITS) // len(head))
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_grads, head_grad = [], torch.zeros_like(head, dtype=torch.float32)
-        for rows, wanted in zip(hidden.split(tokens), targets[:, None].split(tokens)):
-            scored, wanted = wanted != IGNORED, wanted.clamp(min=0)
+        for rows, wanted, weight in zip(*(part.split(tokens) for part in (hidden, targets[:, None], weights[:, None]))):
+            scored, wanted = (wanted != IGNORED) * weight, wanted.clamp(min=0)
             log_probs = F.linear(rows, head).log_softmax(-1, dtype=torch.float32)
             total -= (log_probs.gather(1, wanted) * scored).sum()
             errors = log_probs.exp_().scatter_add_(1, wanted, torch.full_like(wanted, -1, dtype=torch.float32))
             errors = errors.to(head.dtype)
-            hidden_grads.append((errors @ head) * scored)
-            head_grad += errors.T @ (rows * scored)
+            hidden_grads.append((errors @ head) * scored.to(head.dtype))
+            head_grad += errors.T @ (rows * scored.to(rows.dtype))
         ctx.save_for_backward(torch.cat(hidden_grads).to(hidden.dtype), head_grad.to(head.dtype))
         return total
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None, None]:
         hidden_grad, head_grad = ctx.saved_tensors
-        return hidden_grad * grads[0], head_grad * grads[0], None
+        return hidden_grad * grads[0], head_grad * grads[0], None, None

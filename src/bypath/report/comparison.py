@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import jinja2
-
+from bypath.report.pages import render
 from bypath.report.plots import Plot, brief
 
 SCORE = "held-out bits per byte"
@@ -62,12 +61,7 @@ def page(figures: dict[str, Any]) -> str:
         Plot.of("Quality against decode speed", "tokens a second, int8", SCORE, against("decode_tokens_per_second")),
         Plot.of("Quality against cache size", "bytes a token, float32", SCORE, against("cache_bytes_per_token")),
     ]
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("bypath.report"), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    return templates.get_template("comparison.html").render(
-        table=table(figures), notes=notes(figures), plots=plots, data=figures["data"], brief=brief
-    )
+    return render("comparison.html", table=table(figures), notes=notes(figures), plots=plots, data=figures["data"])
 
 
 def _routing_note(name: str, runs: list[dict[str, Any]]) -> str:

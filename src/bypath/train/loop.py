@@ -99,9 +99,7 @@ class Run:
         clock, started = self.clock, time.perf_counter()
         torch.manual_seed(hash((self.settings.seed, clock.step, self.hardware.rank)))
         ahead = self._progress(Clock(clock.step + 1, clock.seconds * (1 + 1 / max(clock.step, 1))))
-        loss = self.stepper.step(
-            self.setup.batches.at(clock.step), clock.step, rate_factor(progress, ahead, self.settings)
-        )
+        loss = self.stepper.step(self.setup.batches.at(clock.step), rate_factor(progress, ahead, self.settings))
         self._require_finite(loss)
         # Summed, so that every process sees the same time and the same signal, and so stops at the same step.
         seconds, signalled = self.hardware.total(torch.tensor([time.perf_counter() - started, len(signals)])).tolist()
@@ -120,7 +118,8 @@ class Run:
             self._position() | figures, routing_warnings(figures, self.setup.config.depth_capacity) if settled else []
         )
         if save:
-            self.folder.save(self.stepper, self.clock, self.setup.corpus.hashes, self.setup.corpus.tokenizer_folder)
+            corpus = self.setup.corpus
+            self.folder.save(self.stepper, self.clock, corpus.hashes, corpus.tokenizer_folder, figures["bits_per_byte"])
         return figures
 
     def warm_up(self) -> None:

@@ -89,6 +89,8 @@ class RunFolder:
         if not make_writable(self.record.parent):
             raise UsageError(f"Cannot write to {self.folder}. Choose another --out.")
         remove_drafts(self.folder)
+        if not (ignored := self.folder / ".gitignore").exists():  # the hub's uploads obey it too
+            ignored.write_text("/training/\n.draft-*\n", encoding="utf-8")
         remove_drafts(self.record.parent)
         versions = {"bypath": bypath.__version__, "python": platform.python_version()}
         versions |= {name: version(name) for name in ("torch", "transformers", "tokenizers")}
@@ -105,7 +107,9 @@ class RunFolder:
         text = self.metrics.read_text(encoding="utf-8") if self.metrics.is_file() else ""
         return [json.loads(line) for line in text.split("\n")[:-1]]  # a kill can leave half a line at the end
 
-    def save(self, stepper: Stepper, clock: Clock, hashes: dict[str, str], tokenizer: Path) -> None:
+    def save(
+        self, stepper: Stepper, clock: Clock, hashes: dict[str, str], tokenizer: Path, bits_per_byte: float
+    ) -> None:
         """Every process must call this; the first one writes."""
         weights = {name: _on_host(tensor) for name, tensor in stepper.model.state_dict().items()}
         tensors = {f"model/{name}": tensor for name, tensor in weights.items()}
@@ -122,10 +126,14 @@ class RunFolder:
             "settings": stepper.settings.flat(),
             "hashes": [*hashes.values()],
         }
+        scores = [
+            f"After {clock.step:,} steps it scores {bits_per_byte:.3f} bits per byte, causally, on held-out text.",
+            "`bypath compare` sets such a score beside a dense twin's.",
+        ]
         try:
             with atomic_file(self.state) as draft:
                 save_file(tensors, draft, {"run": json.dumps(run)})
-            save_model(stepper.model, weights, tokenizer, self.folder)
+            save_model(stepper.model, weights, tokenizer, self.folder, scores)
         except (OSError, SafetensorError) as error:
             raise UsageError(
                 f"Cannot save to {self.folder} ({error}). The last checkpoint is whole; free space and --resume."

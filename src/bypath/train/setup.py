@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from bypath.checkpoint.origin import read_origin
 from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.source import find_folder
 from bypath.checkpoint.tokenizer import TOKENIZER_FILES, read_tokenizer
@@ -29,7 +30,10 @@ class Setup:
 
     def new_model(self) -> BypathForCausalLM:
         if self.settings.start_from:
-            return Checkpoint(find_folder(self.settings.start_from), self.config).model()
+            folder = find_folder(self.settings.start_from)
+            model = Checkpoint(folder, self.config).model()
+            model.origin = read_origin(self.settings.start_from, folder)
+            return model
         torch.manual_seed(self.settings.seed)
         return BypathForCausalLM(self.config)
 

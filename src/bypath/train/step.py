@@ -13,12 +13,12 @@ from bypath.errors import UsageError
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.model.experts import expert_counts
 from bypath.model.losses import IGNORED
+from bypath.model.tracking import Seen, advance
 from bypath.train.batches import Batch
 from bypath.train.hardware import Hardware, spread
 from bypath.train.optimizer import build_optimizers, whole
 from bypath.train.settings import Settings
 
-TRACKING_RATE = 0.05  # a router's threshold follows about the last twenty steps
 MICRO_ACTIVATIONS = {"cpu": 2**21}  # tokens x hidden x layers in a micro-batch
 LARGE_MICRO_ACTIVATIONS = 2**28
 
@@ -37,7 +37,7 @@ class Stepper:
         self.caller: Any = spread(model.to(hardware.device).train(), hardware, settings.parallel)
         self.optimizers = build_optimizers(model, settings, hardware.dtype)
 
-    def step(self, batch: Batch, number: int, rate_factor: float) -> float:
+    def step(self, batch: Batch, rate_factor: float) -> float:
         """Return the cross-entropy. If it or the gradient is not finite, change nothing and return NaN."""
         found = self.backward(batch)
         norm = whole(torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_norm))
@@ -47,11 +47,7 @@ class Stepper:
                 for group in optimizer.param_groups:
                     group["lr"] = group["peak_lr"] * rate_factor
                 optimizer.step()
-            for layer, router in self.model.model.depth_routers().items():
-                fresh = router.quantiles is not None and number == 0 and not router.quantiles.any()
-                router.track(found.scores[layer], 1.0 if fresh else TRACKING_RATE)
-            if self.model.model.planner is not None:
-                self.model.model.planner.rebalance(found.counts)
+            advance(self.model.model, Seen(found.scores, found.counts if self.model.config.num_experts else None))
         self.model.zero_grad()
         return loss
 
@@ -75,6 +71,7 @@ class Stepper:
                         lead_ids=part.leads,
                         num_items_in_batch=targets,
                         return_logits=False,
+                        track=False,  # `step` does it, also for compiled and skipped steps
                     )
                 out.loss.backward()
             loss += out.cross_entropy.detach() / hardware.world

@@ -98,6 +98,7 @@ def select_tokens(step: Address, layer: Address) -> None:
             continue
         if layer.routed:
             score = dot(hidden, layer.router, step.width)
+            token.sequence.scores[token.position * step.layer_count + step.layer] = score
             if not score > layer.threshold:
                 continue
             token.gate = score if step.raw_gate else float32(2) / (float32(1) + math.exp(-score))

@@ -43,6 +43,7 @@ Sequence = Struct(
     cache=BytePointer,  # [layer, kv_head, keys | values], each with room for `capacity` slots
     capacity=int64,
     lengths=IntPointer,  # [layer] the slots in use
+    scores=FloatPointer,  # [position, layer] the depth routers'
     experts=IntPointer,  # the plan
     weights=FloatPointer,
     prompt_length=int64,  # from here on, a converted model's plan

@@ -1,0 +1,59 @@
+"""`bypath inspect`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from bypath.cli import options
+from bypath.errors import UsageError
+
+SAMPLE_PROMPTS = [
+    "The ferry left at dawn, and nobody on the quay waved.",
+    "def median(values):\n    ordered = sorted(values)",
+    "A crate holds 24 jars. How many jars are in 7 crates?",
+    "Basalt is a dark rock that forms when lava cools quickly.",
+    "Le marché ouvre le samedi, près de la vieille église.",
+]
+
+
+def inspect(
+    model: options.Model,
+    prompt: Annotated[list[str], Option(help="The text to show. Repeat it to compare plans with other prompts'.")],
+    out: Annotated[Path, Option(metavar="FILE.html", help="The page to write.")],
+    chat: Annotated[bool, Option("--chat", help="Put each prompt through the chat template.")] = False,
+    max_new_tokens: Annotated[int, Option(help="Show this much of the greedy continuation too.")] = 32,
+    weights: options.Weights = "int8",
+    threads: options.Threads = None,
+    context: options.Context = None,
+    share: options.Share = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Draw what the routers do with a prompt, as one HTML page."""
+    from bypath.checkpoint.source import model_name
+    from bypath.checkpoint.tokenizer import token_spellings
+    from bypath.engine.encoder import Encoder
+    from bypath.engine.runtime import Runtime
+    from bypath.evaluate.trace import trace
+    from bypath.files import atomic_file, make_writable
+    from bypath.report.routing import costs, page
+
+    # Only a page is ever replaced, so that a slip cannot cost another kind of file.
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise UsageError(f"--out must name a file that ends in .html, not {out}.")
+    runtime = Runtime(model, weights, threads, context, share=share)
+    encoder = Encoder(runtime.folder, runtime.context)
+
+    def ids(text: str) -> list[int]:
+        return encoder.chat([{"role": "user", "content": text}]) if chat else list(encoder.encode(text))
+
+    samples = SAMPLE_PROMPTS if len(prompt) == 1 and (runtime.shape.experts or any(runtime.shape.pools)) else []
+    given, added = [ids(text) for text in prompt], [ids(text)[: runtime.context - 1] for text in samples]
+    figures = trace(runtime, given + added, max_new_tokens)
+    if not make_writable(out.parent):
+        raise UsageError(f"Cannot write to {out.parent}. Choose another --out.")
+    with atomic_file(out) as draft:
+        text = page(figures, runtime.shape, token_spellings(encoder.tokenizer), model_name(model), prompt + samples)
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+    lines = [f"{label}: {used / dense:.0%} of dense" for label, (used, dense) in costs(figures).items()]
+    options.report(figures, as_json, [*lines, f"Wrote {out}."])

@@ -1,0 +1,39 @@
+"""`bypath serve`"""
+
+from typing import Annotated
+
+from typer import Option
+
+from bypath.cli import options
+from bypath.errors import UsageError, check_integer, require_extra
+
+
+def serve(
+    model: options.Model,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 takes any free one.")] = 8000,
+    api_key: Annotated[str | None, Option(envvar="BYPATH_API_KEY", help="Ask clients for this key.")] = None,
+    name: Annotated[str | None, Option(help="The model's id. Default: its hub id, or its folder's name.")] = None,
+    max_queue: Annotated[int, Option(help="The most choices that may be running or waiting.")] = 128,
+    keep_chats: Annotated[int, Option(help="Keep the caches of this many recent chats, for their next turns.")] = 64,
+    cache_mb: Annotated[int | None, Option(help="For all keys and values. Default: half the free memory.")] = None,
+    weights: options.Weights = "int8",
+    threads: options.Threads = None,
+    context: options.Context = None,
+    share: options.Share = None,
+) -> None:
+    """Serve a model through OpenAI's API."""
+    require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
+    check_integer("--max-queue", max_queue)
+    check_integer("--keep-chats", keep_chats, least=0)
+    if cache_mb is not None:
+        check_integer("--cache-mb", cache_mb)
+    if api_key is not None and (not api_key or api_key != api_key.strip() or not api_key.isprintable()):
+        raise UsageError("The API key is empty, or has spaces at its ends or a control character. Give another.")
+    from bypath.checkpoint.source import model_name
+    from bypath.engine.runtime import Runtime
+    from bypath.serve import run
+
+    with run.listen(host, port) as listener:
+        runtime = Runtime(model, weights, threads, context, cache_mb and cache_mb * 10**6, share)
+        run.serve(listener, runtime, [name or model_name(model), model], api_key, max_queue, keep_chats)

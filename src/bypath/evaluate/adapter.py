@@ -1,0 +1,128 @@
+"""The engine as a model of lm-eval. An item's context is its prompt, so no plan reads what is scored.
+
+Text is tokenized and cut as lm-eval's transformers back end does it.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from tqdm import tqdm
+
+from bypath.checkpoint.tokenizer import special_tokens
+from bypath.engine.encoder import Encoder
+from bypath.engine.recent import Recent
+from bypath.engine.reply import Reply
+from bypath.engine.request import Request
+from bypath.engine.runtime import Runtime
+from bypath.engine.sampling import Penalties, Sampler
+from bypath.errors import UsageError
+
+AT_ONCE = 64
+GENERATION_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"}
+
+
+class BypathLM(TemplateLM):
+    def __init__(
+        self,
+        pretrained: str,
+        weights: str = "f32",
+        threads: int | None = None,
+        context: int | None = None,
+        share: float | None = None,
+        revision: str | None = None,
+        batch_size: Any = None,
+        max_batch_size: Any = None,
+        device: Any = None,
+    ) -> None:
+        """lm-eval always passes the last three. The engine runs on the CPU, and batches by itself."""
+        super().__init__()
+        self.runtime = Runtime(pretrained, weights, threads, context, None, share, revision)
+        self.runtime.scheduler.recent = Recent(AT_ONCE)  # choices share a context, and items share examples
+        self.encoder, self.max_length = Encoder(self.runtime.folder, self.runtime.context), self.runtime.context
+        self.cost = Counter[str]()
+        named = special_tokens(self.runtime.folder)
+        self._start = named.get("bos_token") or named.get("eos_token")
+
+    @property
+    def eot_token_id(self) -> int:
+        return min(self.runtime.stops, default=0)
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.eot_token_id if self._start is None else self.encoder.tokenizer.token_to_id(self._start)
+
+    @property
+    def tokenizer_name(self) -> str:
+        return str(self.runtime.folder).replace("/", "__")
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return self.encoder.template.text if chat_template else None
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        text = self.encoder.template.render(chat_history, add_generation_prompt)
+        if add_generation_prompt:
+            return text
+        begun = chat_history[-1]["content"].strip()  # the answer goes on from here
+        return text[: text.rfind(begun) + len(begun)]
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **options: Any) -> list[int]:
+        if add_special_tokens is None:
+            add_special_tokens = not (self._start and string.startswith(self._start))
+        return self.encoder.tokenizer.encode(string, add_special_tokens=add_special_tokens).ids
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        totals = []
+        for item in tqdm(requests, disable=disable_tqdm):
+            windows = get_rolling_token_windows(self.tok_encode(item.args[0]), self.prefix_token_id, self.max_length, 1)
+            scores = self._loglikelihood_tokens([(None, *make_disjoint_window(each)) for each in windows], True)
+            totals.append(sum(score for score, _ in scores))
+            self.cache_hook.add_partial("loglikelihood_rolling", item.args, totals[-1])
+        return totals
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        replies = [self._reply(*item.args, seed=number) for number, item in enumerate(requests)]
+        self._finish(replies, disable_tqdm)
+        texts = ["".join(piece.text for piece in reply.pieces) for reply in replies]
+        for item, text in zip(requests, texts):
+            self.cache_hook.add_partial("generate_until", item.args, text)
+        return texts
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **options: Any
+    ) -> list[tuple[float, bool]]:
+        scorings = {
+            number: self.runtime.scoring(context[-max(1, self.max_length + 1 - len(continuation)) :], continuation)
+            for number, (_, context, continuation) in enumerate(requests)
+            if continuation
+        }
+        self._finish(list(scorings.values()), disable_tqdm)
+        found = {number: (sum(each.log_probs), each.is_greedy) for number, each in scorings.items()}
+        results = [found.get(number, (0.0, True)) for number in range(len(requests))]
+        for (key, _, _), result in zip(requests, results):
+            if key is not None:
+                self.cache_hook.add_partial("loglikelihood", key, result)
+        return results
+
+    def _reply(self, context: str, given: dict[str, Any], seed: int) -> Reply:
+        options = normalize_gen_kwargs(given)
+        if unknown := options.keys() - GENERATION_OPTIONS:
+            raise UsageError(f"The engine cannot honour the task's {', '.join(sorted(unknown))}. Remove that option.")
+        most = options["max_gen_toks"]
+        if most >= self.max_length:
+            raise UsageError(f"The task asks for {most} new tokens, and the context is only {self.max_length}.")
+        prompt = self.tok_encode(context)[most - self.max_length :] or [self.prefix_token_id]
+        temperature = options.get("temperature", 1.0) if options["do_sample"] else 0
+        sampler = Sampler(temperature, options.get("top_k") or None, options.get("top_p"), seed)
+        sample = Penalties(repetition=options.get("repetition_penalty", 1)).around(sampler, prompt)
+        plain = self.runtime.generation(prompt, most, sample, self.runtime.stops)
+        return Reply(plain, self.encoder.tokenizer, options["until"])
+
+    def _finish(self, requests: Sequence[Request], quiet: bool) -> None:
+        with self.runtime.submitted(requests):
+            for request in tqdm(requests, disable=quiet):
+                self.runtime.run_until(lambda request=request: request.finish_reason)  # type: ignore[misc]
+                self.cost.update(self.runtime.usage(request))

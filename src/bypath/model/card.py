@@ -1,0 +1,93 @@
+"""The model card that a save leaves as README.md. It names no file of the machine that it was written on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from huggingface_hub import ModelCardData
+
+from bypath.config import BypathConfig
+from bypath.files import atomic_file
+
+MARK = "<!-- Bypath rewrites this card at every save, unless you remove this line. -->"
+USAGE = """\
+## Use
+
+```sh
+pip install bypath
+```
+
+```python
+import bypath
+import bypath.hf
+from transformers import AutoModelForCausalLM
+
+source = "."  # this folder, or its id on the hub
+engine = bypath.Engine(source)  # the CPU engine
+model = AutoModelForCausalLM.from_pretrained(source)  # or bypath.load(source)
+```"""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a model was made from."""
+
+    derived: bool = False
+    hub_id: str | None = None
+    licence: dict[str, str] = field(default_factory=dict)  # the license* fields of the base model's card
+    notices: dict[str, bytes] = field(default_factory=dict)  # its LICENSE and NOTICE files, by name
+
+
+def write_card(
+    folder: Path, config: BypathConfig, budget: dict[str, float], origin: Origin, scores: Sequence[str] = ()
+) -> None:
+    """`scores` are lines of Markdown. A README.md that somebody else wrote stays."""
+    files = {name: text for name, text in origin.notices.items() if not (folder / name).exists()}
+    card = folder / "README.md"
+    if not card.exists() or MARK.encode() in card.read_bytes():
+        files[card.name] = _text(config, budget, origin, scores).encode()
+    for name, content in files.items():
+        with atomic_file(folder / name) as draft:
+            draft.write_bytes(content)
+
+
+def _text(config: BypathConfig, budget: dict[str, float], origin: Origin, scores: Sequence[str]) -> str:
+    header = {"library_name": "bypath", "pipeline_tag": "text-generation", "base_model": origin.hub_id}
+    counts = {"Stored": "total", "Used by a token, at least": "active_min", "At most": "active_max"}
+    sections = [
+        f"---\n{ModelCardData(**header | origin.licence).to_yaml()}\n---\n{MARK}",  # type: ignore[arg-type]
+        "# A Bypath language model",
+        f"It has {config.num_hidden_layers} layers of width {config.hidden_size}, and a context of "
+        f"{config.max_position_embeddings:,} tokens. {_provenance(origin)}",
+        "## Routing",
+        "\n".join(f"- {line}" for line in describe_routing(config)),
+        "## Budget",
+        "| Parameters | |\n|---|---|\n" + "\n".join(f"| {label} | {budget[key]:,} |" for label, key in counts.items()),
+        "## Scores",
+        "\n".join(scores) or "These weights have not been scored. `bypath eval` scores them causally.",
+        USAGE,
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def describe_routing(config: BypathConfig) -> list[str]:
+    lines = []
+    if config.depth_layers:
+        lines.append(f"Depth: layers {config.depth_layers} each run about {config.depth_capacity:.1%} of the tokens.")
+    if config.dropped_layers:
+        lines.append(f"Depth: no token runs layers {config.dropped_layers}.")
+    if config.num_experts:
+        lines.append(f"Experts: {config.experts_per_plan} of {config.num_experts} serve a whole response.")
+    if config.has_pools():
+        shape = config.shape()
+        lines.append(f"Neurons: each prompt chooses {sum(shape.chosen):,} from pools of {sum(shape.pools):,}.")
+    return lines or ["None: this model is dense."]
+
+
+def _provenance(origin: Origin) -> str:
+    if not origin.derived:
+        return "It has no base model."
+    base = origin.hub_id or "another model"
+    if licence := origin.licence.get("license_name") or origin.licence.get("license"):
+        return f"It was made from {base}, whose licence is {licence}."
+    return f"It was made from {base}, whose card states no licence. Check its terms before you share this one."

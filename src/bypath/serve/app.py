@@ -1,0 +1,87 @@
+"""The routes."""
+
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+import bypath
+from bypath.checkpoint.tokenizer import token_spellings
+from bypath.engine.runtime import Runtime
+from bypath.errors import UsageError
+from bypath.serve.answer import Answer
+from bypath.serve.driver import Driver
+from bypath.serve.forms import ChatForm, CompletionForm
+from bypath.serve.guard import MOST_BODY_BYTES, Guard
+from bypath.serve.intake import Intake
+from bypath.serve.metrics import Metrics
+from bypath.serve.protocol import MOST_CHOICES, ChatAsked, CompletionAsked
+from bypath.serve.refusals import Refusal, refuse
+
+REFUSALS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "An error in OpenAI's form."}}
+
+
+def build_app(runtime: Runtime, names: Sequence[str], api_key: str | None, most_queued: int) -> FastAPI:
+    """The model answers to all of `names`, and shows the first."""
+    intake, driver = Intake(runtime, most_queued), Driver(runtime.scheduler, most_queued)
+    metrics, spellings = Metrics(runtime.scheduler), token_spellings(intake.tokenizer)
+    limits = {"context": runtime.context, "body_bytes": MOST_BODY_BYTES, "n": MOST_CHOICES, "queue": most_queued}
+    card = {"id": names[0], "object": "model", "created": int(time.time()), "owned_by": "bypath", "limits": limits}
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        with driver.running():
+            yield
+
+    # FastAPI's own pages would load scripts from the internet.
+    app = FastAPI(
+        title="Bypath", version=bypath.__version__, lifespan=lifespan, docs_url=None, redoc_url=None, responses=REFUSALS
+    )
+    app.add_middleware(Guard, api_key=api_key, count=metrics.count_response)
+    for kind in (HTTPException, RequestValidationError, UsageError):
+        app.add_exception_handler(kind, refuse)
+
+    def check_model(name: str | None) -> None:
+        if name and name not in names:
+            raise Refusal(404, f"The only model here is {names[0]!r}. Ask for that.", "model", "model_not_found")
+
+    @app.post("/v1/chat/completions")
+    async def chat(asked: ChatAsked) -> Response:
+        check_model(asked.model)
+        replies = await run_in_threadpool(intake.chat, asked)
+        return Answer(asked, replies, ChatForm(names[0], spellings, asked.logprobs), runtime, driver, metrics)
+
+    @app.post("/v1/completions")
+    async def complete(asked: CompletionAsked) -> Response:
+        check_model(asked.model)
+        replies = await run_in_threadpool(intake.completion, asked)
+        form = CompletionForm(names[0], spellings, asked.logprobs is not None)
+        if asked.echo:
+            texts = [each if isinstance(each, str) else intake.tokenizer.decode(each) for each in asked.prompts()]
+            form.echoes = [text for text in texts for _ in range(asked.n)]
+        return Answer(asked, replies, form, runtime, driver, metrics)
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        check_model(name)
+        return card
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/metrics", response_class=Response)
+    async def prometheus() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app

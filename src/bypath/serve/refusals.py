@@ -1,0 +1,67 @@
+"""Every error leaves in OpenAI's form. None is logged with its message, which may quote a prompt."""
+
+import json
+import logging
+import traceback
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from bypath.errors import UsageError
+
+log = logging.getLogger("bypath")
+
+KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class Refusal(HTTPException):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(status, message, HEADERS.get(status))
+        self.param, self.code = param, code
+
+    def body(self) -> dict[str, Any]:
+        kind = KINDS.get(self.status_code, "invalid_request_error")
+        return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Response:
+        return json_response(self.body(), self.status_code, self.headers)
+
+
+def json_response(body: dict[str, Any], status: int = 200, headers: Any = None) -> Response:
+    # ASCII only, since a client can send half a surrogate pair, and UTF-8 cannot send it back.
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+def failure() -> Refusal:
+    return Refusal(500, "The request failed inside the server. Its log has the cause.")
+
+
+def log_failure(error: BaseException) -> None:
+    log.error(f"A request failed with {type(error).__name__}:\n{''.join(traceback.format_tb(error.__traceback__))}")
+
+
+async def refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, Refusal):
+        return error.response()
+    if isinstance(error, HTTPException):
+        return json_response(Refusal(error.status_code, error.detail).body(), error.status_code, error.headers)
+    if isinstance(error, RequestValidationError):
+        return _invalid(error).response()
+    assert isinstance(error, UsageError)
+    return Refusal(400, str(error)).response()
+
+
+def _invalid(error: RequestValidationError) -> Refusal:
+    # Of a union's branches, the one that got furthest says most.
+    fault = max(error.errors(), key=lambda each: len(each["loc"]))
+    _, *path = fault["loc"]
+    if not path or fault["type"] == "json_invalid":
+        return Refusal(400, "The body must be one JSON object, sent with Content-Type: application/json.")
+    place = ".".join(str(part) for part in path if "[" not in str(part) and part not in ("str", "constrained-str"))
+    place, param = place[:200] or str(path[0])[:200], str(path[0])[:200]
+    if fault["type"] == "extra_forbidden":
+        return Refusal(400, f"This server does not support {place}. Leave it out.", param, "unsupported_parameter")
+    return Refusal(400, f"{place}: {fault['msg']}.", param, "invalid_value")
