@@ -3,12 +3,14 @@
 import json
 import os
 import random
+import runpy
 import subprocess
 import sys
 import tempfile
 import textwrap
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from hypothesis import strategies as st
@@ -18,7 +20,8 @@ from bypath import BypathConfig, BypathForCausalLM, Engine
 from bypath.train.loop import Run
 from bypath.train.settings import Settings
 
-FIXTURES = Path(__file__).parent / "fixtures"
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
 GOLDEN = FIXTURES / "golden"
 VARIANTS = ["qmod_a", "qmod_b", "slmoe_a", "slmoe_b"]
 VOCAB, PREFIX = 83, 5
@@ -43,6 +46,7 @@ ROUTINGS["converted"] = {
     **{"num_hidden_layers": 4, "depth_layers": [2], "dropped_layers": [1], "bypass_rank": 3, "plan_prefix": PREFIX},
     **{"shared_neurons": [0, 56, 19, 56], "neurons_per_plan": [21, 0, 10, 0], "correction_rank": 5},
 }
+TRACKED = {"depth_tracking": True, "balance_bias_rate": 0.125}
 TRAINED_ROUTINGS = ["dense", "depth", "experts", "both"]
 TINY_RUN = {
     **{"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16, "vocab_size": 320},
@@ -136,3 +140,13 @@ def prose(lines, seed=0):
     does = ["watches", "carries", "forgets", "mends", "counts"]
     what = ["the river", "seven baskets", "a naïve plan", "the 東京 train", "every lantern 🏮"]
     return "".join(f"{draw(who)} {draw(does)} {draw(what)} and {draw(does)} {draw(what)}.\n" for _ in range(lines))
+
+
+def run_example(name, *arguments, run_name="__main__"):
+    """In this process, which saves importing the libraries again. Returns the example's globals."""
+    with patch("sys.argv", [name, *map(str, arguments)]):
+        return runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name=run_name)
+
+
+def changed_names(model, before):
+    return {name for name, tensor in model.state_dict().items() if not torch.equal(tensor, before[name])}

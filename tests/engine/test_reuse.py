@@ -1,0 +1,60 @@
+"""A prompt that starts as a recent one did borrows its keys and values, and nothing else changes."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import documents, random_ids, saved_model
+
+from bypath.engine.recent import Recent
+from bypath.engine.runtime import Runtime
+from bypath.engine.sequence import slot_bytes
+
+
+def run(runtime, prompt, most=6):
+    """The request, and the bits of every row of logits that it took."""
+    seen = []
+    request = runtime.generation(prompt, most, lambda logits: (seen.append(logits.tobytes()), int(logits.argmax()))[1])
+    runtime.finish([request])
+    return request, seen
+
+
+def keeping(routing, weights="int8", chats=4, **options):
+    runtime = Runtime(saved_model(routing), weights, **options)
+    runtime.scheduler.recent = Recent(chats)
+    return runtime
+
+
+@pytest.mark.parametrize("weights", ["f32", "int8"])
+def test_reuse_changes_no_bit(routing, weights):
+    kept, plain = keeping(routing, weights), keeping(routing, weights, chats=0)
+
+    @given(documents(most=40), st.lists(st.tuples(st.integers(0, 80), documents()), min_size=1, max_size=3))
+    def check(prompt, turns):
+        earlier = run(kept, prompt)[0]
+        for cut, added in turns:
+            asked = earlier.tokens[:cut] + added
+            (earlier, found), (fresh, expected) = run(kept, asked), run(plain, asked)
+            assert (found, earlier.ran, fresh.reused) == (expected, fresh.ran, 0)
+
+    check()
+
+
+def test_a_later_turn_of_any_recent_chat_reuses(routing):
+    runtime = keeping(routing)
+    chats = [run(runtime, random_ids(20, seed=seed).tolist())[0] for seed in range(3)]
+    # A converted model's answer ran under a plan, and as part of a prompt it runs whole.
+    assert [run(runtime, [*each.tokens, 1, 2])[0].reused for each in chats] == [20 if routing == "converted" else 25] * 3
+
+
+def test_a_long_chat_does_not_push_others_out():
+    runtime = keeping("depth", chats=2)
+    other, turn = (run(runtime, random_ids(9, seed=seed).tolist())[0] for seed in range(2))
+    for _ in range(3):
+        turn = run(runtime, [*turn.tokens, 1])[0]
+    assert run(runtime, [*other.tokens, 1])[0].reused == 14
+
+
+def test_what_is_kept_stays_within_a_quarter_of_the_budget():
+    runtime = keeping("dense", chats=64, cache_bytes=1200 * slot_bytes(keeping("dense").model))
+    chats = [run(runtime, random_ids(25, seed=seed).tolist())[0] for seed in range(8)]
+    assert [run(runtime, [*each.tokens, 1])[0].reused for each in (chats[-1], chats[0])] == [30, 0]

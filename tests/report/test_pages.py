@@ -1,0 +1,98 @@
+"""Both pages in headless Chromium, and the figures behind the routing page."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from playwright.sync_api import sync_playwright
+from support import close, random_ids, saved_model, shared_model, tiny_flags
+
+from bypath.engine.runtime import Runtime
+from bypath.evaluate.trace import trace
+
+HOSTILE = "</script><img src=x onerror=\"document.title='broken'\"> & Zoë's 東京 🏮\n'"
+
+
+@pytest.fixture(scope="module")
+def visit():
+    """Open a file. The test fails on any console message or request, or if text became an element."""
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not path and not os.environ.get("BYPATH_NEEDS_CHROMIUM"):
+        pytest.skip("Chromium is not on the PATH.")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path)
+
+        def opened(file, **options):
+            page, messages, asked = browser.new_page(**options), [], []
+            page.on("console", lambda message: messages.append(message.text))
+            page.on("pageerror", lambda error: messages.append(error))
+            page.on("request", lambda request: asked.append(request.url))
+            page.goto(file.as_uri())
+            assert (messages, asked, page.locator("img, script").count()) == ([], [file.as_uri()], 0)
+            assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+            return page
+
+        yield opened
+
+
+def test_the_trace_is_the_torch_models(routing):
+    prompts, model = [random_ids(9).tolist(), random_ids(7, seed=1).tolist()], shared_model(routing)
+    figures = trace(Runtime(saved_model(routing), "f32"), prompts, 6)
+    assert figures["token_ids"] == model.generate(torch.tensor(prompts[:1]), max_new_tokens=6)[0].tolist()
+    routes = model(torch.tensor([figures["token_ids"]]), plan_tokens=9).routes
+    for number, layer in enumerate(figures["layers"]):
+        if number in routes:
+            close(torch.tensor(layer["scores"]), routes[number].scores[0], 1e-3)
+            assert layer["ran"] == routes[number].selected[0].tolist()
+        else:
+            assert (layer["scores"], layer["ran"]) == (None, [not model.config.is_dropped(number)] * 15)
+    for prompt, found in zip(prompts, figures["plans"], strict=True):
+        plan, chosen = model.make_plan(torch.tensor([prompt])), [each for layer in found["neurons"] for each in layer]
+        assert found["experts"] + chosen == ([] if plan is None else plan.experts[0].tolist())
+    assert (figures["parameters"] < figures["dense_parameters"]) == (routing != "dense")
+
+
+@pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 380)])
+def test_the_routing_page(trained, tmp_path, command, visit, scheme, width):
+    out = tmp_path / "new" / "routing.html"
+    flags = ["--prompt", HOSTILE[:28], "--prompt", HOSTILE[28:], "--max-new-tokens", 5, "--share", 0.5, "--json"]
+    layer = json.loads(command("inspect", trained, *flags, "--out", out).out)["layers"][1]
+    page = visit(out, color_scheme=scheme, viewport={"width": width, "height": 800})
+    assert page.locator(".text").text_content().startswith(HOSTILE[:28])
+    assert "".join(page.locator(".use .prompt").all_text_contents()) == HOSTILE
+    assert 0 < page.locator(".map .ran").count() == sum(layer["ran"]) < len(layer["ran"])
+
+    cell, tip = page.locator(".map td[aria-label]").first, "cell => getComputedStyle(cell, '::after').content"
+    assert cell.evaluate(tip) == "none"
+    cell.hover()
+    assert f"score {layer['scores'][0]:.3f}" in cell.evaluate(tip)
+
+
+def test_every_kind_of_model_gets_a_page(routing, trained, tmp_path, command, visit):
+    model, out = tmp_path / "<img onerror=x>", tmp_path / "routing.html"
+    shared_model(routing, vocab_size=320).save_pretrained(model)
+    shutil.copy(trained / "tokenizer.json", model)
+    command("inspect", model, "--prompt", HOSTILE, "--max-new-tokens", 0, "--out", out)
+    page = visit(out)
+    assert (page.locator(".text").text_content(), page.title()) == (HOSTILE, f"Routing in {model.name}")
+    assert page.locator(".prompt").count() == (0 if routing in ("dense", "depth") else 6)
+
+
+def test_the_comparison_page(text_file, tmp_path, command, visit):
+    data = shutil.copy(text_file, tmp_path / "<img onerror=x>.txt")
+    command("compare", *tiny_flags(data, steps=4), "--twin", "depth", "--out", tmp_path / "study")
+    page = visit(tmp_path / "study" / "comparison.html")
+    assert data.name in page.locator("details").text_content()
+    assert (page.locator("figure").count(), page.locator("figure polyline").count()) == (4, 8)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--prompt", ""], "empty"), (["--max-new-tokens", 5000], "2,048"), (["--out", "config.json"], ".html")],
+)
+def test_a_mistake_writes_nothing(trained, tmp_path, command, monkeypatch, flags, cause):
+    monkeypatch.chdir(tmp_path)
+    assert cause in command("inspect", trained, "--prompt", "A", "--out", "a.html", *flags, status=2).err
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,164 @@
+"""OpenAI's own client against a real server process."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from support import prose, run_example
+
+import bypath
+
+ASKED = "A heron mends the river."
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+@pytest.fixture
+def chat(client):
+    def create(messages=None, **options):
+        defaults = {"model": "tiny", "messages": messages or user(ASKED), "max_tokens": 40}
+        return client.chat.completions.create(**defaults | options)
+
+    return create
+
+
+@pytest.fixture(scope="module")
+def engine(chat_model):
+    return bypath.Engine(chat_model)
+
+
+def said(answer):
+    return answer.choices[0].message.content
+
+
+def streamed(chunks, index=0):
+    return "".join(each.delta.content or "" for chunk in chunks for each in chunk.choices if each.index == index)
+
+
+def test_a_chat_is_the_engines_with_the_models_own_defaults(client, chat, engine):
+    answer, prompt = chat(), engine.chat_prompt(user(ASKED))
+    (expected,) = engine.generate([prompt], 40)
+    assert (said(answer), answer.choices[0].finish_reason) == (expected.text, "length")
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(prompt), 40)
+    assert answer.compute["skipped_share"] == pytest.approx(1 - expected.stats["flops"] / expected.stats["dense_flops"])
+    assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id] == [answer.model]
+
+
+def test_a_stream_has_the_same_text_and_ends_with_its_usage(chat):
+    chunks, whole = list(chat(stream=True, stream_options={"include_usage": True})), chat()
+    assert streamed(chunks) == said(whole)
+    assert (chunks[0].choices[0].delta.role, chunks[-2].choices[0].finish_reason) == ("assistant", "length")
+    assert (chunks[-1].choices, chunks[-1].usage.total_tokens) == ([], whole.usage.total_tokens)
+
+
+def test_eight_streams_at_once_equal_lone_requests(chat):
+    asked = [
+        {"messages": user(prose(1 + seed, seed) + "Zoë 東京 🏮"), "seed": seed, "temperature": 0.7, "max_tokens": 300}
+        for seed in range(8)
+    ]
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(lambda each: streamed(chat(**each, stream=True)), asked))
+    assert together == [said(chat(**each)) for each in asked]
+    assert set("é東🏮") <= set("".join(together))
+
+
+def test_completions_take_texts_ids_and_echo(client, engine):
+    prompts, create = ["The miller", "Zoë"], client.completions.create
+    expected = [each.text for each in engine.generate(prompts, 16)]
+    assert [each.text for each in create(model="tiny", prompt=prompts).choices] == expected
+    assert create(model="tiny", prompt=[7, 9]).choices[0].text == engine.generate([[7, 9]], 16)[0].text
+    chunks = create(model="tiny", prompt="Zoë", echo=True, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == "Zoë" + expected[1]
+
+
+@pytest.mark.parametrize("span", [slice(0, 2), slice(9, 17), slice(21, 22)])
+def test_a_stop_string_is_never_shown(chat, span):
+    text = said(chat())
+    stops, expected = ["never", text[span]], text[: text.index(text[span])]
+    answer = chat(stop=stops)
+    assert (said(answer), answer.choices[0].finish_reason) == (expected, "stop")
+    assert streamed(chat(stop=stops, stream=True)) == expected
+
+
+def test_text_that_only_begins_a_stop_string_is_not_lost(chat):
+    text = said(chat())
+    assert streamed(chat(stop=text[-4:] + "#", stream=True)) == text
+
+
+def test_choices_differ_and_a_seed_repeats_them(chat):
+    options = {"n": 3, "seed": -5, "temperature": 1.5}
+    texts, chunks = [each.message.content for each in chat(**options).choices], list(chat(**options, stream=True))
+    assert len(set(texts)) == 3
+    assert [streamed(chunks, index) for index in range(3)] == texts
+    assert said(chat(temperature=1.5, top_p=1e-6)) == said(chat(temperature=1.5, top_p=0)) == said(chat())
+
+
+def test_penalties_and_bias_move_the_choice(chat):
+    def distinct(**options):
+        return len({each.token for each in chat(max_tokens=80, logprobs=True, **options).choices[0].logprobs.content})
+
+    assert distinct(frequency_penalty=2) > distinct() > distinct(frequency_penalty=-2)
+    assert distinct(presence_penalty=2) > distinct(presence_penalty=-2)
+    assert distinct(logit_bias={"70": 100}) == 1
+
+
+def test_logprobs_are_the_engines_scores(client, chat, engine):
+    prompt, choice = engine.chat_prompt(user(ASKED)), chat(logprobs=True, top_logprobs=3).choices[0]
+    expected, entries = engine.score(prompt, engine.generate([prompt], 40)[0].token_ids), choice.logprobs.content
+    assert [each.logprob for each in entries] == pytest.approx(expected, abs=1e-4)
+    assert bytes(byte for each in entries for byte in each.bytes).decode(errors="replace") == choice.message.content
+    assert all(len(each.top_logprobs) == 3 and each.top_logprobs[0].token == each.token for each in entries)
+    legacy = client.completions.create(model="tiny", prompt=prompt, max_tokens=40, logprobs=0).choices[0].logprobs
+    assert legacy.token_logprobs == pytest.approx(expected, abs=1e-4)
+
+
+def test_other_ways_of_asking_the_same(chat):
+    expected, tools = said(chat()), [{"type": "function", "function": {"name": "weather", "parameters": {}}}]
+    assert said(chat(user([{"type": "text", "text": ASKED}]))) == expected
+    assert said(chat(max_tokens=None, max_completion_tokens=40)) == expected
+    assert said(chat(tools=tools, tool_choice="auto")) == expected
+    assert said(chat(user(ASKED[8:]), extra_body={"chat_template_kwargs": {"opening": ASKED[:8]}})) == expected
+
+
+def test_a_later_turn_reuses_the_cache_where_the_plan_allows(chat, engine):
+    """This model plans from a prompt's last 32 tokens, so only a turn that ends alike has the same plan."""
+    ending = prose(2, seed=8)
+    first = user("Turn one. " + ending)
+    answer = chat(first)
+    second = [*first, {"role": "assistant", "content": said(answer)}, *user(ending)]
+    later = chat(second)
+    assert later.usage.prompt_tokens_details.cached_tokens >= answer.usage.prompt_tokens
+    assert said(later) == engine.generate([engine.chat_prompt(second)], 40)[0].text
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"tool_choice": "required"},
+        {"tool_choice": {"type": "function", "function": {"name": "weather"}}},
+        {"response_format": {"type": "json_object"}},
+        {"reasoning_effort": "high"},
+        {"n": 17},
+        {"temperature": 3},
+        {"top_logprobs": 2},
+        {"logit_bias": {"99999": 1}},
+        {"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])},
+    ],
+    ids=str,
+)
+def test_a_field_that_cannot_be_honoured_is_named(chat, field):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        chat(**field)
+    assert [refusal.value.param] == list(field) and refusal.value.param in refusal.value.body["message"]
+
+
+def test_another_model_is_not_found(chat):
+    with pytest.raises(openai.NotFoundError, match="tiny"):
+        chat(model="other")
+
+
+def test_the_example(url, capsys):
+    run_example("client", url)
+    assert "% of the FLOPs" in capsys.readouterr().out

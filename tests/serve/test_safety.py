@@ -1,0 +1,151 @@
+"""Limits, keys, clients that leave, requests that fail, and stopping."""
+
+import json
+import signal
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+import requests
+import schemathesis
+from hypothesis import HealthCheck, given, settings
+from prometheus_client.parser import text_string_to_metric_families
+
+from bypath.engine.reply import Reply
+from bypath.serve.guard import MOST_BODY_BYTES
+
+LONG = {"model": "tiny", "prompt": "A heron", "max_tokens": 4000, "extra_body": {"ignore_eos": True}}
+SHORT = {"model": "tiny", "prompt": "A heron", "max_tokens": 30}
+JSON = {"content-type": "application/json"}
+
+
+def until(holds):
+    deadline = time.monotonic() + 30
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def held_back(runtime, monkeypatch):
+    """The engine runs a step for each release of the result, and otherwise one a second."""
+    steps, run = threading.Semaphore(0), runtime.scheduler.runner.run
+    monkeypatch.setattr(runtime.scheduler.runner, "run", lambda chunks: (steps.acquire(timeout=1), run(chunks))[1])
+    return steps
+
+
+def metrics(url):
+    families = text_string_to_metric_families(requests.get(url.removesuffix("v1") + "metrics").text)
+    return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
+
+def test_it_listens_on_loopback_and_counts_what_it_does(url, client):
+    assert url.startswith("http://127.0.0.1:")
+    before = metrics(url).get(("bypath_tokens_total", "generated"), 0)
+    client.completions.create(**SHORT)
+    until(lambda: metrics(url).get(("bypath_tokens_total", "generated")) == before + 30)
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_body_past_the_limit_gets_413(url, chunked):
+    def status(size):
+        body = json.dumps(SHORT).ljust(size).encode()
+        return requests.post(f"{url}/completions", iter([body]) if chunked else body, headers=JSON).status_code
+
+    assert (status(MOST_BODY_BYTES), status(MOST_BODY_BYTES + 1)) == (200, 413)
+
+
+@pytest.mark.parametrize("asked", [{"prompt": "🏮" * 5000}, {"prompt": "a " * 900_000}, {"max_tokens": 4096}])
+def test_more_than_the_context_gets_400(client, asked):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.completions.create(**SHORT | asked)
+    assert refusal.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(b"", b"{", b"[]", b"\xff\xfe\x00", b"[" * 100_000, b'{"prompt": "a", "seed": 1' + b"0" * 5000 + b"}"),
+        *(rb'{"prompt": "\ud800"}', rb'{"prompt": "a", "\ud800": 1}', b'{"prompt": "a", "top_p": NaN}'),
+        *(b'{"prompt": ""}', b'{"prompt": []}', b'{"prompt": [[]]}', b'{"prompt": [-1]}', b'{"prompt": [320]}'),
+    ],
+    ids=lambda body: str(body[:30]),
+)
+def test_a_malformed_body_gets_400_in_openais_form(url, body):
+    response = requests.post(f"{url}/completions", body, headers=JSON)
+    assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_gets_429_until_a_client_leaves(inside, monkeypatch, stream):
+    runtime, client = inside(queue=2)
+    steps, body = held_back(runtime, monkeypatch), json.dumps(SHORT | {"n": 2, "stream": stream})
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    with socket.create_connection((client.base_url.host, client.base_url.port)) as leaving:
+        leaving.sendall(f"{head}\r\n\r\n{body}".encode())
+        until(lambda: len(runtime.scheduler.running) == 2)
+        abandoned = list(runtime.scheduler.running)
+        with pytest.raises(openai.RateLimitError):
+            client.completions.create(**SHORT)
+    until(lambda: all(each.finish_reason == "cancelled" for each in abandoned))
+    steps.release(100)
+    assert client.completions.create(**SHORT, n=2).usage.completion_tokens == 60
+    until(lambda: not runtime.scheduler.running)
+
+
+def test_a_request_that_fails_harms_no_other_and_its_prompt_is_not_logged(inside, monkeypatch, caplog, capsys):
+    runtime, client = inside()
+    expected, take = client.completions.create(**SHORT).choices[0].text, Reply.take
+
+    def failing(reply, logits):
+        if reply.most == 7 and reply.predicted == 3:
+            raise ValueError("secret".upper())
+        return take(reply, logits)
+
+    monkeypatch.setattr(Reply, "take", failing)
+    steps = held_back(runtime, monkeypatch)
+    with ThreadPoolExecutor() as pool:
+        bad, good = (pool.submit(client.completions.create, **SHORT | {"max_tokens": most}) for most in (7, 30))
+        until(lambda: len(runtime.scheduler.running) == 2)
+        steps.release(200)
+    assert isinstance(bad.exception(), openai.InternalServerError)
+    assert good.result().choices[0].text == expected
+    with pytest.raises(openai.APIError, match="failed inside"):
+        list(client.completions.create(**SHORT | {"max_tokens": 7}, stream=True))
+    logged = caplog.text + capsys.readouterr().err
+    assert "ValueError" in logged and "SECRET" not in logged
+
+
+def test_a_key_guards_all_but_health_and_sigterm_lets_a_stream_finish(launch):
+    with launch(BYPATH_API_KEY="sesame") as (process, url):
+        root = url.removesuffix("v1")
+        assert requests.get(root + "health").json() == {"status": "ok"}
+        for path in ("v1/models", "metrics"):
+            for header in ("", "Bearer", "Bearer sesam", "Basic sesame", "Bearer é"):
+                assert requests.get(root + path, headers={"authorization": header}).status_code == 401
+        client = openai.OpenAI(base_url=url, api_key="sesame")
+        chunks = client.completions.create(**LONG, n=4, stream=True, stream_options={"include_usage": True})
+        next(chunks)
+        process.send_signal(signal.SIGTERM)
+        assert list(chunks)[-1].usage.completion_tokens == 16000
+        assert process.wait(30) == 0
+        assert "heron" not in process.stdout.read() + process.stderr.read()
+
+
+def test_a_port_in_use_gets_one_message(command, chat_model, client):
+    assert "--port" in command("serve", chat_model, "--port", client.base_url.port, status=2).err
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/v1/models/{name}"])
+def test_schemathesis_finds_no_server_error(url, path):
+    schema = schemathesis.openapi.from_url(url.removesuffix("v1") + "openapi.json")
+    (operation,) = schema[path].values()
+
+    @settings(max_examples=40, suppress_health_check=list(HealthCheck))
+    @given(operation.as_strategy() | operation.as_strategy(generation_mode=schemathesis.GenerationMode.NEGATIVE))
+    def check(case):
+        assert case.call().status_code < 500
+
+    check()
