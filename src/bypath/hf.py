@@ -1,5 +1,6 @@
 """Importing this module lets transformers' Auto classes load Bypath checkpoints, with no remote code."""
 
+import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -12,3 +13,5 @@ AutoModel.register(BypathConfig, BypathModel, exist_ok=True)
 AutoModelForCausalLM.register(BypathConfig, BypathForCausalLM, exist_ok=True)
 # Trainer's label smoothing shifts the labels only for a class that is named here.
 MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[BypathConfig.model_type] = BypathForCausalLM.__name__
+# Given a path, TRL looks the class up here by its name.
+transformers.BypathForCausalLM = BypathForCausalLM

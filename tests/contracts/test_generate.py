@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from support import DENSE, GOLDEN, ROUTINGS, VARIANTS, close, left_padded, new_model, random_ids, run_example, shared_model
+from support import (
+    DENSE,
+    GOLDEN,
+    ROUTINGS,
+    VARIANTS,
+    close,
+    left_padded,
+    new_model,
+    random_ids,
+    run_example,
+    shared_model,
+)
 from transformers import AutoTokenizer, Qwen3Config, Qwen3ForCausalLM, TextIteratorStreamer, pipeline
 
 import bypath
@@ -54,14 +65,21 @@ def test_left_padded_rows_equal_lone_ones(routing):
 
 @pytest.mark.parametrize("length", [1, 3, 20])
 def test_cached_beams_equal_uncached_beams(model, length):
-    ids, beams = torch.cat([prompt(model, length), prompt(model, length) // 2 + 1]), {"num_beams": 3, "num_return_sequences": 2}
+    ids, beams = (
+        torch.cat([prompt(model, length), prompt(model, length) // 2 + 1]),
+        {"num_beams": 3, "num_return_sequences": 2},
+    )
     assert model.generate(ids, **NEW, **beams).tolist() == model.generate(ids, use_cache=False, **NEW, **beams).tolist()
 
 
-def test_continuing_from_a_cache(routing):
+@pytest.mark.parametrize("chunk", [None, 2])
+def test_continuing_from_a_cache(routing, chunk):
     model, ids = shared_model(routing), random_ids(1, 14)
     cache = model(ids[:, :9], plan=model.make_plan(ids)).cache
-    assert model.generate(ids, cache=cache, **NEW).tolist() == model.generate(ids, **NEW).tolist()
+    assert (
+        model.generate(ids, cache=cache, prefill_chunk_size=chunk, **NEW).tolist()
+        == model.generate(ids, **NEW).tolist()
+    )
 
 
 def test_generation_is_causal_in_training_mode():
@@ -117,7 +135,10 @@ def test_a_cache_selects_rows_with_their_routes_and_plans(routing):
 
 
 def test_a_streamer_and_a_pipeline_give_the_engines_text(trained):
-    prompts, tokenizer = ["A heron", "The old ferry carries seven"], AutoTokenizer.from_pretrained(trained, padding_side="left")
+    prompts, tokenizer = (
+        ["A heron", "The old ferry carries seven"],
+        AutoTokenizer.from_pretrained(trained, padding_side="left", pad_token="<|endoftext|>"),
+    )
     expected = [each.text for each in bypath.Engine(trained, "f32").generate(prompts, 12)]
     streamer = TextIteratorStreamer(tokenizer, skip_prompt=True)
     bypath.load(trained).generate(**tokenizer(prompts[0], return_tensors="pt"), max_new_tokens=12, streamer=streamer)
@@ -140,8 +161,8 @@ def test_an_option_that_cannot_be_honoured_is_named(options, cause):
         shared_model("depth").generate(random_ids(1, 3), **options, **NEW)
 
 
-@pytest.mark.parametrize("way", ["prompt_lookup_num_tokens", "assistant_model", "prefill_chunk_size"])
-def test_continuing_from_a_cache_in_other_ways_is_right_or_refused(way):
+@pytest.mark.parametrize("way", ["prompt_lookup_num_tokens", "assistant_model"])
+def test_drafts_cannot_continue_from_a_cache(way):
     model, ids = shared_model("both"), random_ids(1, 12)
     option = {way: shared_model("depth") if way == "assistant_model" else 2}
     with pytest.raises(UsageError, match="from a cache"):

@@ -51,7 +51,9 @@ def test_the_recipe_reaches_attention_experts_and_routers(recipe):
 
 
 def test_the_recipe_trains_under_sft(recipe, trained, tmp_path):
-    rows = Dataset.from_list([{"prompt": "A heron", "completion": " sleeps."}, {"prompt": "Zoë", "completion": " ran."}])
+    rows = Dataset.from_list(
+        [{"prompt": "A heron", "completion": " sleeps."}, {"prompt": "Zoë", "completion": " ran."}]
+    )
     settings = SFTConfig(tmp_path, use_cpu=True, bf16=False, max_steps=3, learning_rate=1e-2)
     trainer = SFTTrainer(bypath.load(trained), settings, train_dataset=rows, peft_config=recipe)
     trainer.train()

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Trainer, TrainingArguments
 
 import bypath
+import bypath.hf
 from bypath.errors import UsageError
 
 ROWS = Dataset.from_list([{"input_ids": random_ids(n, seed=n).tolist()} for n in (3, 9, 20, 14, 7, 31, 12, 6)])
@@ -60,7 +61,9 @@ def test_accumulation_changes_no_gradient_threshold_or_bias(routing, tmp_path):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoints_replay_counts_nothing_twice(reentrant, tmp_path):
     replay = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
-    close(trained_state("both", tmp_path, **ONE_PLAIN_STEP, **replay), trained_state("both", tmp_path, **ONE_PLAIN_STEP))
+    close(
+        trained_state("both", tmp_path, **ONE_PLAIN_STEP, **replay), trained_state("both", tmp_path, **ONE_PLAIN_STEP)
+    )
 
 
 def test_router_state_advances_once_a_step_and_never_in_evaluation(tmp_path):
@@ -84,8 +87,6 @@ def test_each_router_loss_reaches_its_router_unasked(weight, router, tmp_path):
 
 
 def test_label_smoothing_is_shifted_for_dense_and_refused_for_routed(tmp_path):
-    import bypath.hf  # noqa: F401
-
     smoothed = trainer(new_model("dense"), tmp_path, label_smoothing_factor=1e-6).evaluate()["eval_loss"]
     assert smoothed == pytest.approx(trainer(new_model("dense"), tmp_path).evaluate()["eval_loss"], abs=1e-3)
     with pytest.raises(UsageError, match="label_smoothing_factor"):

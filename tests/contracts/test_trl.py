@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
 import bypath
+import bypath.hf
 
 LENGTHS = [(2, 9), (3, 4), (11, 6), (7, 13), (1, 8), (4, 4)]  # of prompt and answer; a plan reads up to 5
 ROWS = [

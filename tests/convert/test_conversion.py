@@ -192,3 +192,17 @@ def test_the_receipt_says_what_is_wrong(loss, speed, said):
     lines = verdicts({name: {"loss": a, "decode_tokens_per_second": b} for name, (a, b) in runs.items()}, True)
     assert len(lines) == len(said) + 1
     assert all(words in line for words, line in zip([*said, "saves no memory"], lines))
+
+
+@pytest.mark.parametrize("share", [1.0, 0.7])
+def test_twenty_bfloat16_steps_after_conversion_stay_finite(trained_dense, windows, share):
+    recipe = Recipe(ffn=share, depth=share, routers=True)
+    model, _ = converted_model(Checkpoint(trained_dense), recipe, windows, CPU)
+    model.requires_grad_().bfloat16().train()
+    optimizer, norms = torch.optim.AdamW(model.parameters(), lr=1e-3), []
+    for ids in windows.calibration[:4].repeat(10, 1).split(2):
+        model(ids, labels=ids).loss.backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    assert len(norms) == 20 and all(norm < 10 * norms[0] for norm in norms)

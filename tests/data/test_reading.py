@@ -139,3 +139,13 @@ def test_a_bad_file_names_its_fault(tmp_path, name, content, cause):
 def test_an_unknown_hub_data_set_is_one_message():
     with pytest.raises(UsageError, match="did not load as a hub data set"):
         read("nobody/nothing")
+
+
+def test_a_data_set_that_is_a_script_says_so_and_is_not_run(tmp_path, monkeypatch):
+    import datasets
+
+    load = datasets.load_dataset
+    write(tmp_path / "old.py", "raise SystemExit")
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, *args, **kwargs: load(str(tmp_path / "old.py")))
+    with pytest.raises(UsageError, match=r"scripts are no longer supported.*Save its text"):
+        read("owner/old")

@@ -48,8 +48,8 @@ def test_a_bad_setting_is_named(options):
 def test_scoring_needs_a_context_and_room():
     engine = shared_engine("both")
     assert engine.score([1], []) == []
-    assert len(engine.score([1] * 200, [2] * 200)) == 200
-    for context, continuation, cause in (([], [1], "empty"), ([1] * 200, [2] * 201, "do not fit")):
+    assert len(engine.score([1] * 200, [2] * 201)) == 201
+    for context, continuation, cause in (([], [1], "empty"), ([1] * 200, [2] * 202, "do not fit")):
         with pytest.raises(UsageError, match=cause):
             engine.score(context, continuation)
 

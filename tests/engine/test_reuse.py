@@ -43,7 +43,9 @@ def test_a_later_turn_of_any_recent_chat_reuses(routing):
     runtime = keeping(routing)
     chats = [run(runtime, random_ids(20, seed=seed).tolist())[0] for seed in range(3)]
     # A converted model's answer ran under a plan, and as part of a prompt it runs whole.
-    assert [run(runtime, [*each.tokens, 1, 2])[0].reused for each in chats] == [20 if routing == "converted" else 25] * 3
+    assert [run(runtime, [*each.tokens, 1, 2])[0].reused for each in chats] == [
+        20 if routing == "converted" else 25
+    ] * 3
 
 
 def test_a_long_chat_does_not_push_others_out():

@@ -116,3 +116,13 @@ def test_a_missing_extra_names_the_install_command(command, tmp_path, monkeypatc
     monkeypatch.setattr("bypath.errors.find_spec", lambda name: None)
     printed = command("export", saved_model("experts"), "--format=gguf", f"--out={tmp_path / 'm'}", status=2)
     assert "pip install 'bypath[gguf]'" in printed.err
+
+
+def test_a_large_balancing_bias_survives_a_save_the_engine_and_an_export(command, tmp_path):
+    model, ids = new_model("experts", balance_bias_rate=0.01), random_ids(1, 20)
+    shunned = model.make_plan(torch.tensor([[0]])).logits[0].argsort()[:2]
+    model.model.planner.balance_bias[shunned] = 100
+    model.save_pretrained(tmp_path / "in")
+    assert set(bypath.Engine(tmp_path / "in").generate([[0]], 1)[0].stats["experts"]) == set(shunned.tolist())
+    command("export", tmp_path / "in", "--format=hf", f"--out={tmp_path / 'out'}")
+    close(bypath.load(tmp_path / "out")(ids).logits, model(ids, plan=model.make_plan(torch.tensor([[0]]))).logits, 1e-4)

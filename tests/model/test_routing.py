@@ -192,3 +192,24 @@ def test_a_bad_config_names_its_field(fields):
 def test_a_bad_call_names_its_cause(inputs, cause):
     with pytest.raises(UsageError, match=cause):
         shared_model("both")(**inputs)
+
+
+@pytest.mark.parametrize("positions", [False, True])
+def test_fifty_pads_change_no_router_loss_capacity_or_gradient(positions):
+    model, ids, results = new_model("both").train(), random_ids(4, 66), []
+    mask = torch.arange(66) < torch.tensor([[16], [9], [3], [12]])
+    for columns in (16, 66):
+        labels, given = ids.masked_fill(~mask, -100)[:, :columns], torch.arange(columns)[None] if positions else None
+        out = model(ids[:, :columns], mask[:, :columns], given, labels=labels)
+        out.loss.backward()
+        results.append((out.router_losses, gradients(model)))
+        assert out.routes[0].selected.sum(1).tolist() == [5, 3, 1, 4]
+    close(*results)
+
+
+def test_decoding_calls_a_routed_block_only_for_the_tokens_it_selects():
+    model, calls = new_model("depth"), []
+    model.model.layers[2].self_attn.q_proj.register_forward_hook(lambda module, given, out: calls.append(len(out)))
+    out = model.generate(random_ids(1, 1), max_new_tokens=200, return_dict_in_generate=True)
+    decoded, selected = calls.copy(), model(out.sequences[:, :-1]).routes[2].selected.sum()
+    assert 0 < len(decoded) == sum(decoded) == out.cache.slot_counts()[2][0] == selected < 200

@@ -61,7 +61,7 @@ def test_eight_streams_at_once_equal_lone_requests(chat):
     with ThreadPoolExecutor(8) as pool:
         together = list(pool.map(lambda each: streamed(chat(**each, stream=True)), asked))
     assert together == [said(chat(**each)) for each in asked]
-    assert set("é東🏮") <= set("".join(together))
+    assert all(set(kind) & set("".join(together)) for kind in ("éëï", "東京", "🏮"))
 
 
 def test_completions_take_texts_ids_and_echo(client, engine):

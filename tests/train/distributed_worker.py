@@ -5,9 +5,47 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from support import tiny_run
+from support import TRACKED, new_model, random_ids, shared_model, tiny_run
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import Trainer, TrainingArguments
 
 from bypath.train.optimizer import whole
+
+
+def sharded_edges(hardware):
+    """Steps in bfloat16 in which the ranks share no expert, and the second selects no token."""
+    model = new_model("both").train()
+    if hardware.world > 1:
+        mesh, policy = init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh, mp_policy=policy)
+    ids, optimizer = random_ids(2, 12, seed=hardware.rank), torch.optim.SGD(model.parameters(), lr=0.1)
+    plan = shared_model("both").make_plan(ids)._replace(experts=torch.tensor([[0, 1]] * 2) + 2 * hardware.rank)
+    for router in model.model.depth_routers().values():
+        router.threshold.fill_(torch.inf if hardware.rank else 0)
+    losses = []
+    for given in (plan, plan, plan, None, None):
+        found = model(ids, labels=ids, plan=given, depth_rule="threshold")
+        found.loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(found.cross_entropy.item())
+    return losses, str(found.logits.dtype), {str(each.dtype) for each in (found.routes[0].scores, found.plan.logits)}
+
+
+def under_trainer(folder, world):
+    model = new_model("both", **TRACKED, balance_loss_weight=0, depth_loss_weight=1.0)
+    rows = [
+        {"input_ids": ids, "labels": ids.index_fill(0, torch.arange(at), -100)}
+        for at, ids in enumerate(random_ids(8, 16))
+    ]
+    arguments = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.1, "per_device_train_batch_size": 8 // world}
+    arguments |= {"ddp_backend": "gloo", "ddp_find_unused_parameters": False} if world > 1 else {}
+    settings = TrainingArguments(folder, use_cpu=True, gradient_checkpointing=True, save_strategy="no", **arguments)
+    Trainer(model, settings, train_dataset=rows).train()
+    return model.state_dict()
+
 
 data, out = sys.argv[1], Path(sys.argv[2])
 results = {}
@@ -36,5 +74,8 @@ for parallel in ("ddp", "fsdp"):
     run.hardware.barrier()
     again = tiny_run(data, out / parallel, resume=True, steps=6, parallel=parallel)
     results[parallel, "resumed"] = again.stepper.step(batch, 1.0), again.stepper.step(batch, 1.0)
+
+results["edges"] = sharded_edges(run.hardware)
+results["trainer"] = under_trainer(out / "trainer", run.hardware.world)
 if not run.hardware.rank:
     torch.save(results, out / "results.pt")

@@ -35,3 +35,14 @@ def test_the_gradient_is_that_of_one_process(results, parallel, case):
 def test_a_run_is_that_of_one_process(results, parallel, case):
     one, two = results
     close(two[parallel, case], one[parallel, case], 2e-3)
+
+
+def test_sharded_bfloat16_steps_finish_with_float32_routers_whatever_each_rank_selects(results):
+    losses, logits, routers = results[1]["edges"]
+    assert losses[2] < losses[0] and losses[4] < losses[3]
+    assert (logits, routers) == ("torch.bfloat16", {"torch.float32"})
+
+
+def test_trainer_in_two_processes_gives_the_weights_thresholds_and_bias_of_one(results):
+    one, two = results
+    close(two["trainer"], one["trainer"])

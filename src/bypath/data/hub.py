@@ -32,5 +32,8 @@ def fetch(name: str, columns: Sequence[str], characters: int) -> Path:
         except UsageError:
             raise
         except (OSError, ValueError, RuntimeError) as error:
-            raise UsageError(f"{name} is no file or folder, and did not load as a hub data set: {error}") from error
+            raise UsageError(
+                f"{name} is no file or folder, and did not load as a hub data set: {str(error).rstrip('.')}. "
+                "Save its text as a local file, or check the name."
+            ) from error
     return path

@@ -72,7 +72,7 @@ class Runtime:
 
     def scoring(self, context: Iterable[int], continuation: Iterable[int]) -> Scoring:
         request = Scoring(self._checked("context", context), self._checked("continuation", continuation))
-        if request.longest >= self.context:
+        if request.longest > self.context:  # the last token is not fed
             raise UsageError(
                 f"{request.longest + 1:,} tokens do not fit a context of {self.context:,}. Score fewer at once."
             )

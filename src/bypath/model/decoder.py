@@ -94,8 +94,8 @@ class BypathModel(BypathPreTrainedModel):
             cache.advance(embeds.new_ones(embeds.shape[:2], dtype=torch.bool) if valid is None else valid, plan)
 
         last = segments.unflatten(self.norm(hidden))
-        if self.training and last.requires_grad and kwargs.get("track", True):
-            watch(self, last, routes, plan, segments)
+        if self.training and last.requires_grad:
+            watch(self, last, routes, plan, segments, kwargs.get("track", True))
         return DecoderOutput(last, cache, None if states is None else (*states, last), plan, routes, segments)
 
     def plan_prompts(

@@ -18,6 +18,7 @@ from bypath.model import losses
 from bypath.model.segments import Segments
 
 SWITCH = "fused_lm_head"  # the argument that TRL adds
+STARVED = "Every token is scored, so a plan may read only the first. Train on prompts and completions."
 
 
 def is_fused(forward: Any) -> bool:
@@ -31,8 +32,12 @@ def with_routing(fused: MethodType) -> MethodType:
     def forward(model: Any, *args: Any, **inputs: Any) -> Any:
         if not inputs.get(SWITCH):
             return replacement(model, *args, **inputs)
+        lengths = _prompt_lengths(inputs)
+        inputs["track"] = lengths > 0  # TRL pads a packed row with one more document
         if model.config.has_plan() and inputs.get("plan_tokens") is None:
-            inputs["plan_tokens"] = _prompt_lengths(inputs)
+            inputs["plan_tokens"] = lengths
+            if lengths.max() == 1:
+                warnings.warn(STARVED, stacklevel=1)
         decoded: list[Any] = []
         with model.model.register_forward_hook(lambda module, arguments, output: decoded.append(output)):
             out = replacement(model, *args, **inputs)
@@ -50,14 +55,9 @@ def _prompt_lengths(inputs: dict[str, Any]) -> Tensor:
     segments = Segments.of_batch(grid[..., None], None if mask is None else mask != 0, inputs.get("position_ids"))
     targets = losses.next_targets(grid, segments) if shifted is None else segments.flatten(grid)
     scored = targets != losses.IGNORED
-    lengths = torch.zeros_like(segments.sizes()).scatter_reduce(
+    return torch.zeros_like(segments.sizes()).scatter_reduce(
         0, segments.documents()[scored], segments.ranks()[scored] + 1, "amin", include_self=False
     )
-    if lengths.max() == 1:
-        warnings.warn(
-            "Every token is scored, so a plan may read only the first. Train on prompts and completions.", stacklevel=1
-        )
-    return lengths
 
 
 def _attach_router_losses(config: Any, decoded: Any, out: Any, items: Tensor | int | None) -> None:

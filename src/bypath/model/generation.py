@@ -34,6 +34,11 @@ class RoutedGenerationMixin(GenerationMixin):
 
     def _get_candidate_generator(self, *, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
         """A draft model gets the target's arguments, but must not get its plan."""
+        if (cache := model_kwargs.get("cache")) is not None and cache.get_seq_length():
+            raise UsageError(
+                "Prompt lookup and assisted decoding cannot continue from a cache: transformers would feed its tokens "
+                "again. Leave the cache out."
+            )
         shared = {name: value for name, value in model_kwargs.items() if name not in ("plan", "depth_rule")}
         return super()._get_candidate_generator(model_kwargs=shared, **kwargs)
 
@@ -50,6 +55,4 @@ class RoutedGenerationMixin(GenerationMixin):
             if generation_config.use_cache is not False:
                 model_kwargs["cache"] = BypathCache(self.config)
             return
-        if generation_config.prompt_lookup_num_tokens and cache.get_seq_length():
-            raise UsageError("Prompt lookup cannot continue from a cache: transformers would feed its tokens again.")
         super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)

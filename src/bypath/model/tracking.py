@@ -41,13 +41,21 @@ def advance(backbone: Any, seen: Seen) -> None:
         backbone.planner.rebalance(seen.counts.to(backbone.planner.weight.device))
 
 
-def watch(backbone: Any, output: Tensor, routes: dict[int, Route], plan: AnyPlan | None, segments: Segments) -> None:
-    """Count this forward in the next step, if a gradient comes back through `output`."""
+def watch(
+    backbone: Any,
+    output: Tensor,
+    routes: dict[int, Route],
+    plan: AnyPlan | None,
+    segments: Segments,
+    track: bool | Tensor,
+) -> None:
+    """Count this forward in the next step, if a gradient comes back through `output`. `track` may pick documents."""
     config = backbone.config
     # A hook would split a compiled graph.
-    if torch.compiler.is_compiling() or not (config.depth_tracking or config.balance_bias_rate):
+    if track is False or torch.compiler.is_compiling() or not (config.depth_tracking or config.balance_bias_rate):
         return
-    scores = {layer: segments.flatten(route.scores.detach()) for layer, route in routes.items()}
+    counted = track[segments.documents()] if isinstance(track, Tensor) else slice(None)
+    scores = {layer: segments.flatten(route.scores.detach())[counted] for layer, route in routes.items()}
     seen = Seen(scores, expert_counts(plan) if isinstance(plan, Plan) else None)
     _follow_optimizers()
     output.register_hook(lambda _: _pending.setdefault(backbone, deque(maxlen=MOST_PASSES)).append(seen))

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 MOST_CHOICES, MOST_STOPS, MOST_ALTERNATIVES = 16, 16, 20
 
@@ -10,7 +10,7 @@ StopString = Annotated[str, Field(max_length=1024)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Limit = Annotated[int, Field(ge=1, le=2**31)]
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
-Ids = Annotated[list[int], FailFast()]
+Ids = Annotated[list[int], Field(fail_fast=True)]
 
 
 class Strict(BaseModel):
@@ -54,7 +54,7 @@ class Asked(Strict):
 
 
 class CompletionAsked(Asked):
-    prompt: str | Ids | Annotated[list[str], FailFast()] | Annotated[list[Ids], FailFast()]
+    prompt: str | Ids | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Ids], Field(fail_fast=True)]
     logprobs: Alternatives | None = None
     echo: bool = False
     best_of: int | None = None
@@ -78,7 +78,7 @@ class Message(Strict):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], FailFast()] = ""
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
 
     def for_template(self) -> dict[str, Any]:
         content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
@@ -91,7 +91,7 @@ class TextFormat(Strict):
 
 
 class ChatAsked(Asked):
-    messages: Annotated[list[Message], Field(min_length=1), FailFast()]
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     chat_template_kwargs: dict[str, Any] = {}
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -103,7 +103,7 @@ class ChatAsked(Asked):
     functions: list[Any] = []
     function_call: Literal["auto", "none"] = "auto"
     response_format: TextFormat | None = None
-    modalities: Annotated[list[Literal["text"]], FailFast()] = []
+    modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] = []
     store: Literal[False] = False
     service_tier: Literal["auto", "default"] = "auto"
     metadata: dict[str, Any] = {}
