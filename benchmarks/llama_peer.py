@@ -35,10 +35,11 @@ def gguf_file(source, quantisation):
 
 
 class LlamaPeer:
-    def __init__(self, source, quantisation, context, flash_attention=True):
+    def __init__(self, source, quantisation, context, flash_attention=True, sequences=1):
         model_settings, settings = llama_cpp.llama_model_default_params(), llama_cpp.llama_context_default_params()
         self.model = llama_cpp.llama_model_load_from_file(bytes(gguf_file(source, quantisation)), model_settings)
         settings.n_ctx = settings.n_batch = context
+        settings.n_seq_max = sequences
         settings.n_threads = settings.n_threads_batch = THREADS
         settings.flash_attn_type = int(flash_attention)
         self.context = llama_cpp.llama_init_from_model(self.model, settings)
@@ -53,6 +54,18 @@ class LlamaPeer:
             token = int(self._feed([token], len(prompt) + step, 1).argmax())
         return Rates(len(prompt) / (prefilled - started), steps / (time.perf_counter() - prefilled))
 
+    def generate(self, prompts, new_tokens):
+        """Greedily, all the prompts in one batch a step."""
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
+        entries = [
+            (token, at, number, at == len(ids) - 1)
+            for number, ids in enumerate(prompts)
+            for at, token in enumerate(ids)
+        ]
+        for step in range(new_tokens):
+            tokens = self._decode(entries).argmax(1).tolist()
+            entries = [(token, len(prompts[number]) + step, number, True) for number, token in enumerate(tokens)]
+
     def score(self, prompt, continuation):
         logits = self._feed(prompt + continuation[:-1], 0, len(continuation))
         logits = logits - logits.max(1, keepdims=True)
@@ -61,11 +74,16 @@ class LlamaPeer:
     def _feed(self, ids, position, predictions):
         if not position:
             llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
+        return self._decode([(token, position + at, 0, at >= len(ids) - predictions) for at, token in enumerate(ids)])
+
+    def _decode(self, entries):
+        """Each entry is a token, its position, its sequence, and whether it gets logits."""
         batch = self.batch
-        batch.n_tokens = len(ids)
-        for at, token in enumerate(ids):
-            batch.token[at], batch.pos[at], batch.n_seq_id[at], batch.seq_id[at][0] = token, position + at, 1, 0
-            batch.logits[at] = at >= len(ids) - predictions
+        batch.n_tokens = len(entries)
+        for at, entry in enumerate(entries):
+            batch.token[at], batch.pos[at], batch.seq_id[at][0], batch.logits[at] = entry
+            batch.n_seq_id[at] = 1
         if llama_cpp.llama_decode(self.context, batch):
             raise RuntimeError("llama_decode failed.")
+        predictions = sum(entry[3] for entry in entries)
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.context), (predictions, self.vocab))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from support import TRACKED, new_model, random_ids, shared_model, tiny_run
+from support import TRACKED, new_model, random_ids, tiny_run
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import Trainer, TrainingArguments
@@ -21,7 +21,12 @@ def sharded_edges(hardware):
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=mesh, mp_policy=policy)
     ids, optimizer = random_ids(2, 12, seed=hardware.rank), torch.optim.SGD(model.parameters(), lr=0.1)
-    plan = shared_model("both").make_plan(ids)._replace(experts=torch.tensor([[0, 1]] * 2) + 2 * hardware.rank)
+    plan = (
+        new_model("both")
+        .requires_grad_(False)
+        .make_plan(ids)
+        ._replace(experts=torch.tensor([[0, 1]] * 2) + 2 * hardware.rank)
+    )
     for router in model.model.depth_routers().values():
         router.threshold.fill_(torch.inf if hardware.rank else 0)
     losses = []

@@ -53,7 +53,7 @@ class BypathLM(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        return self.eot_token_id if self._start is None else self.encoder.tokenizer.token_to_id(self._start)
+        return self.tok_encode(self._start, False)[0] if self._start else self.eot_token_id
 
     @property
     def tokenizer_name(self) -> str:
@@ -78,13 +78,14 @@ class BypathLM(TemplateLM):
         totals = []
         for item in tqdm(requests, disable=disable_tqdm):
             windows = get_rolling_token_windows(self.tok_encode(item.args[0]), self.prefix_token_id, self.max_length, 1)
-            scores = self._loglikelihood_tokens([(None, *make_disjoint_window(each)) for each in windows], True)
+            pairs = map(make_disjoint_window, windows)
+            scores = self._loglikelihood_tokens([(None, context, rest) for context, rest in pairs], True)
             totals.append(sum(score for score, _ in scores))
             self.cache_hook.add_partial("loglikelihood_rolling", item.args, totals[-1])
         return totals
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        replies = [self._reply(*item.args, seed=number) for number, item in enumerate(requests)]
+        replies = [self._reply(number, *item.args) for number, item in enumerate(requests)]
         self._finish(replies, disable_tqdm)
         texts = ["".join(piece.text for piece in reply.pieces) for reply in replies]
         for item, text in zip(requests, texts):
@@ -107,7 +108,7 @@ class BypathLM(TemplateLM):
                 self.cache_hook.add_partial("loglikelihood", key, result)
         return results
 
-    def _reply(self, context: str, given: dict[str, Any], seed: int) -> Reply:
+    def _reply(self, seed: int, context: str, given: dict[str, Any]) -> Reply:
         options = normalize_gen_kwargs(given)
         if unknown := options.keys() - GENERATION_OPTIONS:
             raise UsageError(f"The engine cannot honour the task's {', '.join(sorted(unknown))}. Remove that option.")

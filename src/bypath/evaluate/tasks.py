@@ -52,7 +52,7 @@ def _load(names: list[str], folders: list[Path]) -> tuple[Any, list[Any]]:
         raise UsageError("--tasks names no task.")
     # Listing lm-eval's own tasks takes seconds.
     manager = TaskManager(include_path=folders, include_defaults=not all(Path(name).is_file() for name in names))
-    specs = []
+    specs: list[str] = []
     for name in names:
         matches = [name] if Path(name).is_file() else manager.match_tasks([name])
         if not matches:
