@@ -10,7 +10,7 @@ from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.source import find_folder
 from bypath.convert.heal import heal
 from bypath.convert.recipe import Recipe
-from bypath.convert.skip import set_thresholds, skip_layers, skipped_layers
+from bypath.convert.skip import set_thresholds, skip_layers, skipped_count
 from bypath.convert.windows import gather_windows
 from bypath.train.hardware import find_hardware
 from bypath.train.settings import Settings
@@ -41,7 +41,7 @@ if __name__ == "__main__":
         depth=arguments.share, data=[arguments.data], heal_minutes=arguments.minutes, calibration_tokens=4096
     )
     windows = gather_windows(recipe, folder, checkpoint.config)
-    skipped = skipped_layers(checkpoint.config.num_hidden_layers, arguments.share)
+    skipped = skipped_count(checkpoint.config.num_hidden_layers, arguments.share)
     tries = {
         "Fixed drop": (0, False),
         "Fitted routers, twice the layers": (2 * skipped, False),

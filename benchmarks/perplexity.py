@@ -10,7 +10,8 @@ from llama_peer import LlamaPeer
 
 import bypath
 from bypath.checkpoint.source import find_folder
-from bypath.evaluate.scoring import PROMPT_TOKENS, WINDOW_TOKENS
+from bypath.data.corpus import PROMPT_TOKENS
+from bypath.evaluate.scoring import WINDOW_TOKENS
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,4 +1,4 @@
-"""A model's dimensions and what they cost. Free of torch, so that the engine shares it.
+"""A model's dimensions and what they cost, and the routing rules that the engine shares. Free of torch.
 
 A multiply and an add are two FLOPs. Only matrix products count: norms, rotations and softmax do not.
 """

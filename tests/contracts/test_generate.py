@@ -121,6 +121,16 @@ def test_hidden_states_come_back(routing):
     close(tuple(torch.cat(steps, 1) for steps in zip(*out.hidden_states)), whole, 1e-4)
 
 
+def test_a_cache_that_lost_its_plan_needs_the_whole_text():
+    model, ids = shared_model("both"), random_ids(1, 9)
+    caches = [model(ids[:, :4]).cache for _ in range(2)]
+    for cache in caches:
+        cache.crop(-1)
+    assert torch.equal(model.generate(ids, cache=caches[0], **NEW), model.generate(ids, **NEW))
+    with pytest.raises(UsageError, match="cropped"):
+        model.generate(ids[:, 3:], attention_mask=torch.ones_like(ids), cache=caches[1], **NEW)
+
+
 def test_beams_continue_from_a_cache(routing):
     model, ids = shared_model(routing), random_ids(2, 14)
     cache = model(ids[:, :9], plan=model.make_plan(ids)).cache

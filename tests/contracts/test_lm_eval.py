@@ -73,6 +73,7 @@ def test_the_command_scores_local_tasks(trained, local_data, command):
     assert {name: each["acc"] for name, each in figures["tasks"].items()} == {"piqa_local": 0.5, "arc_easy_local": 0.5}
     assert figures["flops"] < figures["dense_flops"]
     assert "1.0000" in command("eval", trained, "--tasks", tasks, "--limit", 1).out
+    assert "lm-eval stopped" in command("eval", trained, "--tasks", tasks, "--num-fewshot", 5, status=2).err
 
 
 def test_a_task_that_cannot_load_gets_one_message(trained, tmp_path, command, monkeypatch):

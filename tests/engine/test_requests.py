@@ -11,6 +11,7 @@ from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.engine.detokenizer import Detokenizer
 from bypath.engine.runtime import Runtime
 from bypath.engine.sampling import Sampler
+from bypath.engine.scheduler import MOST_RUNNING
 from bypath.engine.sequence import slot_bytes
 from bypath.errors import UsageError
 
@@ -131,3 +132,13 @@ def test_a_wide_nucleus_is_found_whole():
     sample = Sampler(1, top_p=0.5, seed=0)
     drawn = {sample(np.linspace(0, -0.001, 400, dtype=np.float32)) for _ in range(3000)}
     assert drawn == set(range(200))
+
+
+def test_a_cancelled_request_leaves_the_queue_of_a_full_batch():
+    runtime = Runtime(saved_model("dense"))
+    requests = [runtime.generation([1], 9, lambda logits: 1) for _ in range(MOST_RUNNING + 3)]
+    with runtime.submitted(requests):
+        runtime.scheduler.step()
+        requests[-2].finish_reason = "cancelled"
+        runtime.scheduler.step()
+        assert list(runtime.scheduler.waiting) == [requests[-3], requests[-1]]

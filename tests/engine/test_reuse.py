@@ -60,3 +60,19 @@ def test_what_is_kept_stays_within_a_quarter_of_the_budget():
     runtime = keeping("dense", chats=64, cache_bytes=1200 * slot_bytes(keeping("dense").model))
     chats = [run(runtime, random_ids(25, seed=seed).tolist())[0] for seed in range(8)]
     assert [run(runtime, [*each.tokens, 1])[0].reused for each in (chats[-1], chats[0])] == [30, 0]
+
+
+def test_chats_that_open_alike_each_keep_their_answer():
+    runtime, opening = keeping("depth"), random_ids(9).tolist()
+    chats = [runtime.generation(opening, 8, lambda logits, token=token: token) for token in (1, 2)]
+    runtime.finish(chats)
+    assert [run(runtime, [*each.tokens, 3])[0].reused for each in chats] == [16, 16]
+
+
+def test_slow_borrowing_is_spread_over_steps():
+    runtime, prompt = keeping("dense"), random_ids(40).tolist()
+    run(runtime, prompt)
+    runtime.scheduler.pace = 1e-9
+    with runtime.submitted([runtime.generation(prompt, 9, lambda logits: 1) for _ in range(4)]):
+        runtime.scheduler.step()
+        assert [each.reused for each in runtime.scheduler.running] == [39]

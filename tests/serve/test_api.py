@@ -82,6 +82,12 @@ def test_a_stop_string_is_never_shown(chat, span):
     assert streamed(chat(stop=stops, stream=True)) == expected
 
 
+def test_a_special_token_stops_and_echoes(client):
+    asked = {"model": "tiny", "prompt": [0], "logit_bias": {"0": 100}, "extra_body": {"ignore_eos": True}}
+    (choice,) = client.completions.create(**asked, stop="<|endoftext|>", echo=True).choices
+    assert (choice.text, choice.finish_reason) == ("<|endoftext|>", "stop")
+
+
 def test_text_that_only_begins_a_stop_string_is_not_lost(chat):
     text = said(chat())
     assert streamed(chat(stop=text[-4:] + "#", stream=True)) == text

@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, given, settings
 from prometheus_client.parser import text_string_to_metric_families
 
 from bypath.engine.reply import Reply
+from bypath.serve import guard
 from bypath.serve.guard import MOST_BODY_BYTES
 
 LONG = {"model": "tiny", "prompt": "A heron", "max_tokens": 4000, "extra_body": {"ignore_eos": True}}
@@ -93,6 +94,20 @@ def test_a_full_queue_gets_429_until_a_client_leaves(inside, monkeypatch, stream
     steps.release(100)
     assert client.completions.create(**SHORT, n=2).usage.completion_tokens == 60
     until(lambda: not runtime.scheduler.running)
+
+
+def test_a_small_cache_shortens_a_chat_with_no_limit(inside):
+    runtime, client = inside(cache_bytes=20_000)
+    answer = client.chat.completions.create(model="tiny", messages=[{"role": "user", "content": "A heron"}])
+    assert answer.usage.total_tokens == runtime.longest_request < runtime.context
+
+
+def test_a_body_that_stalls_gets_408(inside, monkeypatch):
+    monkeypatch.setattr(guard, "BODY_SECONDS", 0.05)
+    address = inside()[1].base_url
+    with socket.create_connection((address.host, address.port), timeout=30) as stalled:
+        stalled.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
+        assert stalled.recv(12) == b"HTTP/1.1 408"
 
 
 def test_a_request_that_fails_harms_no_other_and_its_prompt_is_not_logged(inside, monkeypatch, caplog, capsys):

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import Trainer, TrainingArguments
 
-from bypath.train.optimizer import whole
+from bypath.train.sharding import whole
 
 
 def sharded_edges(hardware):
@@ -59,9 +59,9 @@ for parallel in ("ddp", "fsdp"):
     stepper, batch = run.stepper, run.setup.batches.at(0)
     idle = replace(batch, targets=batch.targets.index_fill(0, torch.tensor([2, 3]), -100))
     for name, case in (("full", batch), ("no targets on one rank", idle)):
-        found = stepper.backward(case)
+        loss, seen = stepper.backward(case)
         grads = {key: whole(value.grad).clone() for key, value in stepper.model.named_parameters()}
-        results[parallel, name] = {"found": tuple(found), **grads}
+        results[parallel, name] = {"found": (loss, *seen), **grads}
         stepper.model.zero_grad()
 
     # The second half of the batch is all padding, so that its rank runs no token at all.

@@ -44,7 +44,7 @@ def test_splitting_a_step_changes_nothing(routing, text_file, tmp_path, split):
     for changes in ({}, split):
         run = tiny_run(text_file, tmp_path, routing=routing, steps=1, **changes)
         found = run.stepper.backward(run.setup.batches.at(0))
-        results.append({"found": tuple(found), **gradients(run.stepper.model)})
+        results.append({"found": found, **gradients(run.stepper.model)})
     close(*results)
 
 

@@ -1,1 +1,1 @@
-"""Finding, reading and importing checkpoints. `source` and `tokenizer` import neither torch nor transformers."""
+"""Finding, importing and saving checkpoints. `source`, `tokenizer` and `chat` import no torch or transformers."""

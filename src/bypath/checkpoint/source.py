@@ -71,3 +71,8 @@ def stop_ids(folder: Path) -> list[int]:
         if path.is_file() and (ids := read_json(path).get("eos_token_id")) is not None:
             return ids if isinstance(ids, list) else [ids]
     return []
+
+
+def start_id(folder: Path, bos: int | None) -> int:
+    """What stands before a text."""
+    return min(stop_ids(folder), default=0) if bos is None else bos

@@ -45,14 +45,14 @@ class _Messages(logging.Handler):
         print(("Warning: " if record.levelno > logging.INFO else "") + record.getMessage(), file=sys.stderr)
 
 
-def show_messages(level: int = logging.INFO) -> None:
+def _show_messages() -> None:
     log = logging.getLogger("bypath")
     log.handlers, log.propagate = [_Messages()], False
-    log.setLevel(level if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
 
 
 def main(arguments: list[str] | None = None) -> None:
-    show_messages()
+    _show_messages()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
     try:

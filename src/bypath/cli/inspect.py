@@ -48,8 +48,9 @@ def inspect(
         return encoder.chat([{"role": "user", "content": text}]) if chat else list(encoder.encode(text))
 
     samples = SAMPLE_PROMPTS if len(prompt) == 1 and (runtime.shape.experts or any(runtime.shape.pools)) else []
-    given, added = [ids(text) for text in prompt], [ids(text)[: runtime.context - 1] for text in samples]
-    figures = trace(runtime, given + added, max_new_tokens)
+    samples = [text for text in samples if len(text.encode()) < runtime.context]
+    added = [ids(text)[: runtime.context - 1] for text in samples]  # a chat template lengthens them
+    figures = trace(runtime, [*map(ids, prompt), *added], max_new_tokens)
     if not make_writable(out.parent):
         raise UsageError(f"Cannot write to {out.parent}. Choose another --out.")
     with atomic_file(out) as draft:

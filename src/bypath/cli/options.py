@@ -1,4 +1,4 @@
-"""Options that several commands share, and the one way figures are printed."""
+"""Options that several commands share, and how figures are printed."""
 
 import json
 from pathlib import Path

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from bypath.convert.surgery import hooks
+from bypath.convert.windows import prompt_length
 from bypath.model.causal_lm import BypathForCausalLM
 
 
@@ -46,7 +47,7 @@ class Activity:
 def measure_activity(model: BypathForCausalLM, windows: Tensor) -> dict[int, Activity]:
     config = model.config
     layers = [layer for layer in range(config.num_hidden_layers) if not config.is_dropped(layer)]
-    start = windows.shape[1] // 4
+    start = prompt_length(windows)
     found = {layer: Activity(config.intermediate_size, config.hidden_size, start, model.device) for layer in layers}
     with hooks() as handles, torch.enable_grad():
         for layer, activity in found.items():

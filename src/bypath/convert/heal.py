@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bypath.convert.surgery import hooks
-from bypath.convert.windows import Windows
+from bypath.convert.windows import Windows, prompt_length
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.model.layers import LowRank, Router
 from bypath.model.neurons import Neurons
@@ -124,6 +124,6 @@ def _distil(student: BypathForCausalLM, teacher: BypathForCausalLM, ids: Tensor,
 
 @torch.no_grad()
 def held_out_loss(model: BypathForCausalLM, windows: Tensor) -> float:
-    prompt = windows.shape[1] // 4
+    prompt = prompt_length(windows)
     rows = windows.to(model.device).split(1)
     return sum(model(ids, labels=ids, plan_tokens=prompt).cross_entropy.item() for ids in rows) / len(rows)

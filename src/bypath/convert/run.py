@@ -14,7 +14,7 @@ from bypath.checkpoint.source import find_folder
 from bypath.config import BypathConfig
 from bypath.convert.heal import heal
 from bypath.convert.recipe import Recipe
-from bypath.convert.skip import skip_layers, skipped_layers
+from bypath.convert.skip import skip_layers, skipped_count
 from bypath.convert.split import split_ffns
 from bypath.convert.windows import Windows, gather_windows
 from bypath.evaluate.receipt import receipt
@@ -51,7 +51,7 @@ def converted_model(
     model = dense = checkpoint.model(device=hardware.device).requires_grad_(False).eval()
     if recipe.depth is not None and recipe.depth < 1:
         log.info(f"Choosing the layers to skip, on {windows.calibration.numel():,} tokens.")
-        model = skip_layers(model, windows.calibration, recipe.depth, recipe.rank, _routed_layers(recipe, dense.config))
+        model = skip_layers(model, windows.calibration, recipe.depth, recipe.rank, _routed_count(recipe, dense.config))
     if recipe.ffn is not None and recipe.ffn < 1:
         log.info(f"Splitting the FFNs, on {windows.calibration.numel():,} tokens.")
         model = split_ffns(model, windows.calibration, recipe.ffn, recipe.rank, recipe.even)
@@ -94,11 +94,11 @@ def _scores(figures: dict[str, Any]) -> list[str]:
     ]
 
 
-def _routed_layers(recipe: Recipe, config: BypathConfig) -> int:
+def _routed_count(recipe: Recipe, config: BypathConfig) -> int:
     """Twice as many as a fixed drop would take, so that each runs half the tokens."""
     if not recipe.routers or recipe.depth is None:
         return 0
-    return min(2 * skipped_layers(config.num_hidden_layers, recipe.depth), config.num_hidden_layers)
+    return min(2 * skipped_count(config.num_hidden_layers, recipe.depth), config.num_hidden_layers)
 
 
 def _compact(tensor: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ RIDGE = 0.03
 TRIAL_WINDOWS, RETRIED = 3, 3  # after each choice, the best few of the other layers are measured again
 SCORE_SPREAD = 0.02  # of a new router, so that its gate starts at about 1
 
-Bypass = tuple[Tensor, Tensor, Tensor]  # reads, writes and bias
+Fit = tuple[Tensor, Tensor, Tensor]  # reads, writes and bias
 
 
 @torch.no_grad()
@@ -30,7 +30,7 @@ def skip_layers(
     """Drop layers until at most `share` is left or, given `routed`, route that many layers to the same compute."""
     config, windows = model.config, windows.to(model.device)
     rank = max(1, config.hidden_size // HIDDEN_PER_RANK) if rank is None else rank
-    skipped = skipped_layers(config.num_hidden_layers, share)
+    skipped = skipped_count(config.num_hidden_layers, share)
     bypasses = _fit_bypasses(model, windows, rank)
     layers = _cheapest_layers(model, windows[:TRIAL_WINDOWS], bypasses, routed or skipped)
     tensors = {
@@ -50,7 +50,7 @@ def skip_layers(
     return skipping
 
 
-def skipped_layers(layers: int, share: float) -> int:
+def skipped_count(layers: int, share: float) -> int:
     return math.ceil(layers * (1 - share) - 1e-9)
 
 
@@ -81,12 +81,12 @@ def _normed(model: BypathForCausalLM, hidden: Tensor) -> Tensor:
     return F.rms_norm(hidden, hidden.shape[-1:], eps=model.config.rms_norm_eps)
 
 
-def _bypassed(model: BypathForCausalLM, bypass: Bypass, hidden: Tensor) -> Tensor:
+def _bypassed(model: BypathForCausalLM, bypass: Fit, hidden: Tensor) -> Tensor:
     reads, writes, bias = bypass
     return hidden + _normed(model, hidden) @ reads.T @ writes + bias if len(reads) else hidden
 
 
-def _fit_bypasses(model: BypathForCausalLM, windows: Tensor, rank: int) -> list[Bypass]:
+def _fit_bypasses(model: BypathForCausalLM, windows: Tensor, rank: int) -> list[Fit]:
     hidden = model.config.hidden_size
     fits = [Regression(hidden, hidden, model.device) for _ in model.model.layers]
     for window in windows:
@@ -97,7 +97,7 @@ def _fit_bypasses(model: BypathForCausalLM, windows: Tensor, rank: int) -> list[
     return [fit.solve(rank, RIDGE) for fit in fits]
 
 
-def _cheapest_layers(model: BypathForCausalLM, windows: Tensor, bypasses: list[Bypass], count: int) -> list[int]:
+def _cheapest_layers(model: BypathForCausalLM, windows: Tensor, bypasses: list[Fit], count: int) -> list[int]:
     blocks = model.model.layers
 
     def run_from(start: int, hidden: Tensor, without: Collection[int]) -> list[Tensor]:
@@ -125,7 +125,7 @@ def _cheapest_layers(model: BypathForCausalLM, windows: Tensor, bypasses: list[B
     return sorted(chosen)
 
 
-def _fit_routers(model: BypathForCausalLM, windows: Tensor, bypasses: dict[int, Bypass]) -> dict[int, Tensor]:
+def _fit_routers(model: BypathForCausalLM, windows: Tensor, bypasses: dict[int, Fit]) -> dict[int, Tensor]:
     """Each scores a token by how far, it guesses, the bypass is from the block."""
     fits = {layer: Regression(model.config.hidden_size, 1, model.device) for layer in bypasses}
     for window in windows:

@@ -13,6 +13,7 @@ from torch import Tensor
 from bypath.convert.calibrate import Activity, measure_activity, watch_ffn
 from bypath.convert.regression import Regression
 from bypath.convert.surgery import hooks, rebuild
+from bypath.convert.windows import prompt_length
 from bypath.engine.formats import BLOCK
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.model.neurons import Neurons
@@ -100,7 +101,7 @@ def _split(mlp: Any, activity: Activity, order: Tensor, shared: int, rank: int) 
 
 
 def _fit_corrections(dense: BypathForCausalLM, split: BypathForCausalLM, windows: Tensor) -> None:
-    hidden, prompt = dense.config.hidden_size, windows.shape[1] // 4
+    hidden, prompt = dense.config.hidden_size, prompt_length(windows)
     pools: dict[int, Any] = {layer: block.neurons for layer, block in enumerate(split.model.layers) if block.neurons}
     fits = {layer: Regression(hidden, hidden, dense.device) for layer in pools}
 

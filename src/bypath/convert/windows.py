@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bypath.checkpoint.source import start_id
 from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.config import BypathConfig
 from bypath.convert.recipe import LEAST_TOKENS, Recipe
@@ -63,6 +64,11 @@ def gather_windows(recipe: Recipe, folder: Path, config: BypathConfig) -> Window
     return Windows(receipt, checks, sample, rest)
 
 
+def prompt_length(windows: Tensor) -> int:
+    """How much of each window makes its plan, in calibration and healing alike."""
+    return windows.shape[1] // 4
+
+
 def _read(recipe: Recipe, folder: Path, vocab: int, count: int) -> list[list[int]]:
     tokenizer, random = read_tokenizer(folder), np.random.default_rng(recipe.seed)
     found = survey(find_sources(recipe.data, recipe.columns, folder))
@@ -97,7 +103,7 @@ def _spans(pieces: Iterator[Piece], size: int) -> Iterator[list[Piece]]:
 def _write(folder: Path, config: BypathConfig, lengths: list[int], seed: int) -> list[list[int]]:
     log.info(f"The model is writing {sum(lengths):,} tokens of its own text.")
     runtime = Runtime(folder)
-    start = config.bos_token_id if config.bos_token_id is not None else min(runtime.stops, default=0)
+    start = start_id(folder, config.bos_token_id)
     requests = [
         runtime.generation([start], length - 1, Sampler(1.0, seed=seed * MOST_WINDOWS + number))
         for number, length in enumerate(lengths)

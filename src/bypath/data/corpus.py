@@ -23,6 +23,7 @@ from bypath.files import atomic_file, digest_of, writable_cache
 log = logging.getLogger("bypath")
 
 HELD_OUT_SHARE = 0.05
+PROMPT_TOKENS = 32  # unscored in each window for every model, so that twins score the same tokens
 TOKENIZER_CHARACTERS = 20_000_000  # about the most that a tokenizer is trained on
 BATCH_CHARACTERS = 2**18
 LAYOUT = 1  # of the cached streams

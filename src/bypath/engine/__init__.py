@@ -1,1 +1,1 @@
-"""The native CPU engine. Nothing here imports torch, except `pack` when a model is first seen."""
+"""The native CPU engine. Only `pack` and `quantise` import torch, when a model is first seen."""

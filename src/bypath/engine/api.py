@@ -112,7 +112,7 @@ class Engine:
         stats: dict[str, Any] = {
             "prompt_tokens": len(request.prompt),
             "new_tokens": request.predicted,
-            "first_token_seconds": request.first_at - request.submitted,
+            "first_token_seconds": request.first_at - request.created_at,
             "decode_seconds": request.finished_at - request.first_at,
             "realised_share": {layer: request.ran[layer] / (len(request.tokens) - 1) for layer in routed},
             "experts": request.experts,

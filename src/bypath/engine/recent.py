@@ -22,8 +22,8 @@ class Recent:
     def add(self, new: Kept) -> None:
         """A chat's turn replaces the one before, so that one long chat does not push the others out."""
         if self.most and new.sequence.fed:
-            read = new.prompt[: new.sequence.fed]
-            self._kept = [*(old for old in self._kept if old.prompt != read[: len(old.prompt)]), new][-self.most :]
+            read = new.tokens[: new.sequence.fed]
+            self._kept = [*(old for old in self._kept if not _continues(read, old)), new][-self.most :]
             self.slots = sum(int(kept.sequence.lengths.sum()) for kept in self._kept)
 
     def trim(self, slots: int) -> None:
@@ -38,6 +38,12 @@ class Recent:
             for each in (*self._kept, *running)
         ]
         return max((offer for offer in offers if offer[0]), key=lambda offer: offer[0], default=None)
+
+
+def _continues(tokens: list[int], old: Kept) -> bool:
+    """Half of the answer is enough, since it came back as text and may have been tokenized differently."""
+    length = (len(old.prompt) + len(old.tokens)) // 2
+    return tokens[:length] == old.tokens[:length]
 
 
 def _common_length(ids: np.ndarray, tokens: list[int]) -> int:

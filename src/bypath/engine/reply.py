@@ -21,13 +21,13 @@ class Odds(NamedTuple):
     offset: int  # the characters of the reply before it
 
 
-class Piece(NamedTuple):
+class Delta(NamedTuple):
     text: str
     odds: list[Odds]
 
 
 class Reply(Generation):
-    """Text that may be the start of a stop string is held back, so the pieces never show one."""
+    """Text that may be the start of a stop string is held back, so the deltas never show one."""
 
     def __init__(
         self,
@@ -37,8 +37,12 @@ class Reply(Generation):
         alternatives: int | None = None,
     ) -> None:
         """With `alternatives`, each token gets its odds, and those of that many of the likeliest."""
-        super().__init__(plain.prompt, plain.most, plain.sample, plain.stops)
-        self.pieces: deque[Piece] = deque()  # for another thread to take
+        added = tokenizer.get_added_tokens_decoder().items()
+        unwritten = [
+            token for token, each in added if each.special and each.content in stop_strings
+        ]  # no text shows them
+        super().__init__(plain.prompt, plain.most, plain.sample, {*plain.stops, *unwritten})
+        self.deltas: deque[Delta] = deque()  # for another thread to take
         self._detokenizer = Detokenizer(tokenizer, plain.prompt)
         self._stop_strings, self._alternatives = [each for each in stop_strings if each], alternatives
         self._held, self._shown = "", 0
@@ -68,7 +72,7 @@ class Reply(Generation):
         self._shown += length
         ready = [odds for odds in self._odds if everything or odds.offset < self._shown]
         if length or ready:
-            self.pieces.append(Piece(self._held[:length], ready))
+            self.deltas.append(Delta(self._held[:length], ready))
         self._held, self._odds = self._held[length:], self._odds[len(ready) :]
 
     def _measure(self, logits: np.ndarray, count: int) -> Odds:

@@ -29,7 +29,7 @@ class Request:
         self.sequence: Sequence | None = None
         self.finish_reason: str | None = None
         self.reused = 0  # prompt tokens whose keys and values came from another request
-        self.submitted = self.first_at = self.finished_at = time.perf_counter()
+        self.created_at = self.first_at = self.finished_at = time.perf_counter()
         # Kept from the sequence when it finishes: the tokens each layer ran, and the plan.
         self.ran: list[int] = []
         self.prompt_ran: list[int] = []  # of a converted model, whose prompts cost more

@@ -54,6 +54,7 @@ class Runtime:
         self.threads = min(threads or usable_cores(), usable_cores())
         runner = Runner(self.model, self._thresholds(share), self.context, self.threads)
         self.scheduler = Scheduler(runner, cache_bytes or psutil.virtual_memory().available // 2)
+        self.longest_request = min(self.context, self.scheduler.slots // self.shape.layers)  # that the budget can hold
         self._turn, self._stepping = threading.Condition(), False
         _runtimes.add(self)
 

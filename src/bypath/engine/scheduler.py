@@ -4,6 +4,7 @@ The budget counts the slots really in use, so a model that skips more admits mor
 the youngest loses its cache and runs again later.
 """
 
+import math
 import time
 from collections import deque
 
@@ -50,6 +51,9 @@ class Scheduler:
             if request.finish_reason:
                 self._release(request)
         self.running = [request for request in self.running if request.sequence]
+        for request in self.waiting.copy():  # other threads may add to it meanwhile
+            if request.finish_reason:
+                self.waiting.remove(request)
 
     def _schedule(self) -> list[tuple[Request, Chunk]]:
         self.sweep()
@@ -92,6 +96,8 @@ class Scheduler:
         free = self.slots - sum(map(self._claim, self.running))
         # A prompt that this step cannot start would only hold memory.
         room = STEP_TOKENS - sum(map(self._unfed, self.running))
+        # A borrowed cache takes little of that room, but copying it takes time.
+        deadline = time.perf_counter() + (self.pace / 4 if self.pace else math.inf)
         while self.waiting and len(self.running) < MOST_RUNNING and room > 0:
             request = self.waiting[0]
             if not request.finish_reason:
@@ -104,6 +110,8 @@ class Scheduler:
                 free, room = free - self._claim(request), room - self._unfed(request)
                 self.running.append(request)
             self.waiting.popleft()
+            if time.perf_counter() > deadline:
+                break
         self.in_hand = None
         if self.running:
             plans = [request.sequence.experts.tolist() for request in self.running if request.sequence]

@@ -1,1 +1,1 @@
-"""What a model is worth on the engine: its causal score, and its speed."""
+"""Measuring a model on the engine: scores, tasks, speed and traces of its routing."""

@@ -12,6 +12,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
+from bypath.checkpoint.source import generation_settings
 from bypath.checkpoint.tokenizer import special_tokens
 from bypath.engine.encoder import Encoder
 from bypath.engine.recent import Recent
@@ -22,7 +23,8 @@ from bypath.engine.sampling import Penalties, Sampler
 from bypath.errors import UsageError
 
 AT_ONCE = 64
-GENERATION_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"}
+SAMPLING_OPTIONS = {"temperature", "top_k", "top_p", "repetition_penalty"}  # the model's own are the defaults
+GENERATION_OPTIONS = {"until", "max_gen_toks", "do_sample", *SAMPLING_OPTIONS}
 
 
 class BypathLM(TemplateLM):
@@ -44,6 +46,8 @@ class BypathLM(TemplateLM):
         self.runtime.scheduler.recent = Recent(AT_ONCE)  # choices share a context, and items share examples
         self.encoder, self.max_length = Encoder(self.runtime.folder, self.runtime.context), self.runtime.context
         self.cost = Counter[str]()
+        stored = generation_settings(self.runtime.folder)
+        self._sampling = {name: stored[name] for name in SAMPLING_OPTIONS if stored.get(name) is not None}
         named = special_tokens(self.runtime.folder)
         self._start = named.get("bos_token") or named.get("eos_token")
 
@@ -87,7 +91,7 @@ class BypathLM(TemplateLM):
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         replies = [self._reply(number, *item.args) for number, item in enumerate(requests)]
         self._finish(replies, disable_tqdm)
-        texts = ["".join(piece.text for piece in reply.pieces) for reply in replies]
+        texts = ["".join(delta.text for delta in reply.deltas) for reply in replies]
         for item, text in zip(requests, texts):
             self.cache_hook.add_partial("generate_until", item.args, text)
         return texts
@@ -109,7 +113,7 @@ class BypathLM(TemplateLM):
         return results
 
     def _reply(self, seed: int, context: str, given: dict[str, Any]) -> Reply:
-        options = normalize_gen_kwargs(given)
+        options = self._sampling | normalize_gen_kwargs(given)
         if unknown := options.keys() - GENERATION_OPTIONS:
             raise UsageError(f"The engine cannot honour the task's {', '.join(sorted(unknown))}. Remove that option.")
         most = options["max_gen_toks"]

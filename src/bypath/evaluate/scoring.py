@@ -12,13 +12,13 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from bypath.checkpoint.tokenizer import read_tokenizer, token_bytes
-from bypath.data.corpus import encode
+from bypath.data.corpus import PROMPT_TOKENS, encode
 from bypath.data.sources import Piece
 from bypath.engine.request import Scoring
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError, check_integer
 
-PROMPT_TOKENS, WINDOW_TOKENS = 32, 512
+WINDOW_TOKENS = 512
 WINDOWS_AT_ONCE = 4
 
 

@@ -16,6 +16,7 @@ from bypath.engine.sequence import slot_bytes
 from bypath.errors import UsageError, check_integer
 
 BANDWIDTH_BYTES = 2**28  # far past any CPU's cache
+BANDWIDTH_PASSES = 20
 
 
 class Speed(NamedTuple):
@@ -61,11 +62,11 @@ def time_requests(runtime: Runtime, prompts: Sequence[Sequence[int]], steps: int
     )
 
 
-def read_bandwidth(threads: int, repeats: int = 20) -> float:
+def read_bandwidth(threads: int) -> float:
     """Bytes a second: the best pass of NumPy's vectorised maximum over a large array."""
     parts, best = np.array_split(np.ones(BANDWIDTH_BYTES // 4, np.int32), threads), np.inf
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(repeats):
+        for _ in range(BANDWIDTH_PASSES):
             started = time.perf_counter()
             list(pool.map(np.max, parts))
             best = min(best, time.perf_counter() - started)

@@ -23,7 +23,12 @@ def run_tasks(
     with redirect_stdout(sys.stderr):
         manager, tasks = _load([name.strip() for spec in specs for name in spec.split(",") if name.strip()], folders)
         options = {"num_fewshot": shots, "limit": limit, "apply_chat_template": chat, "log_samples": False}
-        found = simple_evaluate(model, tasks=tasks, task_manager=manager, **options)
+        try:
+            found = simple_evaluate(model, tasks=tasks, task_manager=manager, **options)
+        except ValueError as error:  # such as more examples than the task has, or a task that would run code
+            raise UsageError(
+                f"lm-eval stopped: {str(error).rstrip('.')}. For its own options, run python -m bypath.lm_eval."
+            ) from error
     scores = {
         task: {name.removesuffix(",none"): float(value) for name, value in results.items() if _is_score(name, value)}
         for task, results in found["results"].items()

@@ -30,7 +30,9 @@ def trace(runtime: Runtime, prompts: Ids[Ids[int]], new_tokens: int) -> dict[str
     """The routes of the first prompt and its greedy continuation, and the plans of all."""
     check_integer("--max-new-tokens", new_tokens, least=0)
     if (tokens := len(prompts[0]) + new_tokens) > MOST_TOKENS:
-        raise UsageError(f"A page shows at most {MOST_TOKENS:,} tokens, not {tokens:,}. Shorten the prompt.")
+        raise UsageError(
+            f"A page shows at most {MOST_TOKENS:,} tokens, not {tokens:,}. Shorten the prompt, or lower --max-new-tokens."
+        )
     # The last token made is never fed, and so has no route.
     requests = [_request(runtime, each, 1 if at else new_tokens + 1) for at, each in enumerate(prompts)]
     runtime.finish(requests)

@@ -29,6 +29,8 @@ def check_foldable(config: BypathConfig) -> None:
         raise UsageError("A dropped layer's bypass has no place in a stock model. Convert with --rank 0 to export.")
     if config.has_pools() and config.qk_norm:
         raise UsageError("A converted Qwen3 cannot be exported: its plan has offsets, and Qwen3's FFN has no bias.")
+    if not config.qk_norm and config.hidden_size % config.num_attention_heads:
+        raise UsageError("This model would export as a Llama, whose hidden size must be a multiple of its heads.")
 
 
 @torch.no_grad()
@@ -99,7 +101,5 @@ def _stock_config(config: BypathConfig, layers: int, width: int) -> PreTrainedCo
     fields["attention_bias"] = config.qkv_bias or config.output_bias
     if config.qk_norm:
         return AutoConfig.for_model("qwen3", architectures=["Qwen3ForCausalLM"], **fields)
-    if config.hidden_size % config.num_attention_heads:
-        raise UsageError("This model would export as a Llama, whose hidden size must be a multiple of its heads.")
     # Also for Qwen2's attention: under that model_type, transformers would put Qwen's tokenizer in place of ours.
     return AutoConfig.for_model("llama", architectures=["LlamaForCausalLM"], mlp_bias=config.has_pools(), **fields)

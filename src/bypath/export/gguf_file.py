@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 from bypath.checkpoint.chat import chat_template
 from bypath.checkpoint.source import stop_ids
 from bypath.checkpoint.tokenizer import read_tokenizer
+from bypath.config import BypathConfig
 from bypath.errors import UsageError
 from bypath.files import atomic_file
 from bypath.model.layers import rotary_frequencies
@@ -72,6 +73,14 @@ class Vocabulary:
             writer.add_chat_template(chat_template(self.folder).text)
 
 
+def check_gguf(config: BypathConfig) -> None:
+    """A model with norms on its queries and keys exports as Qwen3."""
+    if config.qk_norm and (config.qkv_bias or config.output_bias):
+        raise UsageError("llama.cpp's Qwen3 has no attention biases. Export with --format hf.")
+    if config.qk_norm and (config.rope_parameters or {})["rope_type"] == "llama3":
+        raise UsageError("llama.cpp has Llama 3's rope scaling only for Llama. Export with --format hf.")
+
+
 def write_gguf(
     config: PreTrainedConfig, tensors: dict[str, Tensor], vocabulary: Vocabulary, precision: str, path: Path
 ) -> None:
@@ -95,8 +104,6 @@ def write_gguf(
 
 def _write_shape(writer: gguf.GGUFWriter, config: PreTrainedConfig) -> None:
     rope, size = config.rope_parameters, config.head_dim
-    if config.model_type == "qwen3" and config.attention_bias:
-        raise UsageError("llama.cpp's Qwen3 has no attention biases. Export with --format hf.")
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -113,8 +120,6 @@ def _write_shape(writer: gguf.GGUFWriter, config: PreTrainedConfig) -> None:
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(rope["factor"])
     elif rope["rope_type"] == "llama3":
-        if config.model_type != "llama":
-            raise UsageError("llama.cpp has Llama 3's rope scaling only for Llama. Export with --format hf.")
         plain = rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
         writer.add_tensor("rope_freqs.weight", (plain / rotary_frequencies(config)).numpy())
 

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from bypath.checkpoint.chat import chat_template
 from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.save import check_free, save_folder
-from bypath.checkpoint.source import find_folder, stop_ids
-from bypath.checkpoint.tokenizer import read_tokenizer
+from bypath.checkpoint.source import find_folder, start_id
 from bypath.config import BypathConfig
-from bypath.errors import UsageError, check_choice, check_integer, check_text, require_extra
+from bypath.engine.encoder import Encoder
+from bypath.errors import UsageError, check_choice, check_integer, require_extra
 from bypath.export.fold import check_foldable, fold
 from bypath.files import make_writable
 
@@ -26,8 +25,9 @@ def export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, pr
     ids = _prompt_ids(folder, checkpoint.config, prompt, chat)
     if kind == "gguf":
         require_extra("gguf", "gguf")
-        from bypath.export.gguf_file import Vocabulary, write_gguf
+        from bypath.export.gguf_file import Vocabulary, check_gguf, write_gguf
 
+        check_gguf(checkpoint.config)
         vocabulary = Vocabulary(folder)
         if out.exists() or not make_writable(out.parent):
             raise UsageError(f"{out} exists, or cannot be written. Choose another --out.")
@@ -61,10 +61,9 @@ def _prompt_ids(folder: Path, config: BypathConfig, prompt: str | None, chat: bo
     if chat and prompt is None:
         raise UsageError("--chat needs a --prompt.")
     if prompt is None or not config.has_plan():
-        return [config.bos_token_id if config.bos_token_id is not None else min(stop_ids(folder), default=0)]
-    check_text(prompt)
-    text = chat_template(folder).render([{"role": "user", "content": prompt}], ask=True) if chat else prompt
-    ids = read_tokenizer(folder).encode(text, add_special_tokens=not chat).ids
+        return [start_id(folder, config.bos_token_id)]
+    encoder = Encoder(folder, config.max_position_embeddings)
+    ids = encoder.chat([{"role": "user", "content": prompt}]) if chat else list(encoder.encode(prompt))
     if not 0 < len(ids) <= config.max_position_embeddings:
         raise UsageError(f"The prompt has {len(ids):,} tokens. Give from 1 to {config.max_position_embeddings:,}.")
     check_integer("Each of the prompt's ids", max(ids), least=0, most=config.vocab_size - 1)

@@ -136,7 +136,7 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
         inputs_embeds: Tensor | None = None,
         plan_tokens: Tensor | int | None = None,
     ) -> AnyPlan | None:
-        """The plan that `generate` would use for these prompts; None for a model without experts."""
+        """The plan that `generate` would use for these prompts; None for a model with neither experts nor pools."""
         return self.model.plan_prompts(input_ids, attention_mask, inputs_embeds, plan_tokens)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:

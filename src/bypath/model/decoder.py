@@ -1,4 +1,4 @@
-"""The backbone: embeddings, planner, blocks and final norm. It owns both routers.
+"""The backbone: embeddings, planner, blocks and final norm.
 
 Routing decisions are return values. A forward changes no state but the cache that it is given.
 """
@@ -120,14 +120,14 @@ class BypathModel(BypathPreTrainedModel):
         segments: Segments,
         rule: str,
         plan: AnyPlan | None,
-        prompt: Tensor | int | None,
+        plan_tokens: Tensor | int | None,
         cache: BypathCache | None = None,
         states: list[Tensor] | None = None,
     ) -> tuple[Tensor, dict[int, Route], AnyPlan | None]:
-        """With no `plan`, pools make one on the way from each document's first `prompt` tokens."""
+        """With no `plan`, pools make one on the way from each document's first `plan_tokens` tokens."""
         hidden, rotation = embeds * self.config.embedding_scale, rotation_at(segments.positions, self.frequencies)
         if self.config.has_pools():
-            limit = self.config.plan_prefix if prompt is None else prompt
+            limit = self.config.plan_prefix if plan_tokens is None else plan_tokens
             prefix = segments.sizes().clamp(max=limit) if plan is None else plan.prefix
             segments = segments.with_prompts(prefix, None if cache is None else cache.token_counts())
         routes, made = {}, {}
@@ -144,10 +144,10 @@ class BypathModel(BypathPreTrainedModel):
                 made[layer] = (neurons, offsets)
         return hidden, routes, join_parts(made, prefix, self.config) if plan is None and made else plan
 
-    def _new_plan(self, embeds: Tensor, segments: Segments, prompt: Tensor | int | None) -> Any:
+    def _new_plan(self, embeds: Tensor, segments: Segments, plan_tokens: Tensor | int | None) -> Any:
         if self.planner is None:
-            return self._run_blocks(embeds, segments, "threshold", None, prompt)[2]
-        return self.planner(embeds, segments, prompt)
+            return self._run_blocks(embeds, segments, "threshold", None, plan_tokens)[2]
+        return self.planner(embeds, segments, plan_tokens)
 
     def _plan_from_lead(self, lead_ids: Tensor, segments: Segments, plan_tokens: Tensor | int | None) -> AnyPlan | None:
         """A plan that reads only what came before the input, so that every prediction can be scored."""
@@ -170,7 +170,7 @@ class BypathModel(BypathPreTrainedModel):
         segments: Segments,
         cache: BypathCache | None,
         given: AnyPlan | None,
-        prompt: Tensor | int | None,
+        plan_tokens: Tensor | int | None,
     ) -> AnyPlan | None:
         """The caller's plan, else the cache's, else a new one, unless the blocks are about to make it."""
         if not self.config.has_plan():
@@ -180,16 +180,16 @@ class BypathModel(BypathPreTrainedModel):
             if len(given.experts) not in (1, documents):
                 raise UsageError(f"The plan is for {len(given.experts)} documents, and the batch has {documents}.")
             return given.take(torch.arange(documents) % len(given.experts))
-        if isinstance(prompt, int):
-            check_integer("plan_tokens", prompt)
+        if isinstance(plan_tokens, int):
+            check_integer("plan_tokens", plan_tokens)
         if cache is None or cache.valid is None:
-            return None if self.planner is None else self.planner(embeds, segments, prompt)
+            return None if self.planner is None else self.planner(embeds, segments, plan_tokens)
         if cache.plan is None:
             raise UsageError("The cache was cropped into the tokens that its plan read. Reset it, or pass plan=.")
         if cache.plan.prefix.all():
             return cache.plan
         # A row that has been all padding so far plans now.
-        return fill_in(cache.plan, self._new_plan(embeds, segments, prompt))
+        return fill_in(cache.plan, self._new_plan(embeds, segments, plan_tokens))
 
 
 def _new_columns(mask: Tensor | None, embeds: Tensor, cache: BypathCache | None) -> Tensor | None:

@@ -36,11 +36,11 @@ class Planner(Router):
         bias = torch.empty(config.num_experts, dtype=torch.float32) if config.balance_bias_rate else None
         self.register_buffer("balance_bias", bias)
 
-    def forward(self, embeds: Tensor, segments: Segments, prompt: Tensor | int | None = None) -> Plan:
-        """`prompt` says how many leading tokens of each document the plan may read."""
+    def forward(self, embeds: Tensor, segments: Segments, plan_tokens: Tensor | int | None = None) -> Plan:
+        """`plan_tokens` says how many leading tokens of each document the plan may read."""
         window = self.config.plan_prefix
         sizes = segments.sizes()
-        prefix = sizes.clamp(max=window if prompt is None else prompt)
+        prefix = sizes.clamp(max=window if plan_tokens is None else plan_tokens)
         if self.config.plan_reads == "first":
             prefix = prefix.clamp(max=window)
         starts = sizes.cumsum(0) - sizes

@@ -21,6 +21,11 @@ class RoutedGenerationMixin(GenerationMixin):
     ) -> tuple[Tensor, dict[str, Any]]:
         """The last hook that sees the whole prompt, before any chunk or draft token."""
         cache, plan = inputs.get("cache"), inputs.get("plan")
+        if isinstance(cache, BypathCache) and cache.plan is None and plan is None and self.config.has_plan():
+            # A crop took the plan, as it may a draft model's. With the whole text at hand, start again.
+            positions = inputs.get("position_ids")
+            if input_ids is not None and positions is not None and positions.shape[1] == input_ids.shape[1]:
+                cache.reset()
         if isinstance(cache, BypathCache) and cache.get_seq_length():
             cache.batch_repeat_interleave(expand_size)
         elif plan is None:

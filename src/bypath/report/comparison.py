@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from bypath.evaluate.verdict import BASELINES
 from bypath.report.pages import render
 from bypath.report.plots import Plot, brief
 
@@ -16,7 +17,7 @@ def table(figures: dict[str, Any]) -> list[list[str]]:
     """The headings, then a row for each twin."""
     rows = [HEADINGS]
     for name, twin in figures["twins"].items():
-        verdicts = [twin["against"].get(baseline) for baseline in ("dense", "control")]
+        verdicts = [twin["against"].get(baseline) for baseline in BASELINES]
         sizes = [twin["training"][key] for key in ("active_parameters", "parameters", "tokens")]
         costs = [twin[key] for key in ("flops_per_token", "cache_bytes_per_token", "decode_tokens_per_second")]
         rows.append(

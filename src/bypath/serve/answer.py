@@ -9,7 +9,7 @@ from contextlib import aclosing
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from bypath.engine.reply import Piece, Reply
+from bypath.engine.reply import Delta, Reply
 from bypath.engine.runtime import Runtime
 from bypath.serve.driver import FAILED, Driver, Job
 from bypath.serve.forms import Form, Json
@@ -61,13 +61,14 @@ class Answer(Response):
             async for chunk in chunks:
                 event = f"data: {json.dumps(chunk)}\n\n".encode()
                 await send({"type": "http.response.body", "body": event, "more_body": True})
+                await asyncio.sleep(0)  # so that a lost connection is noticed before the next write
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
     async def _chunks(self) -> AsyncGenerator[Json, None]:
         counts = self.asked.stream_options.include_usage
 
-        def chunk(index: int, pieces: list[Piece], reason: str | None = None, first: bool = False) -> Json:
-            body = self.form.body([self.form.choice(index, pieces, reason, True, first)], streams=True)
+        def chunk(index: int, deltas: list[Delta], reason: str | None = None, first: bool = False) -> Json:
+            body = self.form.body([self.form.choice(index, deltas, reason, True, first)], streams=True)
             return body | {"usage": None} if counts else body
 
         unfinished = dict(enumerate(self.job.replies))
@@ -77,9 +78,9 @@ class Answer(Response):
             await self.job.news.wait()
             self.job.news.clear()
             for index, reply in list(unfinished.items()):
-                reason = reply.finish_reason  # read first: the engine sets it after the last piece
-                if pieces := _taken(reply):
-                    yield chunk(index, pieces)
+                reason = reply.finish_reason  # read first: the engine sets it after the last delta
+                if deltas := _taken(reply):
+                    yield chunk(index, deltas)
                 if reason == FAILED:
                     yield failure().body()
                     return
@@ -105,8 +106,8 @@ class Answer(Response):
         return {**sums, "skipped_share": 1 - sums["flops"] / sums["dense_flops"]} if sums else {}
 
 
-def _taken(reply: Reply) -> list[Piece]:
-    return [reply.pieces.popleft() for _ in range(len(reply.pieces))]
+def _taken(reply: Reply) -> list[Delta]:
+    return [reply.deltas.popleft() for _ in range(len(reply.deltas))]
 
 
 async def _disconnect(receive: Receive) -> None:

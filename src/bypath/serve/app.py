@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Response
@@ -31,7 +32,7 @@ def build_app(runtime: Runtime, names: Sequence[str], api_key: str | None, most_
     """The model answers to all of `names`, and shows the first."""
     intake, driver = Intake(runtime, most_queued), Driver(runtime.scheduler, most_queued)
     metrics, spellings = Metrics(runtime.scheduler), token_spellings(intake.tokenizer)
-    limits = {"context": runtime.context, "body_bytes": MOST_BODY_BYTES, "n": MOST_CHOICES, "queue": most_queued}
+    limits = {"context": intake.context, "body_bytes": MOST_BODY_BYTES, "n": MOST_CHOICES, "queue": most_queued}
     card = {"id": names[0], "object": "model", "created": int(time.time()), "owned_by": "bypath", "limits": limits}
 
     @asynccontextmanager
@@ -63,7 +64,8 @@ def build_app(runtime: Runtime, names: Sequence[str], api_key: str | None, most_
         replies = await run_in_threadpool(intake.completion, asked)
         form = CompletionForm(names[0], spellings, asked.logprobs is not None)
         if asked.echo:
-            texts = [each if isinstance(each, str) else intake.tokenizer.decode(each) for each in asked.prompts()]
+            decode = partial(intake.tokenizer.decode, skip_special_tokens=False)
+            texts = [each if isinstance(each, str) else decode(each) for each in asked.prompts()]
             form.echoes = [text for text in texts for _ in range(asked.n)]
         return Answer(asked, replies, form, runtime, driver, metrics)
 

@@ -23,7 +23,7 @@ class Job:
 
     def has_news(self) -> bool:
         if self.streams:
-            return any(reply.pieces or reply.finish_reason for reply in self.replies)
+            return any(reply.deltas or reply.finish_reason for reply in self.replies)
         return all(reply.finish_reason for reply in self.replies)
 
 

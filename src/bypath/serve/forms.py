@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from bypath.engine.reply import Odds, Piece
+from bypath.engine.reply import Delta, Odds
 
 Json = dict[str, Any]
 LEAST_LOG_PROB = -9999.0  # OpenAI's stand-in for minus infinity
@@ -21,9 +21,9 @@ class Form:
     def body(self, choices: list[Json], streams: bool) -> Json:
         return self.head | {"object": self.chunk if streams else self.whole, "choices": choices}
 
-    def choice(self, index: int, pieces: list[Piece], reason: str | None, streams: bool, first: bool) -> Json:
-        odds = [each for piece in pieces for each in piece.odds]
-        text = self.text(index, "".join(piece.text for piece in pieces), streams, first)
+    def choice(self, index: int, deltas: list[Delta], reason: str | None, streams: bool, first: bool) -> Json:
+        odds = [each for delta in deltas for each in delta.odds]
+        text = self.text(index, "".join(delta.text for delta in deltas), streams, first)
         logprobs = self.odds(odds) if self.logprobs else None
         return {"index": index, **text, "logprobs": logprobs, "finish_reason": reason}
 

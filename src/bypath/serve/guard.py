@@ -1,5 +1,6 @@
 """What every request passes first: the API key, and the limit on its body."""
 
+import asyncio
 import hmac
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from bypath.serve.refusals import Refusal, failure, log_failure
 
 MOST_BODY_BYTES = 2**21
+BODY_SECONDS = 30  # between its parts; a client that stalls would hold up a shutdown
 
 
 class Guard:
@@ -19,13 +21,17 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        headers, received, started = Headers(scope=scope), 0, False
+        headers, received, has_more, started = Headers(scope=scope), 0, True, False
 
         async def limited() -> Message:
-            nonlocal received
+            nonlocal received, has_more
             _check_size(int(headers.get("content-length", 0)))
-            message = await receive()
-            received += len(message.get("body", b""))
+            try:
+                async with asyncio.timeout(BODY_SECONDS if has_more else None):
+                    message = await receive()
+            except TimeoutError as error:
+                raise Refusal(408, f"No more of the body came for {BODY_SECONDS} seconds.") from error
+            received, has_more = received + len(message.get("body", b"")), message.get("more_body", False)
             _check_size(received)
             return message
 

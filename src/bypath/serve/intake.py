@@ -17,9 +17,10 @@ COMPLETION_TOKENS = 16  # OpenAI's default
 
 
 class Intake:
-    def __init__(self, runtime: Runtime, most_replies: int) -> None:
-        self.runtime, self.most_replies = runtime, most_replies
-        self.encoder = Encoder(runtime.folder, runtime.context)
+    def __init__(self, runtime: Runtime, most_queued: int) -> None:
+        self.runtime, self.most_queued = runtime, most_queued
+        self.context = runtime.longest_request
+        self.encoder = Encoder(runtime.folder, self.context)
         self.tokenizer = self.encoder.tokenizer
         stored = {name: value for name, value in generation_settings(runtime.folder).items() if value is not None}
         greedy = {"temperature": 0} if stored.get("do_sample") is False else {}
@@ -34,7 +35,7 @@ class Intake:
         self._check_count(asked.n)
         with self._blamed_on("messages"):
             ids = self.encoder.chat([each.for_template() for each in asked.messages], asked.chat_template_kwargs)
-            most = self.defaults.get("max_new_tokens", self.runtime.context)
+            most = self.defaults.get("max_new_tokens", self.context)
             return self._replies(asked, ids, most, asked.top_logprobs if asked.logprobs else None)
 
     def completion(self, asked: CompletionAsked) -> list[Reply]:
@@ -49,11 +50,11 @@ class Intake:
 
     def _replies(self, asked: Asked, prompt: Sequence[int], most: int, alternatives: int | None) -> list[Reply]:
         runtime, limit = self.runtime, asked.max_completion_tokens or asked.max_tokens
-        if len(prompt) + (limit or 1) > runtime.context:
+        if len(prompt) + (limit or 1) > self.context:
             name = "max_completion_tokens" if asked.max_completion_tokens else "max_tokens"
             raise ContextError(
                 f"A prompt of {len(prompt):,} tokens and {name} of {limit or 1:,} do not fit the context of "
-                f"{runtime.context:,} tokens. Shorten one of them."
+                f"{self.context:,} tokens. Shorten one of them."
             )
         chosen = self.defaults | {name: value for name, value in asked if value is not None}
         bias = {int(token): value for token, value in asked.logit_bias.items()}
@@ -67,13 +68,15 @@ class Intake:
         for choice in range(asked.n):
             seed = None if asked.seed is None else asked.seed % 2**64 + choice * 2**64
             sampler = Sampler(chosen["temperature"], top_k, chosen["top_p"] or None, seed)
-            plain = runtime.generation(prompt, limit or most, penalties.around(sampler, prompt), stops)
+            plain = runtime.generation(
+                prompt, limit or min(most, self.context - len(prompt)), penalties.around(sampler, prompt), stops
+            )
             replies.append(Reply(plain, self.tokenizer, stop_strings, alternatives))
         return replies
 
     def _check_count(self, replies: int) -> None:
-        if replies > self.most_replies:
-            raise Refusal(400, f"n times the number of prompts may be at most {self.most_replies}.", "n")
+        if replies > self.most_queued:
+            raise Refusal(400, f"n times the number of prompts may be at most {self.most_queued}.", "n")
 
     @contextmanager
     def _blamed_on(self, param: str) -> Iterator[None]:

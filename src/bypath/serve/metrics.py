@@ -29,7 +29,7 @@ class Metrics:
             self.replies.labels(reply.finish_reason or "cancelled").inc()
             self.tokens.labels("generated").inc(reply.predicted)
             if reply.predicted:
-                self.first_token.observe(reply.first_at - reply.submitted)
+                self.first_token.observe(reply.first_at - reply.created_at)
         for reply in replies[::per_prompt]:
             self.tokens.labels("prompt").inc(len(reply.prompt))
             self.tokens.labels("cached").inc(reply.reused)

@@ -31,16 +31,16 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def serve(
-    listener: socket.socket, runtime: Runtime, names: list[str], api_key: str | None, queue: int, chats: int
+    listener: socket.socket, runtime: Runtime, names: list[str], api_key: str | None, most_queued: int, chats: int
 ) -> None:
     runtime.scheduler.recent, runtime.scheduler.pace = Recent(chats), PACE_SECONDS
-    app = build_app(runtime, names, api_key, queue)
+    app = build_app(runtime, names, api_key, most_queued)
     host, port, *_ = listener.getsockname()
     if api_key is None and not ipaddress.ip_address(host).is_loopback:
         log.warning("Anyone who can reach this machine can use the server. Set BYPATH_API_KEY.")
     log.info(
-        f"Limits: {runtime.context:,} tokens of context, {MOST_BODY_BYTES:,} bytes of body, "
-        f"n up to {MOST_CHOICES}, {queue} choices running or waiting."
+        f"Limits: {runtime.longest_request:,} tokens of context, {MOST_BODY_BYTES:,} bytes of body, "
+        f"n up to {MOST_CHOICES}, {most_queued} choices running or waiting."
     )
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, lifespan="on"))
     # After shutting down, uvicorn raises the signal again for the handler that it found. The default would kill.

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.train.settings import Settings
+from bypath.train.sharding import placed_like, whole
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
@@ -62,20 +62,6 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """Gather a sharded tensor. Every rank must call this."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def placed_like(parameter: Tensor, tensor: Tensor) -> Tensor:
-    """The part of `tensor` that belongs beside this rank's part of `parameter`."""
-    if isinstance(parameter, DTensor) and tensor.shape == parameter.shape:
-        return distribute_tensor(
-            tensor.to(parameter.device), parameter.device_mesh, parameter.placements, src_data_rank=None
-        )
-    return tensor
 
 
 def build_optimizers(model: BypathForCausalLM, settings: Settings, dtype: torch.dtype) -> list[torch.optim.Optimizer]:

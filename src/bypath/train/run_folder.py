@@ -19,8 +19,8 @@ import bypath
 from bypath.checkpoint.save import save_model
 from bypath.errors import UsageError
 from bypath.files import atomic_file, make_writable, remove_drafts, write_json
-from bypath.train.optimizer import placed_like, whole
 from bypath.train.settings import RECORD_KEY, Settings
+from bypath.train.sharding import placed_like, whole
 from bypath.train.step import Stepper
 
 STATE_VERSION = 1

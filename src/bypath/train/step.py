@@ -2,7 +2,7 @@
 
 import math
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,19 +16,12 @@ from bypath.model.losses import IGNORED
 from bypath.model.tracking import Seen, advance
 from bypath.train.batches import Batch
 from bypath.train.hardware import Hardware, spread
-from bypath.train.optimizer import build_optimizers, whole
+from bypath.train.optimizer import build_optimizers
 from bypath.train.settings import Settings
+from bypath.train.sharding import whole
 
 MICRO_ACTIVATIONS = {"cpu": 2**21}  # tokens x hidden x layers in a micro-batch
 LARGE_MICRO_ACTIVATIONS = 2**28
-
-
-class Gradients(NamedTuple):
-    """What a backward pass over the whole batch found, besides the gradients themselves."""
-
-    loss: Tensor
-    scores: dict[int, Tensor]  # each depth router's
-    counts: Tensor  # how often each expert was chosen
 
 
 class Stepper:
@@ -39,19 +32,20 @@ class Stepper:
 
     def step(self, batch: Batch, rate_factor: float) -> float:
         """Return the cross-entropy. If it or the gradient is not finite, change nothing and return NaN."""
-        found = self.backward(batch)
+        cross_entropy, seen = self.backward(batch)
         norm = whole(torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_norm))
-        loss = found.loss.item() if norm.isfinite() else math.nan
+        loss = cross_entropy.item() if norm.isfinite() else math.nan
         if math.isfinite(loss):
             for optimizer in self.optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = group["peak_lr"] * rate_factor
                 optimizer.step()
-            advance(self.model.model, Seen(found.scores, found.counts if self.model.config.num_experts else None))
+            advance(self.model.model, seen)
         self.model.zero_grad()
         return loss
 
-    def backward(self, batch: Batch) -> Gradients:
+    def backward(self, batch: Batch) -> tuple[Tensor, Seen]:
+        """Leave the whole batch's gradients. Return its cross-entropy, and what the routers saw."""
         hardware = self.hardware
         # The processes' gradients are averaged, so each divides by its share of the targets.
         targets = (batch.targets != IGNORED).sum().clamp(min=1).to(hardware.device) / hardware.world
@@ -80,7 +74,7 @@ class Stepper:
             if self.model.config.num_experts:
                 counts += expert_counts(out.plan)
         joined = {layer: hardware.joined(torch.cat(found)) for layer, found in scores.items()}
-        return Gradients(hardware.total(loss), joined, hardware.total(counts))
+        return hardware.total(loss), Seen(joined, hardware.total(counts) if len(counts) else None)
 
     def _micro_batches(self, batch: Batch) -> list[Batch]:
         hardware, config = self.hardware, self.model.config

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bypath.data.corpus import PROMPT_TOKENS
 from bypath.errors import UsageError
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.model.experts import expert_counts
@@ -13,7 +14,6 @@ from bypath.model.losses import IGNORED
 from bypath.train.batches import Batch, cut_rows
 from bypath.train.hardware import Hardware
 
-PROMPT_TOKENS = 32  # unscored for every model, so that twins score the same tokens
 ROWS_AT_ONCE = 4
 LOSS_GAP = 0.05  # nats
 SHARE_GAP = 0.2  # of the capacity

@@ -1,0 +1,18 @@
+"""Tensors that FSDP may have split over the processes."""
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Gather a sharded tensor. Every rank must call this."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def placed_like(parameter: Tensor, tensor: Tensor) -> Tensor:
+    """The part of `tensor` that belongs beside this rank's part of `parameter`."""
+    if isinstance(parameter, DTensor) and tensor.shape == parameter.shape:
+        return distribute_tensor(
+            tensor.to(parameter.device), parameter.device_mesh, parameter.placements, src_data_rank=None
+        )
+    return tensor
