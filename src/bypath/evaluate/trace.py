@@ -31,7 +31,7 @@ def trace(runtime: Runtime, prompts: Ids[Ids[int]], new_tokens: int) -> dict[str
     check_integer("--max-new-tokens", new_tokens, least=0)
     if (tokens := len(prompts[0]) + new_tokens) > MOST_TOKENS:
         raise UsageError(
-            f"A page shows at most {MOST_TOKENS:,} tokens, not {tokens:,}. Shorten the prompt, or lower --max-new-tokens."
+            f"A page shows at most {MOST_TOKENS:,} tokens, not {tokens:,}. Cut the prompt or --max-new-tokens."
         )
     # The last token made is never fed, and so has no route.
     requests = [_request(runtime, each, 1 if at else new_tokens + 1) for at, each in enumerate(prompts)]

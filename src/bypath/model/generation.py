@@ -23,8 +23,7 @@ class RoutedGenerationMixin(GenerationMixin):
         cache, plan = inputs.get("cache"), inputs.get("plan")
         if isinstance(cache, BypathCache) and cache.plan is None and plan is None and self.config.has_plan():
             # A crop took the plan, as it may a draft model's. With the whole text at hand, start again.
-            positions = inputs.get("position_ids")
-            if input_ids is not None and positions is not None and positions.shape[1] == input_ids.shape[1]:
+            if _is_whole(input_ids, inputs.get("position_ids")):
                 cache.reset()
         if isinstance(cache, BypathCache) and cache.get_seq_length():
             cache.batch_repeat_interleave(expand_size)
@@ -61,3 +60,10 @@ class RoutedGenerationMixin(GenerationMixin):
                 model_kwargs["cache"] = BypathCache(self.config)
             return
         super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
+
+
+def _is_whole(ids: Tensor | None, positions: Tensor | None) -> bool:
+    """A caller with a cache may also give only the new tokens."""
+    return (
+        ids is not None and positions is not None and positions.shape[1] == ids.shape[1] and not positions[:, 0].any()
+    )
