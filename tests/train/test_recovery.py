@@ -23,10 +23,10 @@ def weights(folder):
 def before_step(run, number, action):
     step = run.stepper.step
 
-    def hooked(batch, at, rate):
-        if at == number:
+    def hooked(batch, rate):
+        if run.clock.step == number:
             action()
-        return step(batch, at, rate)
+        return step(batch, rate)
 
     run.stepper.step = hooked
     return run
