@@ -15,7 +15,9 @@ BACK_ENDS = {"bypath": {"weights": "f32"}, "hf": {"dtype": "float32"}}
 
 
 def log_likelihoods(found, task):
-    return np.array([choice[0] for item in found["samples"][task] for choice in item["filtered_resps"]])
+    """Rows of an item's number and a choice's score."""
+    items = found["samples"][task]
+    return np.array([(item["doc_id"], choice[0]) for item in items for choice in item["filtered_resps"]])
 
 
 if __name__ == "__main__":
@@ -27,10 +29,12 @@ if __name__ == "__main__":
     both = [
         simple_evaluate(name, {"pretrained": SMALL} | options, TASKS, **shared) for name, options in BACK_ENDS.items()
     ]
-    print_row("Task", "acc, ours / hf", "acc_norm, ours / hf", "Largest gap in a log-likelihood")
+    print_row("Task", "acc, ours / hf", "acc_norm, ours / hf", "Choices", "Items with a choice more than 0.001 apart")
     for task in TASKS:
         scores = [
             " / ".join(f"{found['results'][task][key]:.3f}" for found in both) for key in ("acc,none", "acc_norm,none")
         ]
         ours, theirs = (log_likelihoods(found, task) for found in both)
-        print_row(task, *scores, f"{np.abs(ours - theirs).max():.5f}")
+        print_row(
+            task, *scores, len(ours), sorted({int(item) for item in ours[np.abs(ours - theirs)[:, 1] > 0.001, 0]})
+        )

@@ -11,7 +11,7 @@ from bypath.engine.kernels.rows import add_low_rank, add_row, row_dot
 from bypath.engine.kernels.structs import SLICES
 from bypath.engine.kernels.vectors import Lanes, filled, load, store
 
-NEURONS_AHEAD = 2
+NEURONS_AHEAD = 6
 
 
 @kernel

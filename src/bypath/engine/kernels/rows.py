@@ -20,7 +20,8 @@ def _multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) 
 
 @primitive(none, BytePointer)
 def _fetch(builder: ir.IRBuilder, address: ir.Value) -> None:
-    prefetch(builder, address, I64(0))
+    # Only into the second cache, which can wait for many more scattered lines at once than the first.
+    prefetch(builder, address, I64(0), level=2)
 
 
 @primitive(Vector, BytePointer)

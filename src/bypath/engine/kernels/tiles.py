@@ -100,9 +100,9 @@ def _nibbles(builder: ir.IRBuilder, weights: ir.Value, quad: int) -> ir.Value:
     return builder.bitcast(builder.and_(packed, constant(SHORTS, 0x0F0F)), BYTES)
 
 
-def prefetch(builder: ir.IRBuilder, address: ir.Value, offset: ir.Value) -> None:
+def prefetch(builder: ir.IRBuilder, address: ir.Value, offset: ir.Value, level: int = 1) -> None:
     # Any address will do: a prefetch neither faults nor makes a page resident.
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(address, [offset]), I32(0), I32(3), I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(address, [offset]), I32(0), I32(4 - level), I32(1))
 
 
 def _addresses(builder: ir.IRBuilder, rows: ir.Value, count: int) -> list[ir.Value]:
