@@ -22,7 +22,7 @@ if __name__ == "__main__":
         for name, point in points.items():
             axes.plot(*zip(points["int8"], point), color=colour, linewidth=0.5, alpha=0.5)
             axes.plot(*point, MARKS[name], color=colour, markersize=8)
-        axes.annotate(model, points["int8"], (0, -16), textcoords="offset points", ha="center", color=colour)
+        axes.annotate(model, points["int8"], (-20, -18), textcoords="offset points", color=colour)
     axes.set(xscale="log", yscale="log", xlabel="Decoding, tokens a second", ylabel="Perplexity (lower is better)")
     axes.margins(0.12)
     for axis in (axes.xaxis, axes.yaxis):
