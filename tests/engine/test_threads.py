@@ -43,6 +43,7 @@ def test_ctrl_c_stops_a_request_and_leaves_the_engine_whole():
     engine = shared_engine("both")
     expected = tokens(engine, [5])
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    gc.disable()  # Python discards an interrupt that lands in a collector's callback, and hypothesis installs one.
     try:
         for delay in (0.003, 0.011, 0.03):
             with pytest.raises(KeyboardInterrupt):
@@ -50,6 +51,7 @@ def test_ctrl_c_stops_a_request_and_leaves_the_engine_whole():
                 engine.generate([[1]] * 500, 390)
             assert tokens(engine, [5]) == expected
     finally:
+        gc.enable()
         signal.signal(signal.SIGALRM, before)
 
 
