@@ -20,11 +20,12 @@ class RoutedGenerationMixin(GenerationMixin):
         self, expand_size: int = 1, is_encoder_decoder: bool = False, input_ids: Tensor | None = None, **inputs: Any
     ) -> tuple[Tensor, dict[str, Any]]:
         """The last hook that sees the whole prompt, before any chunk or draft token."""
-        cache, plan = inputs.get("cache"), inputs.get("plan")
-        if isinstance(cache, BypathCache) and cache.plan is None and plan is None and self.config.has_plan():
-            # A crop took the plan, as it may a draft model's. With the whole text at hand, start again.
-            if _is_whole(input_ids, inputs.get("position_ids")):
-                cache.reset()
+        cache: Any = inputs.get("cache")
+        plan = inputs.get("plan")
+        # A crop may have taken the plan, as it does a draft model's. With the whole text at hand, start again.
+        lost_plan = isinstance(cache, BypathCache) and cache.plan is None and plan is None and self.config.has_plan()
+        if lost_plan and _is_whole(input_ids, inputs.get("position_ids")):
+            cache.reset()
         if isinstance(cache, BypathCache) and cache.get_seq_length():
             cache.batch_repeat_interleave(expand_size)
         elif plan is None:
