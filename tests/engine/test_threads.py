@@ -1,10 +1,13 @@
 """The engine among other threads and processes."""
 
 import gc
+import inspect
+import itertools
 import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import pytest
 from support import random_ids, run_python, saved_model, shared_engine
@@ -55,6 +58,41 @@ def test_ctrl_c_stops_a_request_and_leaves_the_engine_whole():
         signal.signal(signal.SIGALRM, before)
 
 
+def interrupted(work, moment):
+    """Raise where Python looks for signals, on entering a function or leaving a builtin, for the `moment`-th time."""
+    seen = itertools.count()
+
+    def interrupt(frame, event, argument):
+        if event in ("call", "c_return") and not frame.f_code.co_flags & inspect.CO_GENERATOR and next(seen) == moment:
+            raise KeyboardInterrupt
+
+    gc.disable()
+    try:
+        sys.setprofile(interrupt)
+        work()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+    return False
+
+
+def test_ctrl_c_at_any_moment_leaves_the_engine_to_other_threads(monkeypatch):
+    monkeypatch.setattr("bypath.engine.runtime.usable_cores", lambda: 2)
+    engine, found = bypath.Engine(saved_model("both")), SimpleQueue()
+
+    def work():
+        return engine.generate([[5, 6]], 2, ignore_eos=True)[0].token_ids
+
+    expected, moment = work(), 0
+    while interrupted(work, moment):
+        threading.Thread(target=lambda: found.put(work()), daemon=True).start()
+        assert found.get(timeout=30) == expected
+        moment += 1
+    assert moment > 100
+
+
 def test_idle_workers_sleep_and_end_with_their_engine(monkeypatch):
     monkeypatch.setattr("bypath.engine.runtime.usable_cores", lambda: 2)
     others, engine = set(threading.enumerate()), bypath.Engine(saved_model("dense"))
@@ -62,7 +100,7 @@ def test_idle_workers_sleep_and_end_with_their_engine(monkeypatch):
     (worker,) = set(threading.enumerate()) - others
     for _ in range(200):
         worker.join(0.05)
-        if asleep := sys._current_frames()[worker.ident].f_code.co_name == "wait":
+        if asleep := sys._current_frames()[worker.ident].f_code.co_name == "_serve":
             break
     assert asleep
     del engine

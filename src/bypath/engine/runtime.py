@@ -29,6 +29,8 @@ _runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
 
 
 class Runtime:
+    _stepping: bool
+
     def __init__(
         self,
         source: Source,
@@ -55,7 +57,7 @@ class Runtime:
         runner = Runner(self.model, self._thresholds(share), self.context, self.threads)
         self.scheduler = Scheduler(runner, cache_bytes or psutil.virtual_memory().available // 2)
         self.longest_request = min(self.context, self.scheduler.slots // self.shape.layers)  # that the budget can hold
-        self._turn, self._stepping = threading.Condition(), False
+        self._reset_turn()
         _runtimes.add(self)
 
     def generation(
@@ -94,7 +96,7 @@ class Runtime:
         finally:
             for request in requests:
                 request.finish_reason = request.finish_reason or "cancelled"
-            with self._turn:
+            with self._lock:
                 if not self._stepping:
                     self.scheduler.sweep()
 
@@ -102,9 +104,9 @@ class Runtime:
         while not done():
             mine = False
             try:
-                with self._turn:
+                with self._lock:
                     if self._stepping:
-                        self._turn.wait()
+                        self._turn.wait(timeout=0.1)  # Ctrl-C may keep the stepping thread from notifying
                         continue
                     mine = self._stepping = True
                 self.scheduler.step()
@@ -114,8 +116,8 @@ class Runtime:
                 raise
             finally:
                 if mine:
-                    with self._turn:
-                        self._stepping = False
+                    self._stepping = False  # before any call, since Ctrl-C can land in one
+                    with self._lock:
                         self._turn.notify_all()
 
     def usage(self, request: Request) -> dict[str, Any]:
@@ -165,10 +167,15 @@ class Runtime:
             for routed, points in layers
         ]
 
+    def _reset_turn(self) -> None:
+        # Enter the lock, not the condition, whose Python wrapper Ctrl-C can leave with the lock held.
+        self._lock = threading.RLock()
+        self._turn, self._stepping = threading.Condition(self._lock), False
+
     def _after_fork(self) -> None:
         if self._stepping:
             self.scheduler.restart()
-        self._turn, self._stepping = threading.Condition(), False
+        self._reset_turn()
         self.scheduler.runner.forget_threads()
 
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from queue import SimpleQueue
 
 import psutil
 
@@ -29,36 +30,32 @@ def usable_cores() -> int:
 class Workers:
     def __init__(self, count: int, assist: Callable[[int], None]) -> None:
         """`assist` gets a thread's number, from 1. It must keep alive the memory that it reads."""
-        self._alarms = [threading.Event() for _ in range(count)]
-        stop = threading.Event()
+        # Not events: Ctrl-C can leave one with its lock held. True wakes a thread, and False ends it.
+        self._alarms = [SimpleQueue[bool]() for _ in range(count)]
         threads = [
-            threading.Thread(target=_serve, args=(assist, number, alarm, stop), name="bypath-worker", daemon=True)
+            threading.Thread(target=_serve, args=(assist, number, alarm), name="bypath-worker", daemon=True)
             for number, alarm in enumerate(self._alarms, 1)
         ]
         for thread in threads:
             thread.start()
-        weakref.finalize(self, _dismiss, threads, self._alarms, stop, os.getpid())
+        weakref.finalize(self, _dismiss, threads, self._alarms, os.getpid())
 
     def wake(self) -> None:
         for alarm in self._alarms:
-            if not alarm.is_set():
-                alarm.set()
+            if alarm.empty():
+                alarm.put(True)
 
 
-def _serve(assist: Callable[[int], None], number: int, alarm: threading.Event, stop: threading.Event) -> None:
-    while alarm.wait():
-        alarm.clear()
-        if stop.is_set():
-            return
+def _serve(assist: Callable[[int], None], number: int, alarm: SimpleQueue[bool]) -> None:
+    while alarm.get():
         assist(number)
 
 
-def _dismiss(threads: list[threading.Thread], alarms: list[threading.Event], stop: threading.Event, owner: int) -> None:
+def _dismiss(threads: list[threading.Thread], alarms: list[SimpleQueue[bool]], owner: int) -> None:
     if os.getpid() != owner:  # threads do not survive a fork, but the locks that they held do
         return
-    stop.set()
     for thread, alarm in zip(threads, alarms):
-        alarm.set()
+        alarm.put(False)
         # The collector may call this from the worker itself. The wait keeps native code from outliving the interpreter.
         if thread is not threading.current_thread():
             thread.join(timeout=0.2)
