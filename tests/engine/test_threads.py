@@ -42,11 +42,18 @@ def test_an_engine_works_on_both_sides_of_a_fork():
     assert run_python(script) == "True 0"
 
 
-def test_ctrl_c_stops_a_request_and_leaves_the_engine_whole():
+@pytest.fixture
+def paused_collector():
+    """Python discards an interrupt that lands in a collector's callback, and hypothesis installs one."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_ctrl_c_stops_a_request_and_leaves_the_engine_whole(paused_collector):
     engine = shared_engine("both")
     expected = tokens(engine, [5])
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    gc.disable()  # Python discards an interrupt that lands in a collector's callback, and hypothesis installs one.
     try:
         for delay in (0.003, 0.011, 0.03):
             with pytest.raises(KeyboardInterrupt):
@@ -54,7 +61,6 @@ def test_ctrl_c_stops_a_request_and_leaves_the_engine_whole():
                 engine.generate([[1]] * 500, 390)
             assert tokens(engine, [5]) == expected
     finally:
-        gc.enable()
         signal.signal(signal.SIGALRM, before)
 
 
@@ -66,7 +72,6 @@ def interrupted(work, moment):
         if event in ("call", "c_return") and not frame.f_code.co_flags & inspect.CO_GENERATOR and next(seen) == moment:
             raise KeyboardInterrupt
 
-    gc.disable()
     try:
         sys.setprofile(interrupt)
         work()
@@ -74,11 +79,10 @@ def interrupted(work, moment):
         return True
     finally:
         sys.setprofile(None)
-        gc.enable()
     return False
 
 
-def test_ctrl_c_at_any_moment_leaves_the_engine_to_other_threads(monkeypatch):
+def test_ctrl_c_at_any_moment_leaves_the_engine_to_other_threads(paused_collector, monkeypatch):
     monkeypatch.setattr("bypath.engine.runtime.usable_cores", lambda: 2)
     engine, found = bypath.Engine(saved_model("both")), SimpleQueue()
 
