@@ -3,9 +3,10 @@
 import hashlib
 import json
 import os
+import re
+import secrets
 import shutil
-import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,9 @@ from typing import Any
 import platformdirs
 
 from bypath.errors import UsageError
+
+DRAFT = ".draft-"
+WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 
 
 def cache_folder(kind: str) -> Path:
@@ -37,10 +41,31 @@ def digest_of(key: object) -> str:
     return hashlib.sha256(json.dumps(key).encode()).hexdigest()
 
 
+def derived_file(path: Path, write: Callable[[Path], object]) -> Path:
+    """Have `write` make the file, unless it is there already and still matches the checksum stored beside it."""
+    checksum = path.with_name(path.name + ".sha256")
+    with suppress(OSError):
+        if checksum.read_bytes() == _sha256(path):
+            return path
+    with atomic_file(checksum) as checksum_draft, atomic_file(path) as draft:
+        write(draft)
+        checksum_draft.write_bytes(_sha256(draft))
+    return path
+
+
+def refuse_to_replace(folder: Path, names: Iterable[str]) -> None:
+    """Refuse a folder that already holds something under one of `names`, which are glob patterns."""
+    for name in names:
+        place = folder / name
+        # Unlike glob, lexists sees a link that leads nowhere.
+        if taken := [*folder.glob(name), *([place] if os.path.lexists(place) else [])]:
+            raise UsageError(f"{taken[0]} exists, and would be replaced. Move it, or choose another --out.")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"Cannot read {path} as JSON: {error}.") from error
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold one JSON object.")
@@ -55,7 +80,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a name to write to, which replaces `path` only if the block succeeds."""
-    draft = _draft_in(path.parent)
+    draft = draft_in(path.parent)
     try:
         yield draft
         _sync(draft)
@@ -71,33 +96,51 @@ def atomic_model(folder: Path) -> Iterator[Path]:
     config.json moves last, since it is what makes a folder a model.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    draft = _draft_in(folder)
+    draft = draft_in(folder)
     draft.mkdir()
     try:
         yield draft
-        written = sorted(draft.iterdir(), key=lambda path: path.name == "config.json")
-        for path in written:
-            path.chmod(draft.stat().st_mode & 0o666)  # safetensors would let only the owner read
-            _sync(path)
-        landed = {path.replace(folder / path.name) for path in written}
-        if any(path.match("model*.safetensors") for path in landed):
-            for stale in {*folder.glob("model-*-of-*.safetensors"), *folder.glob("model.safetensors*")} - landed:
-                stale.unlink()
+        files = (path for path in draft.rglob("*") if path.is_file())
+        names = sorted((str(path.relative_to(draft)) for path in files), key=lambda name: name == "config.json")
+        for name in names:
+            (draft / name).chmod(draft.stat().st_mode & 0o666)  # safetensors would let only the owner read
+            _sync(draft / name)
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).replace(folder / name)
+        if any(map(WEIGHT_FILE.fullmatch, names)):  # an earlier save's shards would be read instead
+            for path in folder.iterdir():
+                if WEIGHT_FILE.fullmatch(path.name) and path.name not in names:
+                    path.unlink()
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
 def remove_drafts(folder: Path) -> None:
     """Clear what a killed writer left. Only for a folder that no other process is writing to."""
-    for draft in folder.glob(".draft-*"):
+    for draft in filter(is_draft, folder.glob(DRAFT + "*")):
         if draft.is_dir():
             shutil.rmtree(draft)
         else:
             draft.unlink()
 
 
-def _draft_in(folder: Path) -> Path:
-    return folder / f".draft-{uuid.uuid4().hex}"
+def draft_in(folder: Path) -> Path:
+    """A draft's name ends in a checksum of its start, so that no file of a user's is ever taken for one."""
+    return folder / _draft_name(secrets.token_hex(8))
+
+
+def is_draft(path: Path) -> bool:
+    return path.name == _draft_name(path.name.removeprefix(DRAFT)[:16])
+
+
+def _draft_name(start: str) -> str:
+    return DRAFT + start + digest_of(start)[:16]
+
+
+def _sha256(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest().encode()
 
 
 def _sync(path: Path) -> None:

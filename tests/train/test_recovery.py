@@ -12,6 +12,7 @@ import torch
 from support import prose, tiny_flags, tiny_run
 
 from bypath.errors import UsageError
+from bypath.files import draft_in
 from bypath.train.loop import Run
 from bypath.train.settings import gather_settings
 
@@ -87,7 +88,7 @@ def test_resume_refuses_other_data_or_settings(trained, text_file, tmp_path):
 
 def test_resume_starts_afresh_without_a_whole_checkpoint(text_file, tmp_path):
     (tmp_path / "training").mkdir()
-    (tmp_path / "training" / ".draft-1").write_bytes(b"half")
+    draft_in(tmp_path / "training").write_bytes(b"half")
     (tmp_path / "training" / "metrics.jsonl").write_text('{"step": 10}\n{"ste')
     assert tiny_run(text_file, tmp_path, resume=True, steps=2).train()["resumed_from_step"] == 0
 

@@ -11,9 +11,15 @@ from transformers import GenerationConfig, PreTrainedConfig
 from bypath.checkpoint.reader import HEAD
 from bypath.checkpoint.tokenizer import TOKENIZER_FILES
 from bypath.errors import UsageError
-from bypath.files import atomic_model, make_writable
+from bypath.files import atomic_model, is_draft, make_writable
 from bypath.model.card import write_card
 from bypath.model.causal_lm import BypathForCausalLM
+
+# All that a save replaces or deletes, as glob patterns.
+MODEL_FILES = [
+    *("config.json", "generation_config.json", *TOKENIZER_FILES),
+    *("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors"),
+]
 
 
 def save_model(
@@ -33,14 +39,19 @@ def save_folder(
         save_file(tensors, draft / "model.safetensors", {"format": "pt"})
         config.to_json_file(draft / "config.json")
         generation.to_json_file(draft / "generation_config.json")
-        for name in TOKENIZER_FILES:
-            if (tokenizer / name).is_file():
-                shutil.copyfile(tokenizer / name, draft / name)
+        copy_tokenizer(tokenizer, draft)
+
+
+def copy_tokenizer(source: Path, target: Path) -> None:
+    for name in TOKENIZER_FILES:
+        if (source / name).is_file():
+            (target / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / name, target / name)
 
 
 def check_free(folder: Path) -> None:
     """Refuse a folder in which saving would fail or overwrite something."""
-    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+    if folder.is_file() or (folder.is_dir() and not all(map(is_draft, folder.iterdir()))):
         raise UsageError(f"{folder} is not an empty folder. Choose another --out.")
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not make_writable(nearest):
