@@ -1,25 +1,42 @@
-"""From ids to text, one at a time, without ever splitting a character."""
+"""From ids to text, one at a time, without ever splitting a character. Every token costs the same."""
+
+import codecs
 
 from tokenizers import Tokenizer
 
-UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+from bypath.checkpoint.tokenizer import byte_level_bytes, is_byte_level, lone_byte
 
 
 class Detokenizer:
-    """Decodes new ids after some already shown, since a token's text can depend on what precedes it."""
+    """Turns each token into bytes, and holds back those of an unfinished character. Special tokens show nothing."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
-        self._decode = tokenizer.decode
-        self._shown = [] if UNFINISHED in self._decode(prompt[-1:]) else prompt[-1:]
-        self._pending: list[int] = []
+        self._tokenizer, self._byte_level = tokenizer, is_byte_level(tokenizer)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._previous = next(([token] for token in reversed(prompt) if self._is_shown(token)), [])
 
     def push(self, token: int) -> str:
-        self._pending.append(token)
-        text = self.rest()
-        if not text or text.endswith(UNFINISHED):
+        if not self._is_shown(token):
             return ""
-        self._shown, self._pending = self._pending, []
-        return text
+        spelled = self._bytes(token)
+        self._previous = [token]
+        return self._utf8.decode(spelled)
 
     def rest(self) -> str:
-        return self._decode(self._shown + self._pending)[len(self._decode(self._shown)) :]
+        """What is held back, as replacement characters."""
+        return self._utf8.getstate()[0].decode(errors="replace")
+
+    def _is_shown(self, token: int) -> bool:
+        if self._tokenizer.id_to_token(token) is None:  # models often have more rows than tokens
+            return False
+        # Doubled, since SentencePiece drops a space at the start.
+        return bool(self._tokenizer.decode([token, token]))
+
+    def _bytes(self, token: int) -> bytes:
+        decode, name = self._tokenizer.decode, self._tokenizer.id_to_token(token) or ""
+        if self._byte_level:
+            return byte_level_bytes(name)
+        if (byte := lone_byte(name)) and (self._previous or not byte.isascii()):
+            return byte
+        # A piece's text can depend on what precedes it, as a leading space does.
+        return decode([*self._previous, token])[len(decode(self._previous)) :].encode()

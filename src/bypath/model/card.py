@@ -1,5 +1,6 @@
 """The model card that a save leaves as README.md. It names no file of the machine that it was written on."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,15 +37,16 @@ class Origin:
     hub_id: str | None = None
     licence: dict[str, str] = field(default_factory=dict)  # the license* fields of the base model's card
     notices: dict[str, bytes] = field(default_factory=dict)  # its LICENSE and NOTICE files, by name
+    card_read: bool = False  # offline, or in a bare folder, there is no card to read
 
 
 def write_card(
     folder: Path, config: BypathConfig, budget: dict[str, float], origin: Origin, scores: Sequence[str] = ()
 ) -> None:
     """`scores` are lines of Markdown. A README.md that somebody else wrote stays."""
-    files = {name: text for name, text in origin.notices.items() if not (folder / name).exists()}
+    files = {name: text for name, text in origin.notices.items() if not os.path.lexists(folder / name)}
     card = folder / "README.md"
-    if not card.exists() or MARK.encode() in card.read_bytes():
+    if not os.path.lexists(card) or (card.is_file() and MARK.encode() in card.read_bytes()):
         files[card.name] = _text(config, budget, origin, scores).encode()
     for name, content in files.items():
         with atomic_file(folder / name) as draft:
@@ -90,4 +92,7 @@ def _provenance(origin: Origin) -> str:
     base = origin.hub_id or "another model"
     if licence := origin.licence.get("license_name") or origin.licence.get("license"):
         return f"It was made from {base}, whose licence is {licence}."
-    return f"It was made from {base}, whose card states no licence. Check its terms before you share this one."
+    if origin.notices:
+        return f"It was made from {base}, whose terms are in {' and '.join(sorted(origin.notices))}."
+    finding = "states no licence" if origin.card_read else "could not be read, so its licence is unknown"
+    return f"It was made from {base}, whose card {finding}. Check its terms before you share this one."
