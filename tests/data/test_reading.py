@@ -1,18 +1,23 @@
 """Files as people save them give the text of a clean file, or a message that names the cause."""
 
+import contextlib
+import csv
 import gzip
+import io
 import itertools
 import json
+import logging
 import unicodedata
 
 import pyarrow
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from bypath.data import sources
+from bypath.data import text as text_module
 from bypath.data.sources import find_sources
+from bypath.data.survey import survey
 from bypath.errors import UsageError
 
 DOCUMENTS = ['Zoë said, "yes".\nThen; no.\n', "007\n", "NA\n"]
@@ -22,7 +27,7 @@ JSONL = "".join(json.dumps({"id": 1, "text": text}) + "\n" for text in DOCUMENTS
 
 def read(path, columns=(), **options):
     found, held = [], ""
-    for source in find_sources([str(path)], columns, **options):
+    for source in survey(find_sources([str(path)], columns, **options)).sources:
         for piece in source.pieces():
             held += piece.text
             if piece.ends_document:
@@ -54,6 +59,14 @@ def write(path, content):
         ("a.jsonl", JSONL.replace('"id": 1, "text"', '"body"')),
         ("a.jsonl", JSONL.replace('"id": 1, "text"', '"body"').replace("body", "Body", 1)),
         ("a.json", json.dumps(DOCUMENTS, indent=2)),
+        ("a.json", JSONL),
+        ("a.json", json.dumps({"version": 1, "data": [{"text": text} for text in DOCUMENTS]}, indent=1)),
+        ("a.jsonl", JSONL.replace("\n", "\n\ufeff")),
+        ("a.jsonl", '{"id": "first"}\n' + JSONL),
+        ("a.jsonl", JSONL.replace('"text"', '"text": null, "content"')),
+        ("a.jsonl", JSONL + '{"text": "\\u0000"}\n{"text": "\\ud83d"}\n'),
+        ("a.csv", "Exported by,Zoë\n\n" + CSV),
+        ("a.csv", "Our export,\n" + CSV + "id,text\n"),
     ],
 )
 def test_tables(tmp_path, name, content):
@@ -72,12 +85,12 @@ def test_a_text_file_is_one_document_with_its_lines(tmp_path, name, content):
     assert read(write(tmp_path / name, content)) == ["One.\n\n  Two.\n"]
 
 
-@given(text=st.text("ab \n", max_size=60))
+@given(text=st.text("ab \n", max_size=60).filter(str.strip))
 def test_where_pieces_are_cut_changes_nothing(tmp_path_factory, text):
     path = write(tmp_path_factory.mktemp("cut") / "a.txt", text)
     whole = read(path)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sources, "PIECE_CHARACTERS", 5)
+        patch.setattr(text_module, "PIECE_CHARACTERS", 5)
         assert read(path) == whole
 
 
@@ -89,19 +102,134 @@ def test_a_folder_gives_its_text_files_in_order(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "record",
+    ("name", "content", "expected"),
     [
-        {"id": 1, "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]},
-        {"id": 1, "conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes?"}]},
+        ("a.tsv", 'id\ttext\n1\t"Go," she said.\n2\tno\n', ['"Go," she said.', "no"]),
+        ("a.tsv", 'id\ttext\n1\t"Go\n2\tno\n3\tstop"\n', ['"Go', "no", 'stop"']),
+        ("a.csv", 'text\nGo, now.\n"No, ""never""."\n', ["Go, now.", 'No, "never".']),
+        ("a.csv", 'text\n"Go," she said.\nNo; never.\n', ['"Go," she said.', "No; never."]),
     ],
 )
-def test_chats_go_through_the_template(tmp_path, record):
+def test_tables_without_quoting(tmp_path, name, content, expected):
+    assert read(write(tmp_path / name, content)) == [text + "\n" for text in expected]
+
+
+@settings(max_examples=60)
+@given(
+    cells=st.lists(st.text('ab,;|\t"\n', max_size=8).map(lambda text: f"<{text}>"), min_size=1, max_size=5),
+    separator=st.sampled_from(",;|\t"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    width=st.integers(1, 3),
+)
+def test_whatever_csv_and_json_write_reads_alike(tmp_path_factory, cells, separator, quoting, width):
+    folder, rows = tmp_path_factory.mktemp("same"), [["text", "id", "kind"], *([cell, 1, "text"] for cell in cells)]
+    csv.writer(table := io.StringIO(), delimiter=separator, quoting=quoting).writerows(row[:width] for row in rows)
+    expected = read(write(folder / "a.jsonl", "\n".join(json.dumps({"text": cell}) for cell in cells)))
+    assert read(write(folder / "a.csv", table.getvalue())) == expected
+    assert len(expected) == len(cells)
+
+
+@settings(max_examples=150)
+@given(
+    name=st.sampled_from(["a.csv", "a.tsv", "a.json", "a.jsonl"]),
+    parts=st.lists(st.sampled_from([*'{}[]":,\t\n\0 1', '"text"', '"messages"', '"role"', "text", "null"])),
+)
+def test_any_bytes_are_read_or_refused(tmp_path_factory, name, parts):
+    with contextlib.suppress(UsageError):
+        assert all(text.strip() for text in read(write(tmp_path_factory.mktemp("any") / name, "".join(parts))))
+
+
+def test_every_record_is_accounted_for(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("bypath"), "propagate", True)
+    read(write(tmp_path / "a.jsonl", JSONL + '{"text": " "}\n\n{"id": 4}\n{"text": "\\u0000"}\n'))
+    assert "Read 3 records" in caplog.text
+    assert f"2 with no text (first: line 4 of {tmp_path / 'a.jsonl'}); 1 with a NUL" in caplog.text
+
+
+def test_a_named_column_must_be_somewhere_in_the_data(tmp_path):
+    write(tmp_path / "a.csv", "question,answer\nWhy?,Because.\n")
+    with pytest.raises(UsageError, match=r"no column anwser\. Pick from question, answer"):
+        read(tmp_path, ["question", "anwser"])
+    write(tmp_path / "b.jsonl", '{"anwser": "So."}')
+    assert read(tmp_path, ["question", "anwser"]) == ["Why?\n", "So.\n"]
+
+
+def test_a_folder_may_hold_things_other_than_data(tmp_path):
+    others = {
+        "package.json": '{"name": "x", "version": "1"}',
+        "tsconfig.json": "// strict\n{}",
+        "sizes.json": "[1, 2]",
+        "prices.csv": "a,b\n1,2\n",
+        "photo.raw": b"\xff\xd8\0",
+        "node_modules/left/index.js": "theirs",
+        "env/pyvenv.cfg": "",
+        "env/lib/site.py": "theirs",
+        "run/training/run.json": "{}",
+        "run/README.md": "a card",
+    }
+    for name, content in (others | {"index.js": "mine"}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        write(tmp_path / name, content)
+    assert read(tmp_path) == ["mine\n"]
+    with pytest.raises(UsageError, match="Line 2"):
+        read(write(tmp_path / "cut.jsonl", '{"text": "a"}\n{"te').parent)
+
+
+def test_a_line_past_the_limit_is_refused_and_white_space_is_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_module, "RECORD_CHARACTERS", 100)
+    with pytest.raises(UsageError, match=r"Line 1 .* over 100 characters"):
+        read(write(tmp_path / "a.jsonl", json.dumps("a" * 100)))
+    (text,) = read(write(tmp_path / "a.txt", "a" + " " * 2**21 + "b"))
+    assert text.split() == ["a", "b"]
+    assert len(text) < 2 * text_module.BLANK_CHARACTERS
+
+
+CHAT = [{"role": "user", "content": "Hi\n\nthere"}, {"role": "assistant", "content": "Yes?"}]
+PARTS = [{"type": "text", "text": "Hi\n"}, {"type": "text", "text": "there"}]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"id": 1, "messages": CHAT},
+        {"messages": json.dumps(CHAT), "tools": "[]"},
+        CHAT,
+        {"messages": [{"Role": "User", "content": PARTS, "tool_calls": None}, CHAT[1]]},
+        {"id": 1, "conversations": [{"from": "human", "value": "Hi\r\n\r\nthere"}, {"from": "gpt", "value": "Yes?"}]},
+        {"prompt": "Hi\n\nthere", "completion": " Yes?"},
+        {"prompt": CHAT[:1], "completion": CHAT[1:]},
+        {"instruction": "Hi", "input": "there", "output": "Yes?", "prompt": "Below is an instruction."},
+        {"instruction": "Hi\n\nthere", "context": None, "response": "Yes?"},
+    ],
+)
+def test_every_form_of_chat_goes_through_the_template(tmp_path, record):
     path = write(tmp_path / "a.jsonl", json.dumps(record))
-    assert read(path) == ["User: Hi\nAssistant: Yes?<|endoftext|>\n"]
+    assert read(path) == ["User: Hi\n\nthere\nAssistant: Yes?<|endoftext|>\n"]
     with pytest.raises(UsageError, match="no chat template"):
         read(path, template_folder=tmp_path)
     write(tmp_path / "chat_template.jinja", "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}")
-    assert read(path, template_folder=tmp_path) == ["[user]Hi[assistant]Yes?\n"]
+    assert read(path, template_folder=tmp_path) == ["[user]Hi\n\nthere[assistant]Yes?\n"]
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "rain", "arguments": '{"at": 3}'}}]},
+        {"role": "assistant", "content": None, "tool_calls": [{"name": "rain", "arguments": {"at": 3}}]},
+        {"from": "function_call", "value": '{"name": "rain", "arguments": {"at": 3}}'},
+    ],
+)
+def test_tool_calls_are_kept(tmp_path, turn):
+    (text,) = read(write(tmp_path / "a.jsonl", json.dumps({"messages": [CHAT[0], turn], "tools": [{"name": "rain"}]})))
+    assert '<tools>\n{"name": "rain"}\n</tools>' in text
+    assert text.endswith('<tool_call>\n{"name": "rain", "arguments": {"at": 3}}\n</tool_call><|endoftext|>\n')
+
+
+def test_named_columns_and_a_text_column_stay_plain_text(tmp_path):
+    path = write(tmp_path / "a.csv", "prompt,completion,text\nWhy?,Because.,Both.\n")
+    assert read(path) == ["Both.\n"]
+    assert read(path, ["prompt", "completion"]) == ["Why?\nBecause.\n"]
+    assert read(path, prefer_chats=True) == ["User: Why?\nAssistant: Because.<|endoftext|>\n"]
 
 
 def test_a_hub_data_set_is_streamed_once_and_only_as_far_as_needed(tmp_path, monkeypatch):
@@ -113,6 +241,8 @@ def test_a_hub_data_set_is_streamed_once_and_only_as_far_as_needed(tmp_path, mon
     for _ in range(2):
         assert read("owner/web:sample:test", hub_characters=95) == ["0123456789\n"] * 10
     assert calls == [(("owner/web", "sample"), {"split": "test", "streaming": True})]
+    write(next(tmp_path.glob("text/*.jsonl")), '{"text": "cut short"}\n')
+    assert read("owner/web:sample:test", hub_characters=95) == ["0123456789\n"] * 10
 
 
 @pytest.mark.parametrize(
@@ -127,7 +257,16 @@ def test_a_hub_data_set_is_streamed_once_and_only_as_far_as_needed(tmp_path, mon
         ("a.jsonl", '{"a": 1, "b": 2}\n', "Pick from a, b"),
         ("a.jsonl", '{"text": {"a": 1}}\n', "where text should be"),
         ("a.jsonl", '{"text": ["a"]}\n', "a role and a content"),
-        ("a.json", JSONL, r"\.jsonl"),
+        ("a.json", '[{"text": "a"}, {"te', "not JSON"),
+        ("a.csv", "id,kind,body\n1,text,Hello\n2,image,A cat\n", "id,kind,body.*--column"),
+        ("a.csv", "id,kind,body\n\n1,text,Hello\n\n2,image,A cat\n", "id,kind,body.*--column"),
+        ("a.csv", "word\napple\ntext\nzebra\n", "'word'.*--column"),
+        ("a.csv", "text,Text\na,b\n", "two columns"),
+        ("a.tsv", 'id\ttext\n1\t"cut\nshort\n', "Line 2"),
+        pytest.param("a.jsonl", '{"text": ' + "[" * 10**5 + "\n", "Line 1.*nested", id="deep"),
+        pytest.param("a.jsonl", '{"text": "a", "id": ' + "9" * 10**5 + "}\n", "Line 1.*number", id="long number"),
+        pytest.param("a.json", "[" * 10**5, "nested", id="deep json"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "line 1.*text parts"),
         ("a.parquet", "PAR1", "Parquet"),
     ],
 )

@@ -1,36 +1,42 @@
 """Training a byte-level BPE tokenizer: GPT-2's pre-tokenizer and no normaliser, which other runtimes can read."""
 
+import json
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from bypath.checkpoint.chat import ChatTemplate
+from bypath.data.chat_format import END_OF_TEXT, PLAIN_TEMPLATE
 from bypath.errors import check_integer
-from bypath.files import atomic_file, write_json
+from bypath.files import derived_file
 
-END_OF_TEXT = "<|endoftext|>"
-PLAIN_CHAT = ChatTemplate(
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
-    "{{ eos_token if message.role == 'assistant' }}\n{% endfor %}{{ 'Assistant:' if add_generation_prompt }}",
-    {"eos_token": END_OF_TEXT},
-)
+log = logging.getLogger("bypath")
+
+LONGEST_WORD = 512  # the trainer's cost grows with the square of a word's length, and DNA is all one word
 
 
-def train_tokenizer(texts: Iterable[str], vocab_size: int, chats: bool, folder: Path) -> None:
-    """Write a tokenizer that AutoTokenizer loads. Little text gives fewer tokens than `vocab_size`."""
+def write_tokenizer(texts: Iterable[str], vocab_size: int, chats: bool, folder: Path) -> None:
+    """Leave a tokenizer that AutoTokenizer loads, training it unless the folder holds it whole."""
+    settings: dict[str, object] = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END_OF_TEXT}
+    settings |= {"clean_up_tokenization_spaces": False} | ({"chat_template": PLAIN_TEMPLATE} if chats else {})
+    folder.mkdir(exist_ok=True)
+    derived_file(folder / "tokenizer_config.json", lambda draft: draft.write_text(json.dumps(settings, indent=2)))
+    derived_file(folder / "tokenizer.json", lambda draft: _train(texts, vocab_size).save(str(draft)))
+
+
+def _train(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """Little text gives fewer tokens than `vocab_size`."""
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     check_integer("vocab_size", vocab_size, least=len(alphabet) + 1)
+    log.info(f"Training a tokenizer of {vocab_size:,} tokens.")
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size, special_tokens=[END_OF_TEXT], initial_alphabet=alphabet, show_progress=False
     )
+    words = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.FixedLength(LONGEST_WORD)])
     tokenizer.train_from_iterator(texts, trainer)
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END_OF_TEXT}
-    if chats:
-        settings["chat_template"] = PLAIN_CHAT.text
-    write_json(folder / "tokenizer_config.json", settings | {"clean_up_tokenization_spaces": False})
-    with atomic_file(folder / "tokenizer.json") as draft:
-        tokenizer.save(str(draft))
+    tokenizer.pre_tokenizer = words
+    return tokenizer

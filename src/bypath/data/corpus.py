@@ -3,22 +3,24 @@
 The last part of every source is held out, and the tokenizer never sees it.
 """
 
-import hashlib
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
-from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from bypath.checkpoint.tokenizer import read_tokenizer, special_tokens
-from bypath.data.bpe import train_tokenizer
-from bypath.data.sources import Piece, TextSource
-from bypath.errors import UsageError
-from bypath.files import atomic_file, digest_of, writable_cache
+from bypath.checkpoint.controls import guarded_tokenizer, unguarded
+from bypath.checkpoint.tokenizer import continuing, read_tokenizer, special_tokens, start_ids
+from bypath.data.bpe import write_tokenizer
+from bypath.data.sources import Piece
+from bypath.data.survey import Survey, survey
+from bypath.files import derived_file, digest_of, writable_cache
+
+__all__ = ["HELD_OUT_SHARE", "PROMPT_TOKENS", "Corpus", "Survey", "encode", "prepare", "survey"]
 
 log = logging.getLogger("bypath")
 
@@ -26,27 +28,7 @@ HELD_OUT_SHARE = 0.05
 PROMPT_TOKENS = 32  # unscored in each window for every model, so that twins score the same tokens
 TOKENIZER_CHARACTERS = 20_000_000  # about the most that a tokenizer is trained on
 BATCH_CHARACTERS = 2**18
-LAYOUT = 1  # of the cached streams
-
-
-@dataclass(frozen=True)
-class Survey:
-    """What one pass over the sources finds."""
-
-    sources: Sequence[TextSource]
-    characters: Sequence[int]
-    hashes: Sequence[str]
-    chats: bool  # whether any record is a conversation
-
-    def pieces(self, held_out_share: float, held_out: bool) -> Iterator[Piece]:
-        """Each source's last `held_out_share`, or all that comes before it."""
-        for source, characters in zip(self.sources, self.characters):
-            ahead = characters - int(characters * held_out_share)
-            for text, ends_document, is_chat in source.pieces():
-                cut = min(max(ahead, 0), len(text))
-                ahead -= len(text)
-                if part := text[cut:] if held_out else text[:cut]:
-                    yield Piece(part, ends_document or (not held_out and ahead <= 0), is_chat)
+LAYOUT = 2  # of the cached streams
 
 
 @dataclass(frozen=True)
@@ -58,57 +40,73 @@ class Corpus:
     hashes: dict[str, str]  # of each source's text, and of the tokenizer
 
 
-def survey(sources: Sequence[TextSource]) -> Survey:
-    characters, hashes, chats = [], [], False
-    for source in sources:
-        count, digest = 0, hashlib.sha256()
-        for text, ends_document, is_chat in source.pieces():
-            count, chats = count + len(text), chats or is_chat
-            digest.update(text.encode() + b"\0" * (ends_document + 2 * is_chat))
-        if source.named and not count:
-            raise UsageError(f"{source.name} holds no text.")
-        characters.append(count)
-        hashes.append(digest.hexdigest())
-    if not any(characters):
-        raise UsageError("Every file of the data is empty.")
-    return Survey(sources, characters, hashes, chats)
-
-
 def prepare(found: Survey, tokenizer_folder: Path | None, vocab_size: int, held_out_share: float) -> Corpus:
     """Train a tokenizer unless one is given, and tokenize. Both results are cached."""
-    root = writable_cache("tokens")
-    text_key = [LAYOUT, found.hashes, held_out_share]
-    if tokenizer_folder is None:
-        tokenizer_folder = root / digest_of([text_key, vocab_size])
-        if not (tokenizer_folder / "tokenizer.json").is_file():
-            log.info(f"Training a tokenizer of {vocab_size:,} tokens.")
-            tokenizer_folder.mkdir(exist_ok=True)
-            train_tokenizer(_sample(found, held_out_share), vocab_size, found.chats, tokenizer_folder)
-
+    tokenizer_folder = tokenizer_folder or trained_tokenizer(found, vocab_size, held_out_share)
     tokenizer = read_tokenizer(tokenizer_folder)
     separator = tokenizer.token_to_id(special_tokens(tokenizer_folder).get("eos_token", ""))
     tokenizer_hash = digest_of([tokenizer.to_str(), separator])
     dtype = np.min_scalar_type(max(tokenizer.get_vocab().values()))
+
+    def write_stream(held_out: bool, path: Path) -> None:
+        if not held_out:
+            log.info(f"Tokenizing {sum(found.characters):,} characters.")
+        with path.open("wb") as file:
+            for ids, ends_document in encode(found.pieces(held_out_share, held_out), tokenizer):
+                if ends_document and separator is not None:
+                    ids = _ended(ids, separator, tokenizer)
+                file.write(np.array(ids, dtype).tobytes())
+
     streams = []
     for held_out in (False, True):
-        path = root / f"{digest_of([text_key, tokenizer_hash, held_out])}.tokens"
-        if not path.is_file():
-            if not held_out:
-                log.info(f"Tokenizing {sum(found.characters):,} characters.")
-            with atomic_file(path) as draft, draft.open("wb") as file:
-                for ids, ends_document in encode(found.pieces(held_out_share, held_out), tokenizer):
-                    file.write(np.array(ids + [separator] * (ends_document and separator is not None), dtype).tobytes())
-        streams.append(np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype))
+        name = digest_of([LAYOUT, found.hashes, held_out_share, tokenizer_hash, held_out])
+        streams.append(mapped(writable_cache("tokens") / f"{name}.tokens", dtype, partial(write_stream, held_out)))
     hashes = {source.name: digest for source, digest in zip(found.sources, found.hashes)}
     return Corpus(streams[0], streams[1], tokenizer_folder, separator, hashes | {"tokenizer": tokenizer_hash})
 
 
+def trained_tokenizer(found: Survey, vocab_size: int, held_out_share: float) -> Path:
+    folder = writable_cache("tokens") / digest_of([LAYOUT, found.hashes, held_out_share, vocab_size])
+    write_tokenizer(_sample(found, held_out_share), vocab_size, found.chats, folder)
+    return folder
+
+
+def mapped(path: Path, dtype: np.dtype, write: Callable[[Path], None]) -> np.ndarray:
+    """A cached array, which `write` makes if it is missing or damaged."""
+    return np.memmap(path, dtype, "r") if derived_file(path, write).stat().st_size else np.empty(0, dtype)
+
+
 def encode(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[list[int], bool]]:
-    """Each piece's ids, and whether it ends a document. Outside chats, what spells a special token stays text."""
-    for batch in (batch for _, alike in groupby(pieces, attrgetter("is_chat")) for batch in _batches(alike)):
-        tokenizer.encode_special_tokens = not batch[0].is_chat
-        encodings = tokenizer.encode_batch_fast([piece.text for piece in batch], add_special_tokens=False)
-        yield from ((encoding.ids, piece.ends_document) for encoding, piece in zip(encodings, batch))
+    """Each piece's ids, and whether it ends a document. Only a chat template's own special tokens count as such.
+
+    Plain text starts as a prompt would, with the tokenizer's BOS if it has one.
+    """
+    start, later = start_ids(tokenizer), continuing(tokenizer)
+    for (is_chat, starts_document), alike in groupby(pieces, lambda piece: (piece.is_chat, piece.starts_document)):
+        reader = tokenizer if starts_document else later
+        for batch in _batches(alike):
+            texts = [piece.text for piece in batch]
+            if is_chat:
+                encoded = [guarded_tokenizer(reader).encode(text)[0] for text in texts]
+            else:
+                encoded = [start * starts_document + ids for ids in _encode_as_text(reader, texts)]
+            yield from zip(encoded, (piece.ends_document for piece in batch))
+
+
+def _encode_as_text(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
+    tokenizer.encode_special_tokens = True
+    try:
+        return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+    finally:
+        tokenizer.encode_special_tokens = False
+
+
+def _ended(ids: list[int], separator: int, tokenizer: Tokenizer) -> list[int]:
+    """A chat whose last turn ends with the separator needs no second one."""
+    for at in range(max(len(ids) - 3, 0), len(ids)):
+        if ids[at] == separator and not tokenizer.decode(ids[at + 1 :]).strip():
+            return ids[: at + 1]
+    return [*ids, separator]
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -130,4 +128,4 @@ def _sample(found: Survey, held_out_share: float) -> Iterator[str]:
         credit += rate * len(text)
         if credit > 0:
             credit -= len(text)
-            yield text
+            yield unguarded(text)

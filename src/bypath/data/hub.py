@@ -2,38 +2,44 @@
 
 import json
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
-from bypath.data.records import documents
+from bypath.data.documents import Columns, check_named_columns, documents
+from bypath.data.records import numbered
+from bypath.data.tally import Tally
 from bypath.errors import UsageError
-from bypath.files import atomic_file, digest_of, writable_cache
+from bypath.files import derived_file, digest_of, writable_cache
 
 log = logging.getLogger("bypath")
 
 
-def fetch(name: str, columns: Sequence[str], characters: int) -> Path:
+def fetch(name: str, columns: Columns, characters: int) -> Path:
     """`name` is owner/name[:subset[:split]]. Return a JSON Lines file of about `characters` of its text."""
-    path = writable_cache("text") / f"{digest_of([name, columns, characters])}.jsonl"
-    if path.is_file():
-        return path
+    path = writable_cache("text") / f"{digest_of([name, columns.named, columns.prefer_chats, characters])}.jsonl"
+    try:
+        return derived_file(path, lambda draft: _stream(name, columns, characters, draft))
+    except UsageError:
+        raise
+    except Exception as error:  # the hub's HTTP client has errors of its own
+        raise UsageError(
+            f"{name} is no file or folder, and did not load as a hub data set: {str(error).rstrip('.')}. "
+            "Save its text as a local file, or check the name."
+        ) from error
+
+
+def _stream(name: str, columns: Columns, characters: int, path: Path) -> None:
     from datasets import load_dataset
 
     log.info(f"Streaming up to {characters:,} characters of {name}.")
     repository, subset, split = (*name.split(":", 2), "", "")[:3]
-    with atomic_file(path) as draft, draft.open("w", encoding="utf-8") as file:
-        try:
-            rows = load_dataset(repository, subset or None, split=split or "train", streaming=True)
-            for document in documents(name, rows, columns):
-                file.write(json.dumps({"text": document}) + "\n")
-                characters -= len(str(document))
-                if characters <= 0:
-                    break
-        except UsageError:
-            raise
-        except (OSError, ValueError, RuntimeError) as error:
-            raise UsageError(
-                f"{name} is no file or folder, and did not load as a hub data set: {str(error).rstrip('.')}. "
-                "Save its text as a local file, or check the name."
-            ) from error
-    return path
+    rows, tally = load_dataset(repository, subset or None, split=split or "train", streaming=True), Tally()
+    with path.open("w", encoding="utf-8") as file:
+        for _, document in documents(name, numbered(rows), columns, tally):
+            is_text = isinstance(document, str)
+            file.write(json.dumps({"text": document} if is_text else document._asdict(), default=str) + "\n")  # type: ignore[union-attr]
+            characters -= len(document if is_text else str(document[0]))
+            if characters <= 0:
+                break
+    check_named_columns(columns, tally)
+    if tally.skipped:
+        log.warning(tally.skipped_text())

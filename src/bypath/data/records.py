@@ -1,153 +1,107 @@
-"""The text in tables: JSON Lines, JSON, CSV, TSV and Parquet."""
+"""The records of a table: JSON Lines, JSON, CSV, TSV or Parquet."""
 
-import csv
-import gzip
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
+from bypath.data.documents import Columns, Record, key
+from bypath.data.tables import table_records
+from bypath.data.tally import NotDataError, Tally
+from bypath.data.text import lines_of, open_text, without_nul
 from bypath.errors import UsageError
 
-HEADER_LINES = 20  # how far down a header may stand
-SEPARATORS = ",\t;|"
-USUAL_COLUMNS = ("text", "messages", "conversations", "content")
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-Records = Iterator[Any]
-Document = str | list[dict[str, str]]  # text, or the messages of a chat
+JSON_CHARACTERS = 2**30  # a .json file is read whole
 
 
-def suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def numbered(values: Iterable[Any]) -> Iterator[Record]:
+    return ((f"record {number}", value) for number, value in enumerate(values, 1))
 
 
-def open_text(path: Path) -> TextIO:
-    if path.suffix.lower() == ".gz":
-        return gzip.open(path, "rt", encoding="utf-8-sig")
-    return path.open(encoding="utf-8-sig")
-
-
-def read_documents(path: Path, columns: Sequence[str]) -> Iterator[Document]:
-    return documents(str(path), READERS[suffix(path)](path, _wanted(columns)), columns)
-
-
-def documents(name: str, records: Iterable[Any], columns: Sequence[str]) -> Iterator[Document]:
-    """Those of `columns` that each record has, a line each. With none named, the first usual one, or a lone one."""
-    wanted, found, seen = _wanted(columns), False, dict[str, str]()
-    for record in records:
-        if isinstance(record, str):
-            record = {wanted[0]: record}
-        if not isinstance(record, dict):
-            raise UsageError(f"Each record of {name} must be an object or a string, not {str(record)[:40]}.")
-        fields = {_key(column): value for column, value in record.items()}
-        values = [fields[column] for column in wanted if column in fields]
-        seen |= zip(map(_key, record), record)
-        if not columns:
-            # A record that has lost its text must not offer its id instead.
-            lone = [value for value in record.values() if len(seen) == 1 and isinstance(value, str | list)]
-            values = values[:1] or lone
-        found = found or bool(values)
-        if len(values) == 1 and isinstance(values[0], list):
-            yield [_message(name, turn) for turn in values[0]] or ""
-        else:
-            yield "\n".join(_text(name, value) for value in values if value is not None)
-    if seen and not found:
-        names = ", ".join(seen.values())
-        raise UsageError(f"{name} has no column {' or '.join(wanted)}. Pick from {names} with --column.")
-
-
-def _text(name: str, value: Any) -> str:
-    if isinstance(value, list | dict | bytes):
-        raise UsageError(f"{name} holds {str(value)[:40]} where text should be. Pick another --column.")
-    return str(value).strip().replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _message(name: str, turn: Any) -> dict[str, str]:
-    fields = {_key(key): value for key, value in turn.items()} if isinstance(turn, dict) else {}
-    for role, content in (("role", "content"), ("from", "value")):  # OpenAI's names, and ShareGPT's
-        if role in fields and content in fields:
-            speaker = _key(str(fields[role]))
-            return {"role": SHAREGPT_ROLES.get(speaker, speaker), "content": _text(name, fields[content] or "")}
-    raise UsageError(f"{name} holds {str(turn)[:40]} where a message with a role and a content should be.")
-
-
-def _wanted(columns: Sequence[str]) -> list[str]:
-    return [_key(column) for column in columns or USUAL_COLUMNS]
-
-
-def _key(column: str) -> str:
-    return column.strip().casefold()
-
-
-def _json_lines(path: Path, wanted: Sequence[str]) -> Records:
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            try:
-                value = json.loads(line) if line.strip() else []
-            except json.JSONDecodeError as error:
-                raise UsageError(
-                    f"Line {number} of {path} is not one JSON value ({error.msg}): {line[:40]!r}."
-                ) from error
-            yield from value if isinstance(value, list) else [value]
-
-
-def _json(path: Path, wanted: Sequence[str]) -> Records:
-    with open_text(path) as file:
+def _json_lines(path: Path, columns: Columns, tally: Tally) -> Iterator[Record]:
+    for number, line in enumerate(lines_of(path), 1):
+        # Files that were joined with cat have a BOM in the middle.
+        if not (line := line.removeprefix("\ufeff").strip()):
+            continue
         try:
-            value = json.load(file)
-        except json.JSONDecodeError as error:
-            raise UsageError(f"{path} is not JSON ({error}). If it holds a record a line, name it .jsonl.") from error
-    yield from value if isinstance(value, list) else [value]
+            value = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(
+                f"Line {number} of {path} is not one JSON value ({_why(error)}): {line[:40]!r}."
+            ) from error
+        yield from ((f"line {number}", record) for record in _records_in(value))
 
 
-def _table(path: Path, wanted: Sequence[str]) -> Records:
-    """The header is the first line that names a wanted column, and it shows the separator."""
-    csv.field_size_limit(2**31 - 1)
+def _json(path: Path, columns: Columns, tally: Tally) -> Iterator[Record]:
     with open_text(path) as file:
-        top = list(islice(file, HEADER_LINES))
-        for skipped, line in enumerate(top):
-            for separator in "\t" + SEPARATORS if suffix(path) == ".tsv" else SEPARATORS:
-                header = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-                if any(_key(column) in wanted for column in header):
-                    yield from _rows(path, chain(top[skipped + 1 :], file), header, separator, skipped + 1)
-                    return
-    if first := next((line.strip() for line in top if line.strip()), None):
-        raise UsageError(
-            f"{path} has no column {' or '.join(wanted)}; it starts {first[:80]!r}. Pick one with --column."
-        )
-
-
-def _rows(path: Path, lines: Iterator[str], header: list[str], separator: str, above: int) -> Records:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+        first = next((line for line in iter(lambda: file.readline(JSON_CHARACTERS + 1), "") if line.strip()), "[]")
+        more = file.read(2**16)
+        # datasets and pandas write a record a line into files that they call .json.
+        if more.strip() and _is_json(first):
+            yield from _json_lines(path, columns, tally)
+            return
+        text = without_nul(first + more + file.read(JSON_CHARACTERS))
+    if len(text) > JSON_CHARACTERS:
+        raise UsageError(f"{path} has over {JSON_CHARACTERS:,} characters. Save it as .jsonl, a record a line.")
     try:
-        for row in reader:
-            if any(cell.strip() for cell in row[len(header) :]):
-                raise csv.Error("it has more fields than the header")
-            # A table pasted from Markdown ends in a fence, whose opening was passed over as a title.
-            if "".join(row).strip() not in ("", "```"):
-                yield dict(zip(header, row))
-    except csv.Error as error:
-        raise UsageError(
-            f"Line {above + reader.line_num} of {path} is malformed: {error}. Check its quotes."
-        ) from error
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        # Settings files often have comments. A list that is cut short is damaged data.
+        kind = UsageError if text.lstrip().startswith("[") else NotDataError
+        raise kind(f"{path} is not JSON ({_why(error, with_place=True)}).") from error
+    yield from numbered(_records_in(_unwrapped(value, columns)))
 
 
-def _parquet(path: Path, wanted: Sequence[str]) -> Records:
+def _records_in(value: Any) -> list[Any]:
+    """A list holds records, unless it is a list of messages, which is one conversation."""
+    if not isinstance(value, list) or _is_chat(value):
+        value = [value]
+    return [{"messages": each} if _is_chat(each) else each for each in value]
+
+
+def _is_chat(value: Any) -> bool:
+    if not value or not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
+        return False
+    return all(turn.keys() >= {"role", "content"} or turn.keys() >= {"from", "value"} for turn in value)
+
+
+def _unwrapped(value: Any, columns: Columns) -> Any:
+    """The records of a file such as {"version": 1, "data": [...]}."""
+    if not isinstance(value, dict) or columns.found_in({*map(key, value)}):
+        return value
+    lists = [each for each in value.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
+    return lists[0] if len(lists) == 1 else value
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _why(error: Exception, with_place: bool = False) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return str(error) if with_place else error.msg
+    return "it is nested too deeply" if isinstance(error, RecursionError) else "a number in it is too long"
+
+
+def _parquet(path: Path, columns: Columns, tally: Tally) -> Iterator[Record]:
     from pyarrow import ArrowException, parquet
 
     try:
-        for batch in parquet.ParquetFile(path).iter_batches(batch_size=256):
-            yield from batch.to_pylist()
+        batches = parquet.ParquetFile(path).iter_batches(batch_size=256)
+        yield from numbered(record for batch in batches for record in batch.to_pylist())
     except ArrowException as error:
         raise UsageError(f"{path} is not a whole Parquet file: {error}") from error
 
 
-READERS: dict[str, Callable[[Path, Sequence[str]], Records]] = {
+READERS: dict[str, Callable[[Path, Columns, Tally], Iterator[Record]]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".json": _json,
-    ".csv": _table,
-    ".tsv": _table,
+    ".csv": table_records,
+    ".tsv": table_records,
     ".parquet": _parquet,
 }

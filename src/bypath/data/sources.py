@@ -1,36 +1,41 @@
 """From `--data` to a list of sources, and from a source to tidy text, a bounded piece at a time."""
 
 import logging
+import os
 import sysconfig
-import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from bypath.checkpoint.chat import ChatTemplate, chat_template
-from bypath.data import records
-from bypath.data.bpe import PLAIN_CHAT
+from bypath.checkpoint.source import HUB_ID
+from bypath.data import text
+from bypath.data.chat_format import ChatFormat
+from bypath.data.documents import Columns, Document, documents
 from bypath.data.hub import fetch
+from bypath.data.records import READERS
+from bypath.data.tally import NotDataError, Tally
 from bypath.errors import UsageError
 
 log = logging.getLogger("bypath")
 
-PIECE_CHARACTERS = 2**16
 HUB_CHARACTERS = 2_000_000  # enough to score or time a model
 TEXT_SUFFIXES = {
     *(".txt", ".text", ".raw", ".md", ".markdown", ".rst", ".tex", ".org", ".html", ".xml", ".srt"),
     *(".py", ".c", ".h", ".cc", ".cpp", ".hpp", ".rs", ".go", ".java", ".js", ".ts", ".rb", ".sh", ".sql"),
 }
 NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
+# A folder below the data that holds one of these is a virtual environment, a model or a run.
+NOT_DATA_MARKS = ("pyvenv.cfg", "model.safetensors", "model.safetensors.index.json", "training/run.json")
 
 
 class Piece(NamedTuple):
-    text: str
+    text: str  # a chat's is guarded: see checkpoint/controls.py
     ends_document: bool
     is_chat: bool = False
+    starts_document: bool = True
 
 
 @dataclass(frozen=True)
@@ -39,28 +44,52 @@ class TextSource:
 
     name: str
     path: Path
-    columns: Sequence[str] = ()
-    template_folder: Path | None = None  # whose chat template to use; None for that of a tokenizer we will train
+    columns: Columns = field(default_factory=Columns)
+    chat_format: ChatFormat = field(default_factory=lambda: ChatFormat(None))
     named: bool = False  # by the user, and not found in a folder
 
-    def pieces(self) -> Iterator[Piece]:
-        try:
-            if records.suffix(self.path) in records.READERS:
-                for document in records.read_documents(self.path, self.columns):
-                    text = document if isinstance(document, str) else self._template.render(document)
-                    chunks = (text[at : at + PIECE_CHARACTERS] for at in range(0, len(text), PIECE_CHARACTERS))
-                    yield from _tidy(chunks, is_chat=isinstance(document, list))
+    @property
+    def is_table(self) -> bool:
+        return text.suffix(self.path) in READERS
+
+    def documents(self, tally: Tally) -> Iterator[tuple[str, Document]]:
+        """A table's documents, each with its place."""
+        with self._reading(tally):
+            records = READERS[text.suffix(self.path)](self.path, self.columns, tally)
+            yield from documents(self.name, records, self.columns, tally)
+
+    def pieces(self, tally: Tally | None = None) -> Iterator[Piece]:
+        tally = tally or Tally()
+        if not self.is_table:
+            with self._reading(tally), text.open_text(self.path) as file:
+                yield from _pieces(map(text.without_nul, iter(lambda: file.read(text.PIECE_CHARACTERS), "")), False)
+            return
+        for place, document in self.documents(tally):
+            if isinstance(document, str):
+                yield from _pieces(text.chunks_of(document), is_chat=False)
+                continue
+            template = self.chat_format.template  # a model with none is no fault of this record
+            try:
+                rendered = template.render_guarded(self.chat_format.controls, *document)
+            except UsageError as error:
+                tally.records -= 1
+                tally.skip("that the chat template refuses", f"{place}. {error}")
             else:
-                with records.open_text(self.path) as file:
-                    yield from _tidy(iter(lambda: file.read(PIECE_CHARACTERS), ""), is_chat=False)
-        except UnicodeError as error:
-            raise UsageError(f"{self.name} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+                yield from _pieces(text.chunks_of(rendered), is_chat=True)
+
+    @contextmanager
+    def _reading(self, tally: Tally) -> Iterator[None]:
+        try:
+            try:
+                yield
+            except UnicodeError as error:
+                raise NotDataError(f"{self.name} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+        except NotDataError as error:
+            if self.named:
+                raise
+            tally.not_data = str(error)
         except (OSError, EOFError, zlib.error) as error:
             raise UsageError(f"Cannot read {self.name}: {error}.") from error
-
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        return PLAIN_CHAT if self.template_folder is None else chat_template(self.template_folder)
 
 
 def find_sources(
@@ -68,24 +97,31 @@ def find_sources(
     columns: Sequence[str] = (),
     template_folder: Path | None = None,
     hub_characters: int = HUB_CHARACTERS,
+    prefer_chats: bool = False,
 ) -> list[TextSource]:
     """With no `data`, the sources of the running Python's standard library."""
     if not data:
         return [TextSource(str(path), path) for path in _standard_library()]
+    wanted, chat_format = Columns(columns, prefer_chats), ChatFormat(template_folder)
     sources = []
     for name in data:
         path = Path(name).expanduser()
         if path.is_dir():
-            sources += [TextSource(str(file), file, columns, template_folder) for file in _files_in(path)]
+            sources += [TextSource(str(file), file, wanted, chat_format) for file in _files_in(path)]
         elif path.is_file():
-            sources.append(TextSource(str(path), path, columns, template_folder, named=True))
+            sources.append(TextSource(str(path), path, wanted, chat_format, named=True))
         elif path.exists():
             raise UsageError(f"{name} is a pipe or a device, and the data is read more than once. Save it to a file.")
-        elif name.partition(":")[0].count("/") == 1 and not path.parent.exists() and not _is_known(path):
-            sources.append(TextSource(name, fetch(name, columns, hub_characters), (), template_folder, named=True))
+        elif HUB_ID.fullmatch(name.partition(":")[0]) and not _is_known(path):
+            sources.append(TextSource(name, fetch(name, wanted, hub_characters), Columns(), chat_format, named=True))
         else:
             raise UsageError(f"There is no file or folder {name}.")
     return sources
+
+
+def _pieces(chunks: Iterator[str], is_chat: bool) -> Iterator[Piece]:
+    for number, (piece, is_last) in enumerate(text.tidy_pieces(chunks)):
+        yield Piece(piece, is_last, is_chat, starts_document=not number)
 
 
 def _standard_library() -> list[Path]:
@@ -96,40 +132,30 @@ def _standard_library() -> list[Path]:
 
 
 def _is_known(path: Path) -> bool:
-    return records.suffix(path) in TEXT_SUFFIXES | records.READERS.keys()
+    return text.suffix(path) in TEXT_SUFFIXES | READERS.keys()
 
 
 def _files_in(folder: Path) -> list[Path]:
-    visible = (path for path in folder.rglob("*") if not any(p.startswith(".") for p in path.relative_to(folder).parts))
-    files = sorted(path for path in visible if path.is_file())
-    known = [path for path in files if _is_known(path)]
+    files = []
+    for parent, folders, names in os.walk(folder, onerror=lambda error: log.warning(f"Skipping a folder: {error}.")):
+        folders[:] = [name for name in folders if not name.startswith(".") and _may_hold_data(Path(parent, name))]
+        files += [Path(parent, name) for name in names if not name.startswith(".") and Path(parent, name).is_file()]
+    known = sorted(filter(_is_known, files))
     if not known:
         raise UsageError(f"{folder} holds no file with a known suffix, such as .txt or .jsonl. Name the files instead.")
     if len(known) < len(files):
-        skipped = next(path for path in files if not _is_known(path))
+        skipped = min(path for path in files if not _is_known(path))
         log.info(
             f"Skipping {len(files) - len(known)} of the files in {folder} for their suffix, such as {skipped.name}."
         )
     return known
 
 
-def _tidy(chunks: Iterable[str], is_chat: bool) -> Iterator[Piece]:
-    """One document, free of the marks that editors leave, cut just before white space so that no word is split."""
-    held = ""
-    for chunk in chunks:
-        if "\0" in chunk:
-            raise UnicodeError("it holds NUL bytes, as UTF-16 and binary files do")
-        held += chunk.replace("\N{NO-BREAK SPACE}", " ")
-        if len(held) >= PIECE_CHARACTERS:
-            cut = len(held[: max(held.rfind("\n"), held.rfind(" "), 0)].rstrip()) or len(held.rstrip())
-            # At least one visible character stays behind, to carry the end of the document.
-            cut = min(cut, len(held.rstrip()[:-1].rstrip()))
-            yield Piece(_tidy_lines(held[:cut]), False, is_chat)
-            held = held[cut:]
-    if held.strip():
-        yield Piece(_tidy_lines(held.rstrip()) + "\n", True, is_chat)
-
-
-def _tidy_lines(text: str) -> str:
-    text.encode()  # refuses a lone surrogate, which JSON can spell
-    return unicodedata.normalize("NFC", "\n".join(line.rstrip(" \t") for line in text.split("\n")))
+def _may_hold_data(folder: Path) -> bool:
+    if folder.is_symlink():
+        log.info(f"Skipping {folder}, which is a link. Name it with --data to read it.")
+    elif folder.name == "node_modules" or any(os.path.lexists(folder / mark) for mark in NOT_DATA_MARKS):
+        log.info(f"Skipping {folder}, which holds installed packages or a model.")
+    else:
+        return True
+    return False

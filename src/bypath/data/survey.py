@@ -1,0 +1,80 @@
+"""One pass over the sources, which measures and hashes them, and tells the user what was read and what was not."""
+
+import hashlib
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from bypath.checkpoint.controls import unguarded
+from bypath.data.documents import check_named_columns
+from bypath.data.sources import Piece, TextSource
+from bypath.data.tally import Tally, counted
+from bypath.errors import UsageError
+
+log = logging.getLogger("bypath")
+
+MOST_NOTES = 5
+
+
+@dataclass(frozen=True)
+class Survey:
+    sources: Sequence[TextSource]
+    characters: Sequence[int]
+    hashes: Sequence[str]
+    chat_characters: Sequence[int]  # those of each source that are in conversations
+
+    @property
+    def chats(self) -> bool:
+        return any(self.chat_characters)
+
+    def pieces(self, held_out_share: float, held_out: bool) -> Iterator[Piece]:
+        """Each source's last `held_out_share`, or all that comes before it."""
+        for source, characters in zip(self.sources, self.characters):
+            ahead = characters - int(characters * held_out_share)
+            for text, ends_document, is_chat, starts_document in source.pieces():
+                cut, opens_held_out = min(max(ahead, 0), len(text)), ahead >= 0
+                ahead -= len(text)
+                if held_out and text[cut:]:
+                    yield Piece(text[cut:], ends_document, is_chat, starts_document or opens_held_out)
+                elif not held_out and text[:cut]:
+                    yield Piece(text[:cut], ends_document or ahead <= 0, is_chat, starts_document)
+
+
+def survey(sources: Sequence[TextSource]) -> Survey:
+    rows, total, not_data = [], Tally(), []
+    for source in sources:
+        tally, count, chat_count, digest = Tally(), 0, 0, hashlib.sha256()
+        for text, ends_document, is_chat, _ in source.pieces(tally):
+            count, chat_count = count + len(text), chat_count + is_chat * len(text)
+            digest.update(unguarded(text).encode() + b"\0" * (ends_document + 2 * is_chat))
+        if source.named and not count:
+            raise UsageError(f"{source.name} holds no text." + f" {tally.skipped_text()}" * bool(tally.skipped))
+        if tally.not_data:
+            not_data.append(tally.not_data)
+        else:
+            rows.append((source, count, digest.hexdigest(), chat_count))
+            total.add(tally)
+    if not any(count for _, count, _, _ in rows):
+        raise UsageError(not_data[0] if not_data else f"Every file of the data is empty. {total.skipped_text()}")
+    found = Survey(*zip(*rows))
+    if tables := [source for source in found.sources if source.is_table]:
+        check_named_columns(tables[0].columns, total)
+    _report(found, total, not_data)
+    return found
+
+
+def _report(found: Survey, total: Tally, not_data: list[str]) -> None:
+    for message in _first_few([f"Skipping a file. {reason}" for reason in not_data]):
+        log.warning(message)
+    for message in _first_few(total.notes):
+        log.info(message)
+    tables = sum(source.is_table for source in found.sources)
+    parts = [counted(len(found.sources) - tables, "text file")] if len(found.sources) > tables else []
+    parts += [f"{counted(total.records, 'record')} of {counted(tables, 'table')}"] if tables else []
+    line = f"Read {' and '.join(parts)}: {sum(found.characters):,} characters."
+    log.log(logging.WARNING if total.skipped else logging.INFO, f"{line} {total.skipped_text()}" if tables else line)
+
+
+def _first_few(messages: list[str]) -> list[str]:
+    more = len(messages) - MOST_NOTES
+    return messages[:MOST_NOTES] + ([f"The like holds for {counted(more, 'more file')}."] if more > 0 else [])
