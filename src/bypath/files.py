@@ -7,7 +7,8 @@ import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +32,31 @@ def make_writable(folder: Path) -> bool:
 
 
 def writable_cache(kind: str) -> Path:
+    """`bypath cache --clear` leaves this folder alone for as long as this process lives."""
     if not make_writable(folder := cache_folder(kind)):
         raise UsageError(f"Cannot write to {folder}. Set BYPATH_CACHE to a writable folder.")
+    _hold(folder, folder.stat().st_ino)
     return folder
+
+
+@cache
+def _hold(folder: Path, inode: int) -> None:
+    with suppress(OSError, ImportError):  # some file systems have no locks, and Windows has no fcntl
+        import fcntl
+
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
+
+
+def is_in_use(folder: Path) -> bool:
+    with suppress(OSError, ImportError), ExitStack() as stack:
+        import fcntl
+
+        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def digest_of(key: object) -> str:

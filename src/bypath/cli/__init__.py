@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import bypath
-from bypath.cli import bench, compare, convert, export, generate, inspect, serve, train
+from bypath.cli import bench, cache, compare, convert, export, generate, inspect, serve, train
 from bypath.cli.eval import evaluate
 from bypath.errors import UsageError
 
@@ -23,6 +23,7 @@ app.command("generate")(generate.generate)
 app.command("serve")(serve.serve)
 app.command("inspect")(inspect.inspect)
 app.command("bench")(bench.bench)
+app.command("cache")(cache.cache)
 
 
 def _show_version(asked: bool) -> None:
