@@ -11,7 +11,7 @@ import llama_cpp
 from common import LARGE, SMALL, THREADS, column, interleaved, median, print_row, random_prompts, ratio
 from llama_peer import LlamaPeer, Rates
 
-from bypath.engine.kernels.isa import ISA
+from bypath.backends.cpu.kernels.isa import ISA
 from bypath.engine.runtime import Runtime
 from bypath.evaluate.speed import read_bandwidth, time_requests
 
@@ -47,7 +47,7 @@ def transformers_peer(source):
 
 def compare(source, weights, peer, length, rounds):
     runtime = Runtime(source, weights, THREADS)
-    (prompt,) = random_prompts(1, length, runtime.shape.vocab)
+    (prompt,) = random_prompts(1, length, runtime.spec.vocab)
     if peer == "transformers":
         peers = {"float32": transformers_peer(source)}
     else:

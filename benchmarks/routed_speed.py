@@ -28,14 +28,14 @@ PROMPT, STEPS = 512, 128
 
 
 def race(runtimes, batch, rounds):
-    prompts = random_prompts(batch, PROMPT, runtimes[0].shape.vocab)
+    prompts = random_prompts(batch, PROMPT, runtimes[0].spec.vocab)
     contenders = {runtime: partial(time_requests, runtime, prompts, STEPS, 1.0) for runtime in runtimes}
     return interleaved(contenders, rounds).values()
 
 
 def resident_cache(runtime, batch):
     """The memory that the system gets back when the requests end."""
-    prompts = random_prompts(batch, PROMPT, runtime.shape.vocab)
+    prompts = random_prompts(batch, PROMPT, runtime.spec.vocab)
     requests = [runtime.generation(prompt, 1024, Sampler(1.0, seed=0)) for prompt in prompts]
     with runtime.submitted(requests):
         runtime.run_until(lambda: requests[-1].predicted)
@@ -70,7 +70,7 @@ def experts(rounds):
 def batching(rounds):
     runtime = Runtime(SMALL, threads=THREADS)
     for length in (64, PROMPT):
-        prompts = random_prompts(8, length, runtime.shape.vocab)
+        prompts = random_prompts(8, length, runtime.spec.vocab)
         contenders = {count: partial(time_requests, runtime, prompts[:count], STEPS) for count in (8, 1)}
         eight, one = interleaved(contenders, rounds).values()
         rates = f"{median(eight, 'decode'):.0f} / {median(one, 'decode'):.0f}"

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -21,7 +22,7 @@ settings.register_profile("quick", max_examples=12, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
-@pytest.fixture(scope="session", params=["dense", "depth", "experts", "both", "converted"])
+@pytest.fixture(scope="session", params=["dense", "depth", "experts", "both", "converted", "moe"])
 def routing(request):
     return request.param
 
@@ -47,6 +48,14 @@ def trained_dense(text_file, tmp_path_factory):
     shape = {"num_hidden_layers": 3, "intermediate_size": 96, "max_position_embeddings": 128}
     tiny_run(text_file, folder, routing="dense", steps=80, row_length=128, **shape).train()
     return folder
+
+
+@pytest.fixture
+def paused_collector():
+    """Python discards an interrupt that lands in a collector's callback, and hypothesis installs one."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture

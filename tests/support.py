@@ -46,6 +46,10 @@ ROUTINGS["converted"] = {
     **{"num_hidden_layers": 4, "depth_layers": [2], "dropped_layers": [1], "bypass_rank": 3, "plan_prefix": PREFIX},
     **{"shared_neurons": [0, 56, 19, 56], "neurons_per_plan": [21, 0, 10, 0], "correction_rank": 5},
 }
+ROUTINGS["moe"] = {
+    **{"num_token_experts": 10, "experts_per_token": 4, "token_expert_intermediate_size": 20},
+    **{"token_expert_layers": [0, 2], "shared_expert_intermediate_size": 12, "shared_expert_gate": True},
+}
 TRACKED = {"depth_tracking": True, "balance_bias_rate": 0.125}
 TRAINED_ROUTINGS = ["dense", "depth", "experts", "both"]
 TINY_RUN = {
@@ -79,8 +83,14 @@ def saved_model(routing):
 
 
 @cache
-def shared_engine(routing, weights="int8", threads=2):
-    return Engine(saved_model(routing), weights, threads)
+def shared_engine(routing, weights="int8", threads=2, **options):
+    return Engine(saved_model(routing), weights, threads, **options)
+
+
+def torch_scores(model, context, continuation):
+    ids = torch.tensor([context + continuation])
+    logprobs = model(ids, plan_tokens=len(context)).logits[0].log_softmax(-1)
+    return logprobs[len(context) - 1 : -1].gather(1, ids[0, len(context) :, None])[:, 0]
 
 
 def tiny_run(data, out, resume=False, **changes):

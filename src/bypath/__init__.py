@@ -11,12 +11,22 @@ if TYPE_CHECKING:
     from bypath.config import BypathConfig
     from bypath.engine.api import Engine
     from bypath.engine.request import Completion
+    from bypath.engine.sampling import SamplingParams
     from bypath.model.cache import BypathCache
     from bypath.model.causal_lm import BypathForCausalLM
     from bypath.model.decoder import BypathModel
 
 __version__ = "0.1.0"
-__all__ = ["BypathCache", "BypathConfig", "BypathForCausalLM", "BypathModel", "Completion", "Engine", "load"]
+__all__ = [
+    "BypathCache",
+    "BypathConfig",
+    "BypathForCausalLM",
+    "BypathModel",
+    "Completion",
+    "Engine",
+    "SamplingParams",
+    "load",
+]
 
 _HOMES = {
     "BypathCache": "model.cache",
@@ -25,6 +35,7 @@ _HOMES = {
     "BypathModel": "model.decoder",
     "Completion": "engine.request",
     "Engine": "engine.api",
+    "SamplingParams": "engine.sampling",
     "load": "checkpoint.load",
 }
 

@@ -8,9 +8,9 @@ from typing import Any, Self
 from transformers import PreTrainedConfig
 
 from bypath.errors import UsageError, check_choice, check_integer, check_number
-from bypath.shape import Shape
+from bypath.spec import FfnSpec, LayerSpec, ModelSpec
 
-FORMAT_VERSION = 2  # only a converted model needs it; others still say 1, and so open in every release
+FORMAT_VERSION = 3  # a model states the oldest version that describes it, so that older releases open what they can
 ROPE_TYPES = ("default", "linear", "llama3")
 
 
@@ -19,7 +19,7 @@ class BypathConfig(PreTrainedConfig):
 
     model_type = "bypath"
     keys_to_ignore_at_inference = [
-        *("cache", "hidden_states", "plan", "routes", "cross_entropy", "scored_tokens"),
+        *("cache", "hidden_states", "plan", "routes", "token_experts", "cross_entropy", "scored_tokens"),
         *("router_losses", "weighted_router_losses", "router_metrics"),
     ]
 
@@ -35,6 +35,8 @@ class BypathConfig(PreTrainedConfig):
     rope_parameters: dict[str, Any] | None = None
     rms_norm_eps: float = 1e-6
     qk_norm: bool = True
+    qk_norm_across_heads: bool = False
+    attention_window: int | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     embedding_scale: float = 1.0
@@ -65,6 +67,14 @@ class BypathConfig(PreTrainedConfig):
     balance_bias_rate: float = 0.0
     z_loss_weight: float = 0.001
 
+    num_token_experts: int = 0
+    experts_per_token: int = 2
+    token_expert_intermediate_size: int = 64
+    token_expert_layers: list[int] | None = None
+    normalise_top_k: bool = True
+    shared_expert_intermediate_size: int = 0
+    shared_expert_gate: bool = False
+
     shared_neurons: list[int] | None = None
     neurons_per_plan: list[int] | None = None
     correction_rank: int = 0
@@ -80,8 +90,11 @@ class BypathConfig(PreTrainedConfig):
         self._check_decoder()
         self._check_depth()
         self._check_experts()
+        self._check_token_experts()
         self._check_conversion()
-        if self.is_converted():
+        if self.num_token_experts or self.qk_norm_across_heads or self.attention_window:
+            self.format_version = 3
+        elif self.is_converted():
             self.format_version = 2
 
     @classmethod
@@ -105,35 +118,57 @@ class BypathConfig(PreTrainedConfig):
     def has_plan(self) -> bool:
         return bool(self.num_experts) or self.has_pools()
 
+    def has_token_experts(self, layer: int) -> bool:
+        return bool(self.num_token_experts) and (self.token_expert_layers is None or layer in self.token_expert_layers)
+
     def pool_width(self, layer: int) -> int:
         return self.intermediate_size - self.shared_neurons[layer] if self.shared_neurons else 0
 
     def shared_width(self, layer: int) -> int:
         if self.shared_neurons:
             return self.shared_neurons[layer]
+        if self.has_token_experts(layer):
+            return self.shared_expert_intermediate_size
         if self.is_routed(layer) and self.depth_intermediate_size is not None:
             return self.depth_intermediate_size
         return self.intermediate_size
 
-    def shape(self) -> Shape:
-        layers = range(self.num_hidden_layers)
-        return Shape(
+    def spec(self) -> ModelSpec:
+        return ModelSpec(
             vocab=self.vocab_size,
             hidden=self.hidden_size,
             heads=self.num_attention_heads,
             kv_heads=self.num_key_value_heads,
             head_dim=self.head_dim,
-            shared_widths=[self.shared_width(layer) for layer in layers],
-            routed=[self.is_routed(layer) for layer in layers],
-            experts=self.num_experts,
-            experts_per_plan=self.experts_per_plan if self.num_experts else 0,
-            expert_width=self.expert_intermediate_size,
-            pools=[self.pool_width(layer) for layer in layers],
-            chosen=self.neurons_per_plan or [0] * len(layers),
-            correction_rank=self.correction_rank,
-            dropped=[self.is_dropped(layer) for layer in layers],
-            bypass_rank=self.bypass_rank,
+            layers=tuple(map(self.layer_spec, range(self.num_hidden_layers))),
+            context=min(self.max_position_embeddings, self.attention_window or self.max_position_embeddings),
+            tied=self.tie_word_embeddings,
+            qk_norm=("token" if self.qk_norm_across_heads else "head") if self.qk_norm else None,
+            attention_bias=self.qkv_bias or self.output_bias,
+            norm_eps=self.rms_norm_eps,
+            embedding_scale=self.embedding_scale,
+            depth_gate=self.depth_gate,
+            plan_prefix=self.plan_prefix,
+            plan_reads=self.plan_reads,
+            expert_scale=self.expert_output_scale,
+            normalise_top_k=self.normalise_top_k,
         )
+
+    def layer_spec(self, layer: int) -> LayerSpec:
+        ffns = []
+        if width := self.shared_width(layer):
+            is_gated = self.shared_expert_gate and self.has_token_experts(layer)
+            ffns.append(FfnSpec("dense", width, router_rows=int(is_gated)))
+        if self.num_experts:
+            ffns.append(FfnSpec("sequence_moe", self.expert_intermediate_size, self.num_experts, self.experts_per_plan))
+        if self.has_token_experts(layer):
+            experts, width = self.num_token_experts, self.token_expert_intermediate_size
+            ffns.append(FfnSpec("token_moe", width, experts, self.experts_per_token, router_rows=experts))
+        if self.neurons_per_plan and (neurons := self.pool_width(layer)):
+            chosen = self.neurons_per_plan[layer]
+            ffns.append(FfnSpec("neuron_pool", 1, neurons, chosen, correction_rank=self.correction_rank))
+        routed, dropped = self.is_routed(layer), self.is_dropped(layer)
+        return LayerSpec(tuple(ffns), routed, dropped, bypass_rank=self.bypass_rank if routed or dropped else 0)
 
     def _check_decoder(self) -> None:
         check_integer("format_version", self.format_version)
@@ -147,7 +182,10 @@ class BypathConfig(PreTrainedConfig):
             check_number(name, getattr(self, name), positive=True)
         for name in ("qk_norm", "qkv_bias", "output_bias", "tie_word_embeddings", "scale_residual_init"):
             check_choice(name, getattr(self, name), (True, False))
+        check_choice("qk_norm_across_heads", self.qk_norm_across_heads, (True, False))
         check_integer("intermediate_size", self.intermediate_size, least=0)
+        if self.attention_window is not None:
+            check_integer("attention_window", self.attention_window)
         if self.num_attention_heads % self.num_key_value_heads:
             raise UsageError("num_attention_heads must be a multiple of num_key_value_heads.")
         if self.head_dim % 2:
@@ -181,6 +219,20 @@ class BypathConfig(PreTrainedConfig):
         check_number("plan_jitter", self.plan_jitter, most=1)
         for name in ("expert_output_scale", "balance_loss_weight", "balance_bias_rate", "z_loss_weight"):
             check_number(name, getattr(self, name))
+
+    def _check_token_experts(self) -> None:
+        check_integer("num_token_experts", self.num_token_experts, least=0)
+        check_integer("experts_per_token", self.experts_per_token, most=self.num_token_experts or float("inf"))
+        check_integer("token_expert_intermediate_size", self.token_expert_intermediate_size)
+        check_integer("shared_expert_intermediate_size", self.shared_expert_intermediate_size, least=0)
+        for name in ("normalise_top_k", "shared_expert_gate"):
+            check_choice(name, getattr(self, name), (True, False))
+        if not isinstance(self.token_expert_layers, list | tuple | None):
+            raise UsageError(f"token_expert_layers must be a list of layer numbers, not {self.token_expert_layers!r}.")
+        for layer in self.token_expert_layers or ():
+            check_integer("Each of token_expert_layers", layer, least=0, most=self.num_hidden_layers - 1)
+        if self.num_token_experts and (self.num_experts or self.depth_layers or self.is_converted()):
+            raise UsageError("num_token_experts cannot go with num_experts, depth_layers or a conversion.")
 
     def _check_conversion(self) -> None:
         layers = self.num_hidden_layers

@@ -1,30 +1,49 @@
-"""With both routings off, the decoder is Llama or Qwen."""
+"""Every stock architecture against a tiny random model of transformers' own."""
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import save_file
 from support import DENSE, close, edit_json, random_ids
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import bypath
+from bypath.checkpoint.arch import import_config
 from bypath.errors import UsageError
 
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
+GRANITE = {
+    **{"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.6, "logits_scaling": 1.7},
+    "head_dim": 8,
+}
 STOCK = {
     "llama": ("llama", {}),
     "llama with biases, tied": ("llama", {"attention_bias": True, "tie_word_embeddings": True}),
     "llama3 rope": ("llama", {"rope_parameters": LLAMA3_ROPE | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
+    "mistral": ("mistral", {"sliding_window": 80}),
+    "granite": ("granite", GRANITE | {"attention_bias": True}),
+}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3}
+QWEN_EXPERTS = EXPERTS | {"moe_intermediate_size": 20}
+MOES = {
+    "granitemoe": GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3, "tie_word_embeddings": True},
+    "mixtral": {"num_local_experts": 6},
+    "olmoe": EXPERTS | {"head_dim": 8},
+    "qwen2_moe": QWEN_EXPERTS | {"shared_expert_intermediate_size": 24, "mlp_only_layers": [1]},
+    "qwen3_moe": QWEN_EXPERTS | {"norm_topk_prob": True, "decoder_sparse_step": 2, "num_hidden_layers": 4},
 }
 
 
-def save_stock(folder, kind, **changes):
+def save_stock(folder, kind, published=True, **changes):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **DENSE | {"hidden_size": 48} | changes))
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
-    model.save_pretrained(folder, max_shard_size="50KB")
+    model.save_pretrained(folder, max_shard_size="50KB", save_original_format=published)
     return model.eval()
 
 
@@ -36,6 +55,64 @@ def test_logits_match_transformers(tmp_path, name):
     close(bypath.load(tmp_path)(ids).logits, expected)
     scores = bypath.Engine(tmp_path, "f32").score(ids[0, :1], ids[0, 1:])
     close(torch.tensor(scores), expected[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0], 1e-4)
+
+
+@pytest.mark.parametrize("published", [True, False])
+@pytest.mark.parametrize("kind", MOES)
+def test_a_moe_matches_transformers_in_both_tensor_layouts(tmp_path, kind, published):
+    stock, prompt = save_stock(tmp_path, kind, published, **MOES[kind], eos_token_id=None), random_ids(1, 9)
+    assert ("experts.gate_up_proj" in (tmp_path / "model.safetensors.index.json").read_text()) != published
+    ids = stock.generate(prompt, max_new_tokens=64, do_sample=False)
+    logits, tokens = stock(ids).logits, ids[0, 9:]
+    close(bypath.load(tmp_path)(ids).logits, logits, 1e-4)
+    for backend in ("native", "torch"):
+        (done,) = bypath.Engine(tmp_path, "f32", backend=backend).generate(prompt.tolist(), 64, logprobs=0)
+        assert done.token_ids == tokens.tolist()
+        found = torch.tensor([each[token] for each, token in zip(done.logprobs, done.token_ids)])
+        close(found, logits[0, 8:-1].log_softmax(-1).gather(1, tokens[:, None])[:, 0], 1e-4)
+
+
+def test_token_routers_stay_in_float32(tmp_path):
+    save_stock(tmp_path, "mixtral", **MOES["mixtral"])
+    moe = bypath.load(tmp_path, dtype="bfloat16").model.layers[0].moe
+    assert (moe.router.weight.dtype, moe.gate_proj.dtype) == (torch.float32, torch.bfloat16)
+
+
+def test_a_context_past_a_sliding_window_is_refused(tmp_path):
+    save_stock(tmp_path, "mistral", sliding_window=16, eos_token_id=None)
+    model, engine = bypath.load(tmp_path), bypath.Engine(tmp_path)
+    with pytest.raises(UsageError, match="sliding window of 16"):
+        model(random_ids(1, 1), cache=model(random_ids(1, 16)).cache)
+    with pytest.raises(UsageError, match="context of 16"):
+        engine.score([1] * 10, [2] * 8)
+    assert len(engine.generate([[1] * 10], 50)[0].token_ids) == 6
+
+
+def test_a_tied_pair_may_be_stored_as_the_head(tmp_path):
+    stock, ids = save_stock(tmp_path, "llama", tie_word_embeddings=True), random_ids(1, 9)
+    tensors = {name: each for name, each in stock.state_dict().items() if "embed_tokens" not in name}
+    save_file(tensors, tmp_path / "model.safetensors")
+    close(bypath.load(tmp_path)(ids).logits, stock(ids).logits)
+
+
+ODD_VALUES = st.sampled_from([None, -1, 0, 1.5, 10**30, "", "bf16", [], [[0]], {}, {"a": 1}, True, float("nan")])
+
+
+@pytest.mark.parametrize("kind", ["llama", *MOES])
+def test_any_value_in_a_config_is_taken_or_refused_by_a_message(kind):
+    stored = AutoConfig.for_model(kind, **DENSE | {"hidden_size": 48} | MOES.get(kind, {})).to_dict()
+
+    @settings(max_examples=80)
+    @given(st.sampled_from(sorted(stored)), ODD_VALUES)
+    def check(name, value):
+        try:
+            spec = import_config(stored | {name: value}).spec()
+        except UsageError as refusal:
+            assert str(refusal)
+        else:
+            assert spec.flops_per_token(8, 1) > 0
+
+    check()
 
 
 def test_any_id_in_a_list_ends_the_text(tmp_path):

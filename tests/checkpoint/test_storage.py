@@ -19,6 +19,8 @@ def test_a_round_trip_keeps_logits_and_router_state(routing, tmp_path):
     model.save_pretrained(tmp_path)
     for loaded in (bypath.load(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)):
         assert not loaded.training
+        for parameter in loaded.parameters():  # a file's tensors may be unaligned, which changes how BLAS rounds
+            parameter.data = parameter.data.clone()
         close(loaded(ids).logits, model(ids).logits, 0)
     close(dict(bypath.load(tmp_path, dtype="bfloat16").named_buffers()), dict(model.named_buffers()), 0)
 

@@ -1,10 +1,13 @@
 """Requests: what is refused, how they share the cache budget, and the text that they stream."""
 
+import threading
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import VOCAB, random_ids, saved_model, shared_engine
+from support import VOCAB, random_ids, saved_model, shared_engine, shared_model
 
 import bypath
 from bypath.checkpoint.tokenizer import read_tokenizer
@@ -12,7 +15,6 @@ from bypath.engine.detokenizer import Detokenizer
 from bypath.engine.runtime import Runtime
 from bypath.engine.sampling import Sampler
 from bypath.engine.scheduler import MOST_RUNNING
-from bypath.engine.sequence import slot_bytes
 from bypath.errors import UsageError
 
 
@@ -33,6 +35,16 @@ from bypath.errors import UsageError
         ([[1]], {"temperature": float("nan")}, "temperature"),
         ([[1]], {"top_p": 0}, "top_p"),
         ([[1]], {"top_k": 0}, "top_k"),
+        ([[1]], {"min_p": 2}, "min_p"),
+        ([[1]], {"n": 0}, "n must"),
+        ([[1]], {"logprobs": -1}, "logprobs"),
+        ([[1]], {"logit_bias": {VOCAB: 1}}, "logit_bias"),
+        ([[1]], {"logit_bias": {1: float("inf")}}, "logit_bias"),
+        ([[1]], {"presence_penalty": "1"}, "presence_penalty"),
+        ([[1]], {"stop": [1]}, "stop"),
+        ([[1]], {"stop": "."}, "no tokenizer.json"),
+        ([[1]], {"top_k": 2, "params": bypath.SamplingParams()}, "not both"),
+        ([[1], [2], []], {}, r"prompts\[2\]"),
     ],
 )
 def test_a_bad_request_is_refused(prompts, options, cause):
@@ -40,7 +52,18 @@ def test_a_bad_request_is_refused(prompts, options, cause):
         shared_engine("both").generate(prompts, **options)
 
 
-@pytest.mark.parametrize("options", [{"weights": "int3"}, {"threads": 0}, {"context": 401}, {"share": 0.5}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weights": "int3"},
+        {"threads": 0},
+        {"context": 401},
+        {"share": 0.5},
+        {"stickiness": 0.2},
+        {"backend": "jax"},
+        {"device": "tpu"},
+    ],
+)
 def test_a_bad_setting_is_named(options):
     with pytest.raises(UsageError, match=next(iter(options))):
         bypath.Engine(saved_model("dense"), **options)
@@ -63,11 +86,11 @@ def test_generation_ends_with_the_context():
 def test_a_small_budget_is_kept_and_changes_no_token(routing):
     prompts = random_ids(12, 10).tolist()
     slots = 150 * 3
-    runtime = Runtime(saved_model(routing), cache_bytes=slots * slot_bytes(Runtime(saved_model(routing)).model))
+    runtime = Runtime(saved_model(routing), cache_bytes=slots * Runtime(saved_model(routing)).backend.slot_bytes)
     requests, held = [runtime.generation(prompt, 90, Sampler(1.0, seed=0)) for prompt in prompts], []
 
     def all_done():
-        held.append(sum(request.sequence.lengths.sum() for request in requests if request.sequence))
+        held.append(sum(request.state.kv_lengths.sum() for request in requests if request.state))
         return all(request.finish_reason for request in requests)
 
     with runtime.submitted(requests):
@@ -100,6 +123,67 @@ def test_a_stream_gives_the_text_of_generate_and_frees_its_place(trained):
     assert not engine._runtime.scheduler.running
 
 
+def test_a_stop_string_ends_the_text_just_before_it(trained):
+    engine = bypath.Engine(trained)
+    (free,) = engine.generate(["The miller"], 60)
+    stop = free.text[14:19]
+    params = bypath.SamplingParams(60, stop=["never", stop])
+    (stopped,) = engine.generate(["The miller"], params=params)
+    assert (stopped.text, stopped.finish_reason) == (free.text[: free.text.index(stop)], "stop")
+    assert "".join(engine.stream("The miller", params=params)) == stopped.text
+
+
+def test_logprobs_are_the_models_own():
+    engine = shared_engine("both", "f32")
+    (done,) = engine.generate([[3, 4]], 9, 1.5, 0, logprobs=2, logit_bias={5: 3}, repetition_penalty=1.5)
+    expected = (
+        shared_model("both")(torch.tensor([[3, 4, *done.token_ids]]), plan_tokens=2).logits[0, 1:].log_softmax(-1)
+    )
+    for token, found, row in zip(done.token_ids, done.logprobs, expected[:-1], strict=True):
+        assert found == pytest.approx(
+            {each: row[each].item() for each in (*row.topk(2).indices.tolist(), token)}, abs=1e-4
+        )
+    assert engine.generate([[3, 4]], 2)[0].logprobs is None
+
+
+def test_n_gives_a_flat_list_whose_first_choices_are_the_lone_ones():
+    engine, prompts = shared_engine("dense"), [[1, 2], [3]]
+    several = [done.token_ids for done in engine.generate(prompts, 12, 1.0, 7, n=3)]
+    assert several[::3] == [done.token_ids for done in engine.generate(prompts, 12, 1.0, 7)]
+    assert len(set(map(tuple, several))) == 6
+
+
+def test_penalties_and_bias_reach_the_sampler():
+    def tokens(**fields):
+        return shared_engine("dense").generate([[1, 2]], 40, **fields)[0].token_ids
+
+    assert len(set(tokens())) < 40 == len(set(tokens(presence_penalty=100))) == len(set(tokens(frequency_penalty=100)))
+    assert tokens(logit_bias={9: 100}) == [9] * 40
+
+
+def test_a_long_batch_shows_its_progress_at_a_terminal_only(monkeypatch, capsys):
+    monkeypatch.setattr("bypath.engine.api.PROGRESS_DELAY_SECONDS", 0)
+    for is_terminal in (False, True):
+        monkeypatch.setattr("sys.stderr.isatty", lambda answer=is_terminal: answer)
+        shared_engine("dense").generate([[1], [2]], 2)
+        assert ("Generating" in capsys.readouterr().err) == is_terminal
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_a_closed_engine_has_no_threads_and_says_so(trained, backend):
+    before = set(threading.enumerate())
+    with bypath.Engine(trained, backend=backend) as engine:
+        stream = engine.stream("The", 200)
+        next(stream)
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30 if thread.name.startswith("bypath") else 0)
+        assert not (thread.name.startswith("bypath") and thread.is_alive())
+    engine.close()
+    for use in (lambda: list(stream), lambda: engine.generate(["The"]), lambda: engine.score([1], [2])):
+        with pytest.raises(UsageError, match="closed"):
+            use()
+
+
 @given(text=st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\ufffd"), max_size=30))
 def test_no_character_is_split(trained, text):
     tokenizer, text = read_tokenizer(trained), text + "ü語🙂"
@@ -113,6 +197,7 @@ def test_no_character_is_split(trained, text):
         ({"temperature": 0}, [0, 1, 0, 0]),
         ({"temperature": 1}, [0.1, 0.4, 0.2, 0.3]),
         ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        ({"temperature": 1, "min_p": 0.6}, [0, 4 / 7, 0, 3 / 7]),
         ({"temperature": 1, "top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
         ({"temperature": 1, "top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
         ({"temperature": 1, "top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 3 / 7]),

@@ -13,7 +13,7 @@ import pytest
 from support import random_ids, run_python, saved_model, shared_engine
 
 import bypath
-from bypath.engine import workers
+from bypath import machine
 
 
 def tokens(engine, prompt):
@@ -40,14 +40,6 @@ def test_an_engine_works_on_both_sides_of_a_fork():
         print(run() == before, os.waitpid(child, 0)[1])
     """
     assert run_python(script) == "True 0"
-
-
-@pytest.fixture
-def paused_collector():
-    """Python discards an interrupt that lands in a collector's callback, and hypothesis installs one."""
-    gc.disable()
-    yield
-    gc.enable()
 
 
 def test_ctrl_c_stops_a_request_and_leaves_the_engine_whole(paused_collector):
@@ -83,7 +75,7 @@ def interrupted(work, moment):
 
 
 def test_ctrl_c_at_any_moment_leaves_the_engine_to_other_threads(paused_collector, monkeypatch):
-    monkeypatch.setattr("bypath.engine.runtime.usable_cores", lambda: 2)
+    monkeypatch.setattr("bypath.backends.cpu.backend.usable_cores", lambda: 2)
     engine, found = bypath.Engine(saved_model("both")), SimpleQueue()
 
     def work():
@@ -98,7 +90,7 @@ def test_ctrl_c_at_any_moment_leaves_the_engine_to_other_threads(paused_collecto
 
 
 def test_idle_workers_sleep_and_end_with_their_engine(monkeypatch):
-    monkeypatch.setattr("bypath.engine.runtime.usable_cores", lambda: 2)
+    monkeypatch.setattr("bypath.backends.cpu.backend.usable_cores", lambda: 2)
     others, engine = set(threading.enumerate()), bypath.Engine(saved_model("dense"))
     tokens(engine, [1])
     (worker,) = set(threading.enumerate()) - others
@@ -116,7 +108,20 @@ def test_idle_workers_sleep_and_end_with_their_engine(monkeypatch):
 @pytest.mark.parametrize(("quota", "cores"), [("max 100000", 8), ("250000 100000", 2), ("50000 100000", 1)])
 def test_threads_follow_the_containers_quota(tmp_path, monkeypatch, quota, cores):
     (tmp_path / "cpu.max").write_text(quota)
-    monkeypatch.setattr(workers, "CGROUP", tmp_path)
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(16), raising=False)
-    assert workers.usable_cores() == cores
+    assert machine.usable_cores() == cores
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_memory_follows_the_tightest_cgroup_above_the_process(tmp_path, monkeypatch, version):
+    limit, usage, (cached, _) = machine.MEMORY_FILES[2 - version]
+    folder = tmp_path / ("memory" if version == 1 else "") / "pod"
+    (folder / "job").mkdir(parents=True)
+    for name, text in {limit: "9000", usage: "5000", "memory.stat": f"{cached} 300", f"job/{limit}": "max"}.items():
+        (folder / name).write_text(text)
+    (tmp_path / "own").write_text("4:memory:/pod/job" if version == 1 else "0::/pod/job")
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
+    assert machine.free_memory() == 4300

@@ -72,5 +72,5 @@ def test_timing_counts_the_bytes_of_the_blocks_that_ran(trained):
     runtimes = [Runtime(trained, share=share) for share in (0, 1)]
     none, every = (time_requests(runtime, [[5] * 20] * 3, 10) for runtime in runtimes)
     assert 2 * none.cache_bytes == none.dense_cache_bytes == every.cache_bytes
-    head = runtimes[0].model.layout.head.size
+    head = runtimes[0].backend.weight_bytes.head
     assert every.step_bytes - head == pytest.approx(2 * (none.step_bytes - head))

@@ -5,7 +5,7 @@ import torch
 from support import GOLDEN, VARIANTS, close, golden_case
 
 import bypath
-from bypath.checkpoint.formats import has_interleaved_pairs, stored_name
+from bypath.checkpoint.reader import Checkpoint
 from bypath.model.depth import selection_loss
 
 TOLERANCE = 1e-5
@@ -36,12 +36,10 @@ def test_every_stored_tensor(variant, mode, padding, attention):
         actual |= {"router_aux_loss": out.router_losses["balance"], "router_z_loss": out.router_losses["z"]}
     if mode == "train":
         out.loss.backward()
-        kind = variant[:-2]
+        architecture = Checkpoint(GOLDEN / variant).architecture
         for name, parameter in model.named_parameters():
-            grad = parameter.grad
-            if has_interleaved_pairs(kind, name):
-                grad = grad.unflatten(0, (-1, 2, model.config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-            actual["grad." + stored_name(kind, name)] = grad
+            grad = architecture.to_theirs(name, parameter.grad) if "slmoe" in variant else parameter.grad
+            actual["grad." + architecture.stored_name(name)] = grad
 
     close({name: actual[name] for name in expected}, expected, TOLERANCE)
 

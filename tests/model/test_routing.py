@@ -25,9 +25,9 @@ def test_skipped_work_is_not_done(routing):
     model.set_attn_implementation("eager")
     with FlopCounterMode(display=False) as counter:
         out = model(ids)
-    shape, ran = model.config.shape(), [counts[0] for counts in out.cache.slot_counts()]
+    shape, ran = model.config.spec(), [counts[0] for counts in out.cache.slot_counts()]
     masked_half = sum(2 * shape.heads * shape.head_dim * count * (count - 1) for count in ran)
-    planner = 2 * shape.experts * shape.hidden
+    planner = 2 * shape.experts("sequence_moe") * shape.hidden
     assert counter.get_total_flops() == shape.flops(60, ran, 60) + masked_half + planner
     assert (shape.flops(60, ran, 60) < shape.dense_flops(60, 60)) == (routing != "dense")
 
@@ -107,7 +107,7 @@ def test_a_training_step_is_one_graph(routing):
 def test_a_converted_model_does_only_the_work_that_it_counts():
     model, ids = new_model("converted"), random_ids(1, 60)
     model.set_attn_implementation("eager")
-    plan, shape = model.make_plan(ids, plan_tokens=20), model.config.shape()
+    plan, shape = model.make_plan(ids, plan_tokens=20), model.config.spec()
     with FlopCounterMode(display=False) as counter:
         cache = model(ids, plan=plan).cache
     ran, prompt_ran = (

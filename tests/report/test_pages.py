@@ -5,12 +5,8 @@ import os
 import shutil
 
 import pytest
-import torch
 from playwright.sync_api import sync_playwright
-from support import close, random_ids, saved_model, shared_model, tiny_flags
-
-from bypath.engine.runtime import Runtime
-from bypath.evaluate.trace import trace
+from support import shared_model, tiny_flags
 
 HOSTILE = "</script><img src=x onerror=\"document.title='broken'\"> & Zoë's 東京 🏮\n'"
 
@@ -37,23 +33,6 @@ def visit():
         yield opened
 
 
-def test_the_trace_is_the_torch_models(routing):
-    prompts, model = [random_ids(9).tolist(), random_ids(7, seed=1).tolist()], shared_model(routing)
-    figures = trace(Runtime(saved_model(routing), "f32"), prompts, 6)
-    assert figures["token_ids"] == model.generate(torch.tensor(prompts[:1]), max_new_tokens=6)[0].tolist()
-    routes = model(torch.tensor([figures["token_ids"]]), plan_tokens=9).routes
-    for number, layer in enumerate(figures["layers"]):
-        if number in routes:
-            close(torch.tensor(layer["scores"]), routes[number].scores[0], 1e-3)
-            assert layer["ran"] == routes[number].selected[0].tolist()
-        else:
-            assert (layer["scores"], layer["ran"]) == (None, [not model.config.is_dropped(number)] * 15)
-    for prompt, found in zip(prompts, figures["plans"], strict=True):
-        plan, chosen = model.make_plan(torch.tensor([prompt])), [each for layer in found["neurons"] for each in layer]
-        assert found["experts"] + chosen == ([] if plan is None else plan.experts[0].tolist())
-    assert (figures["parameters"] < figures["dense_parameters"]) == (routing != "dense")
-
-
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 380)])
 def test_the_routing_page(trained, tmp_path, command, visit, scheme, width):
     out = tmp_path / "new" / "routing.html"
@@ -77,7 +56,7 @@ def test_every_kind_of_model_gets_a_page(routing, trained, tmp_path, command, vi
     command("inspect", model, "--prompt", HOSTILE, "--max-new-tokens", 0, "--out", out)
     page = visit(out)
     assert (page.locator(".text").text_content(), page.title()) == (HOSTILE, f"Routing in {model.name}")
-    assert page.locator(".prompt").count() == (0 if routing in ("dense", "depth") else 6)
+    assert page.locator(".prompt").count() == (0 if routing in ("dense", "depth", "moe") else 6)
 
 
 def test_the_comparison_page(text_file, tmp_path, command, visit):

@@ -14,7 +14,7 @@ import schemathesis
 from hypothesis import HealthCheck, given, settings
 from prometheus_client.parser import text_string_to_metric_families
 
-from bypath.engine.reply import Reply
+from bypath.engine.text import TextGeneration
 from bypath.serve import guard
 from bypath.serve.guard import MOST_BODY_BYTES
 
@@ -32,8 +32,8 @@ def until(holds):
 
 def held_back(runtime, monkeypatch):
     """The engine runs a step for each release of the result, and otherwise one a second."""
-    steps, run = threading.Semaphore(0), runtime.scheduler.runner.run
-    monkeypatch.setattr(runtime.scheduler.runner, "run", lambda chunks: (steps.acquire(timeout=1), run(chunks))[1])
+    steps, run = threading.Semaphore(0), runtime.backend.step
+    monkeypatch.setattr(runtime.backend, "step", lambda chunks: (steps.acquire(timeout=1), run(chunks))[1])
     return steps
 
 
@@ -112,14 +112,14 @@ def test_a_body_that_stalls_gets_408(inside, monkeypatch):
 
 def test_a_request_that_fails_harms_no_other_and_its_prompt_is_not_logged(inside, monkeypatch, caplog, capsys):
     runtime, client = inside()
-    expected, take = client.completions.create(**SHORT).choices[0].text, Reply.take
+    expected, take = client.completions.create(**SHORT).choices[0].text, TextGeneration.take
 
     def failing(reply, logits):
-        if reply.most == 7 and reply.predicted == 3:
+        if reply.max_new_tokens == 7 and reply.predicted == 3:
             raise ValueError("secret".upper())
         return take(reply, logits)
 
-    monkeypatch.setattr(Reply, "take", failing)
+    monkeypatch.setattr(TextGeneration, "take", failing)
     steps = held_back(runtime, monkeypatch)
     with ThreadPoolExecutor() as pool:
         bad, good = (pool.submit(client.completions.create, **SHORT | {"max_tokens": most}) for most in (7, 30))

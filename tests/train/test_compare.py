@@ -18,7 +18,7 @@ def twin_configs(names, **settings):
 @pytest.mark.parametrize("size", ["tiny", "small", "large"])
 def test_twins_cost_what_their_baselines_do(size):
     flops = {
-        name: config.shape().flops_per_token(config.max_position_embeddings, config.depth_capacity)
+        name: config.spec().flops_per_token(config.max_position_embeddings, config.depth_capacity)
         for name, config in twin_configs([], size=size).items()
     }
     assert flops["experts"] == flops["dense"]

@@ -18,7 +18,7 @@ def load(
     revision: str | None = None,
     share: float | None = None,
 ) -> BypathForCausalLM:
-    """Load a Bypath, QMoD, SLMoE, Llama, Qwen2 or Qwen3 model from a folder or a hub id, in eval mode.
+    """Load a model of any architecture in `checkpoint/arch` from a folder or a hub id, in eval mode.
 
     `share` sets the depth routers to run about that share of tokens, instead of the capacity they were trained for.
     """

@@ -7,7 +7,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import GenerationConfig
 
-from bypath.checkpoint.formats import has_interleaved_pairs, import_config, stored_name
+from bypath.checkpoint.arch import read_architecture
+from bypath.checkpoint.arch.base import Slice
 from bypath.checkpoint.source import generation_settings, stop_ids, weight_files
 from bypath.config import BypathConfig
 from bypath.errors import UsageError
@@ -21,13 +22,17 @@ class Checkpoint:
     def __init__(self, folder: Path, config: BypathConfig | None = None) -> None:
         """`config` replaces the stored one, and must imply the same tensors."""
         shards = weight_files(folder)
-        settings = read_json(folder / "config.json")
-        self.config = config or import_config(settings)
-        self._folder, self._kind = folder, settings["model_type"]
+        self.architecture = read_architecture(read_json(folder / "config.json"))
+        self.config, self._folder = config or self.architecture.config, folder
         self._stored = {name: (shard, shape) for shard in shards for name, shape in _list_tensors(shard).items()}
         self.shapes = {name: list(tensor.shape) for name, tensor in self.empty_model().state_dict().items()}
         if self.config.tie_word_embeddings:
             del self.shapes[HEAD]
+        locate = self.architecture.locate
+        self._slices = {name: locate(name, shape, self._stored) for name, shape in self.shapes.items()}
+        # A tied pair may be stored under either name.
+        if HEAD not in self.shapes and HEAD in self._stored and self._slices[EMBEDDING][0].name not in self._stored:
+            self._slices[EMBEDDING] = [Slice(HEAD, self.shapes[EMBEDDING])]
         self._check(folder)
 
     def empty_model(self) -> BypathForCausalLM:
@@ -36,10 +41,10 @@ class Checkpoint:
 
     def model(self, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> BypathForCausalLM:
         model = self.empty_model()
-        buffers = dict(model.named_buffers())
+        exact = {name for name, _ in model.named_buffers()} | {name for name in self.shapes if ".moe.router." in name}
         # Copied, so that the model does not depend on a file that may be replaced.
         state = {
-            name: self.read(name).to(device, torch.float32 if name in buffers else dtype, copy=True)
+            name: self.read(name).to(device, torch.float32 if name in exact else dtype, copy=True)
             for name in self.shapes
         }
         model.load_state_dict({HEAD: state[EMBEDDING]} | state, assign=True)
@@ -51,28 +56,30 @@ class Checkpoint:
         return model
 
     def read(self, name: str) -> Tensor:
-        if self._is_implied(name):
-            return torch.zeros(())
-        tensor = self._read_stored(stored_name(self._kind, name))
-        if has_interleaved_pairs(self._kind, name):
-            tensor = tensor.unflatten(0, (-1, self.config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
-        return tensor
+        slices = self._slices[name]
+        if not slices:
+            return torch.zeros(self.shapes[name])
+        if len(self.shapes[name]) == 3:
+            return torch.stack([self._read_slice(name, each) for each in slices])
+        return self._read_slice(name, slices[0])
 
-    def _is_implied(self, name: str) -> bool:
-        return self._kind == "qmod" and name.endswith(".threshold")
+    def read_expert(self, name: str, expert: int) -> Tensor:
+        """One matrix of a bank, without the others."""
+        return self._read_slice(name, self._slices[name][expert])
 
-    def _read_stored(self, name: str) -> Tensor:
+    def _read_slice(self, name: str, where: Slice) -> Tensor:
         # Opened for each tensor, so that the pages of earlier ones do not stay resident.
-        with safe_open(self._stored[name][0], "pt") as shard:
-            tensor = shard.get_tensor(name)
+        with safe_open(self._stored[where.name][0], "pt") as shard:
+            tensor = shard.get_slice(where.name)[where.part] if where.part else shard.get_tensor(where.name)
         if not tensor.is_floating_point():
             raise UsageError(f"The tensor {name} is {tensor.dtype}. Bypath reads only floating-point checkpoints.")
-        return tensor
+        # A depth router that was saved at a share of 0 or 1 has an infinite threshold.
+        if not all(value.isfinite() or (value.isinf() and name.endswith(".threshold")) for value in tensor.aminmax()):
+            raise UsageError(f"The tensor {name} holds values that are not finite, so this model cannot run.")
+        return self.architecture.to_ours(name, tensor)
 
     def _check(self, folder: Path) -> None:
-        wanted = {
-            stored_name(self._kind, name): shape for name, shape in self.shapes.items() if not self._is_implied(name)
-        }
+        wanted = {each.name: each.shape for slices in self._slices.values() for each in slices}
         if missing := wanted.keys() - self._stored.keys():
             raise UsageError(f"{folder} lacks the tensors {_some(missing)}. Copy or download the model again.")
         for name, shape in wanted.items():
@@ -82,7 +89,7 @@ class Checkpoint:
                 )
         # Some stock files repeat what follows from the rest: the rotary frequencies, or a tied head.
         unknown = {name for name in self._stored.keys() - wanted.keys() if not name.endswith("rotary_emb.inv_freq")}
-        if HEAD in unknown and torch.equal(self._read_stored(HEAD), self.read(EMBEDDING)):
+        if HEAD in unknown and torch.equal(self._read_slice(HEAD, Slice(HEAD, [])), self.read(EMBEDDING)):
             unknown.remove(HEAD)
         if unknown:
             raise UsageError(f"{folder} has tensors that its config.json does not account for: {_some(unknown)}.")

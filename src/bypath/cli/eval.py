@@ -35,12 +35,16 @@ def evaluate(
     limit: Annotated[int | None, Option(help="Only this many items of each task.")] = None,
     num_fewshot: Annotated[int | None, Option(help="Examples before each item. Default: the task's.")] = None,
     chat: Annotated[bool, Option("--chat", help="Put each item through the chat template.")] = False,
-    weights: options.Weights = "f32",
+    weights: Annotated[str, Option(help="f32, int8 or int4. Off the CPU: f32, bf16 or f16.")] = "f32",
     threads: options.Threads = None,
     share: options.Share = None,
+    device: options.EngineDevice = "cpu",
+    expert_mb: options.ExpertMb = None,
+    stickiness: options.Stickiness = 0.0,
     as_json: options.AsJson = False,
 ) -> None:
     """Score a model causally, and show the compute that it used."""
+    placement = options.placement(device, expert_mb, stickiness)
     if tasks:
         if data or columns or held_out or windows is not None:
             raise UsageError("--tasks cannot go with --data, --column, --held-out or --windows. Run them separately.")
@@ -48,7 +52,9 @@ def evaluate(
         from bypath.evaluate.adapter import BypathLM
         from bypath.evaluate.tasks import run_tasks, task_lines
 
-        scorer = BypathLM(model, weights, threads, context, share)
+        scorer = BypathLM(
+            model, weights, threads, context, share, backend=None if device == "cpu" else "torch", **placement
+        )
         figures = run_tasks(scorer, tasks, include_path or [], limit, num_fewshot, chat)
         return options.report(figures, as_json, task_lines(figures))
     if include_path or chat or limit is not None or num_fewshot is not None:
@@ -62,7 +68,7 @@ def evaluate(
 
     folder = find_folder(model)
     found = survey(find_sources(data or [], columns or [], folder))
-    runtime = Runtime(folder, weights, threads, context, share=share)
+    runtime = Runtime(folder, weights, threads, context, share=share, **placement)
     portion = HELD_OUT_SHARE if held_out or not data else 1.0
     pieces = _with_progress(found.pieces(portion, held_out=True), portion * sum(found.characters))
     figures = score_text(runtime, pieces, context or min(WINDOW_TOKENS, runtime.context), prompt_tokens, windows)
@@ -84,14 +90,26 @@ def _lines(figures: dict[str, Any]) -> list[str]:
         f"{figures['bits_per_byte']:.4f} bits per byte, perplexity {figures['perplexity']:,.2f}, "
         f"over {figures['tokens']:,} tokens",
         "",
-        f"{'For each token':<16}{'used':>16}{'dense':>16}{'saved':>8}",
+        f"{'For each token':<16}{'used':>16}{'dense twin':>16}{'saved':>8}",
     ]
-    for label, name in (("FLOPs", "flops"), ("Cache bytes", "cache_bytes")):
-        used, dense = figures[f"{name}_per_token"], figures[f"dense_{name}_per_token"]
+    for label, name, twin in (("FLOPs", "flops", "twin_flops"), ("KV cache bytes", "cache_bytes", "dense_cache_bytes")):
+        used, dense = figures[f"{name}_per_token"], figures[f"{twin}_per_token"]
         lines.append(f"{label:<16}{used:>16,.0f}{dense:>16,.0f}{1 - used / dense:>8.0%}")
-    lines.append("Dense is this model with every block and every expert running.")
+    lines.append("The twin runs every block, with an FFN as wide as the experts that a token runs here.")
     if shares := figures["realised_share"]:
         lines.append("Realised share: " + ", ".join(f"layer {layer} {share:.1%}" for layer, share in shares.items()))
     if use := figures["expert_use"]:
         lines.append(f"Experts: {round(sum(use))} of {len(use)} in each plan, {sum(map(bool, use))} used in all")
-    return lines
+    return lines + (_stickiness_lines(figures) if "kl" in figures else [])
+
+
+def _stickiness_lines(figures: dict[str, Any]) -> list[str]:
+    kl = f"Stickiness: KL {figures['kl']:.4f} nats from the exact model, over {figures['kl_windows']} windows."
+    sticky, exact = figures["decode_expert_bytes_per_token"], figures["exact_decode_expert_bytes_per_token"]
+    if not exact:
+        return [kl, "Every expert stayed in memory, so it saved no reads. Set --expert-mb to see what it would."]
+    return [
+        kl,
+        f"Decoding read {sticky / 1e6:,.2f} MB of experts a token, against {exact / 1e6:,.2f} MB when exact: "
+        f"{1 - sticky / exact:.0%} saved, over {figures['decoded_windows']} windows.",
+    ]

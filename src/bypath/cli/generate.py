@@ -24,21 +24,26 @@ def generate(
     top_p: Annotated[float | None, Option(help="Sample from the fewest tokens with this probability.")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end of the text.")] = False,
-    weights: options.Weights = "int8",
+    weights: options.Weights = None,
     threads: options.Threads = None,
     context: options.Context = None,
     share: options.Share = None,
+    device: options.EngineDevice = "cpu",
+    expert_mb: options.ExpertMb = None,
+    stickiness: options.Stickiness = 0.0,
     as_json: options.AsJson = False,
 ) -> None:
     """Continue a prompt, or answer it."""
     from bypath.engine.api import Engine
     from bypath.engine.encoder import Prompt
 
-    engine = Engine(model, weights, threads, context=context, share=share)
+    engine = Engine(
+        model, weights, threads, context=context, share=share, **options.placement(device, expert_mb, stickiness)
+    )
 
-    def answer(asked: Prompt) -> str:
-        stream = engine.stream(asked, max_new_tokens, temperature, seed, ignore_eos, top_k=top_k, top_p=top_p)
-        echo = "" if chat else asked
+    def answer(request: Prompt) -> str:
+        stream = engine.stream(request, max_new_tokens, temperature, seed, ignore_eos, top_k=top_k, top_p=top_p)
+        echo = "" if chat else request
         try:
             while True:
                 text = next(stream)

@@ -23,16 +23,18 @@ def inspect(
     out: Annotated[Path, Option(metavar="FILE.html", help="The page to write.")],
     chat: Annotated[bool, Option("--chat", help="Put each prompt through the chat template.")] = False,
     max_new_tokens: Annotated[int, Option(help="Show this much of the greedy continuation too.")] = 32,
-    weights: options.Weights = "int8",
+    weights: options.Weights = None,
     threads: options.Threads = None,
     context: options.Context = None,
     share: options.Share = None,
+    device: options.EngineDevice = "cpu",
+    expert_mb: options.ExpertMb = None,
+    stickiness: options.Stickiness = 0.0,
     as_json: options.AsJson = False,
 ) -> None:
     """Draw what the routers do with a prompt, as one HTML page."""
     from bypath.checkpoint.source import model_name
     from bypath.checkpoint.tokenizer import token_spellings
-    from bypath.engine.encoder import Encoder
     from bypath.engine.runtime import Runtime
     from bypath.evaluate.trace import trace
     from bypath.files import atomic_file, make_writable
@@ -41,20 +43,21 @@ def inspect(
     # Only a page is ever replaced, so that a slip cannot cost another kind of file.
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UsageError(f"--out must name a file that ends in .html, not {out}.")
-    runtime = Runtime(model, weights, threads, context, share=share)
-    encoder = Encoder(runtime.folder, runtime.context)
+    runtime = Runtime(model, weights, threads, context, share=share, **options.placement(device, expert_mb, stickiness))
+    encoder = runtime.encoder
 
     def ids(text: str) -> list[int]:
         return encoder.chat([{"role": "user", "content": text}]) if chat else list(encoder.encode(text))
 
-    samples = SAMPLE_PROMPTS if len(prompt) == 1 and (runtime.shape.experts or any(runtime.shape.pools)) else []
+    has_plan = runtime.spec.ffns("sequence_moe") or runtime.spec.ffns("neuron_pool")
+    samples = SAMPLE_PROMPTS if len(prompt) == 1 and has_plan else []
     samples = [text for text in samples if len(text.encode()) < runtime.context]
     added = [ids(text)[: runtime.context - 1] for text in samples]  # a chat template lengthens them
     figures = trace(runtime, [*map(ids, prompt), *added], max_new_tokens)
     if not make_writable(out.parent):
         raise UsageError(f"Cannot write to {out.parent}. Choose another --out.")
     with atomic_file(out) as draft:
-        text = page(figures, runtime.shape, token_spellings(encoder.tokenizer), model_name(model), prompt + samples)
+        text = page(figures, runtime.spec, token_spellings(encoder.tokenizer), model_name(model), prompt + samples)
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-    lines = [f"{label}: {used / dense:.0%} of dense" for label, (used, dense) in costs(figures).items()]
+    lines = [f"{label}: {used / dense:.0%} of the dense twin's" for label, (used, dense) in costs(figures).items()]
     options.report(figures, as_json, [*lines, f"Wrote {out}."])

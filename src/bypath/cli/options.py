@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from bypath.errors import check_integer
+
 Model = Annotated[str, Argument(metavar="MODEL", help="A model's folder, or its hub id.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
@@ -23,10 +25,25 @@ Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", h
 Device = Annotated[str | None, Option(help="cpu, cuda or mps. Default: a GPU if there is one.")]
 Tokenizer = Annotated[str | None, Option(help="Use this folder's or hub id's tokenizer instead of training one.")]
 
-Weights = Annotated[str, Option(help="int8, int4 or f32.")]
+Weights = Annotated[str | None, Option(help="int8 (default), int4 or f32. Off the CPU: f32, bf16 or f16.")]
 Threads = Annotated[int | None, Option(help="Default: the physical cores that this process may use.")]
 Context = Annotated[int | None, Option(help="The most tokens in a request. Default: the model's limit.")]
 Share = Annotated[float | None, Option(help="Have the depth routers run about this share of tokens.")]
+EngineDevice = Annotated[str, Option(help="cpu; or cuda or mps, which run on the torch backend.")]
+ExpertMb = Annotated[int | None, Option(help="The most memory for experts. Default: what is free.")]
+Stickiness = Annotated[float, Option(help="Above 0, a response prefers the experts of its plan. Try 0.2.")]
+
+
+def placement(device: str, expert_mb: int | None, stickiness: float) -> dict[str, Any]:
+    """These three flags as the engine's arguments."""
+    return {"device": device, "expert_bytes": megabytes("--expert-mb", expert_mb), "stickiness": stickiness}
+
+
+def megabytes(flag: str, count: int | None) -> int | None:
+    if count is None:
+        return None
+    check_integer(flag, count)
+    return count * 10**6
 
 
 def report(figures: dict[str, Any], as_json: bool, lines: list[str]) -> None:

@@ -15,19 +15,24 @@ def serve(
     api_key: Annotated[str | None, Option(envvar="BYPATH_API_KEY", help="Ask clients for this key.")] = None,
     name: Annotated[str | None, Option(help="The model's id. Default: its hub id, or its folder's name.")] = None,
     max_queue: Annotated[int, Option(help="The most choices that may be running or waiting.")] = 128,
-    keep_chats: Annotated[int, Option(help="Keep the caches of this many recent chats, for their next turns.")] = 64,
-    cache_mb: Annotated[int | None, Option(help="For all keys and values. Default: half the free memory.")] = None,
-    weights: options.Weights = "int8",
+    keep_chats: Annotated[int, Option(help="How many finished requests the prefix cache keeps.")] = 64,
+    cache_mb: Annotated[int | None, Option(help="For the KV cache. Default: half the free memory.")] = None,
+    weights: options.Weights = None,
     threads: options.Threads = None,
     context: options.Context = None,
     share: options.Share = None,
+    device: options.EngineDevice = "cpu",
+    expert_mb: options.ExpertMb = None,
+    stickiness: options.Stickiness = 0.0,
 ) -> None:
     """Serve a model through OpenAI's API."""
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
     check_integer("--max-queue", max_queue)
     check_integer("--keep-chats", keep_chats, least=0)
-    if cache_mb is not None:
-        check_integer("--cache-mb", cache_mb)
+    memory = {
+        "cache_bytes": options.megabytes("--cache-mb", cache_mb),
+        **options.placement(device, expert_mb, stickiness),
+    }
     if api_key is not None and (not api_key or api_key != api_key.strip() or not api_key.isprintable()):
         raise UsageError("The API key is empty, or has spaces at its ends or a control character. Give another.")
     from bypath.checkpoint.source import model_name
@@ -35,5 +40,5 @@ def serve(
     from bypath.serve import run
 
     with run.listen(host, port) as listener:
-        runtime = Runtime(model, weights, threads, context, cache_mb and cache_mb * 10**6, share)
-        run.serve(listener, runtime, [name or model_name(model), model], api_key, max_queue, keep_chats)
+        runtime = Runtime(model, weights, threads, context, share=share, cached_prefixes=keep_chats, **memory)
+        run.serve(listener, runtime, [name or model_name(model), model], api_key, max_queue)

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from bypath.convert.surgery import hooks
 from bypath.convert.windows import Windows, prompt_length
 from bypath.model.causal_lm import BypathForCausalLM
+from bypath.model.ffn.neuron_pool import NeuronPool
 from bypath.model.layers import LowRank, Router
-from bypath.model.neurons import Neurons
 from bypath.model.tracking import TRACKING_RATE
 from bypath.train.hardware import Hardware
 
@@ -99,7 +99,7 @@ def _parameter_groups(student: BypathForCausalLM, adapters: dict[nn.Linear, Adap
     for module in student.modules():
         if isinstance(module, LowRank | Router):
             yield from ({"params": each, "size": size(each)} for each in module.parameters())
-        elif isinstance(module, Neurons):
+        elif isinstance(module, NeuronPool):
             yield {"params": module.gain, "size": 0.5}
 
 

@@ -17,6 +17,7 @@ from bypath.convert.recipe import Recipe
 from bypath.convert.skip import skip_layers, skipped_count
 from bypath.convert.split import split_ffns
 from bypath.convert.windows import Windows, gather_windows
+from bypath.errors import UsageError
 from bypath.evaluate.receipt import receipt
 from bypath.model.card import write_card
 from bypath.model.causal_lm import BypathForCausalLM
@@ -31,6 +32,8 @@ def convert(source: str, recipe: Recipe, out: Path) -> dict[str, Any]:
     hardware = find_hardware(Settings(device=recipe.device))
     folder = find_folder(source)
     checkpoint = Checkpoint(folder)
+    if checkpoint.config.num_token_experts:
+        raise UsageError(f"{source} already has token-routed experts. convert takes a dense model.")
     recipe.check_model(checkpoint.config)
     windows = gather_windows(recipe, folder, checkpoint.config)
 
@@ -70,12 +73,12 @@ def save_converted(model: BypathForCausalLM, source: Path, out: Path) -> None:
 
 def shares(config: BypathConfig) -> dict[str, Any]:
     """What a decoding step reads of the FFNs in the blocks that remain, and the share of blocks that it runs."""
-    shape = config.shape()
-    present = [layer for layer in range(shape.layers) if not shape.dropped[layer]]
-    read, whole = (sum(shape.ffn_weights(layer, whole) for layer in present) for whole in (False, True))
+    spec = config.spec()
+    present = [index for index, layer in enumerate(spec.layers) if not layer.dropped]
+    read, whole = (sum(spec.ffn_weights(layer, whole) for layer in present) for whole in (False, True))
     return {
         "ffn_share": read / whole,
-        "depth_share": (len(present) - sum(shape.routed) * (1 - config.depth_capacity)) / shape.layers,
+        "depth_share": (len(present) - len(spec.routed_layers) * (1 - config.depth_capacity)) / len(spec.layers),
         "dropped_layers": config.dropped_layers or [],
         "routed_layers": config.depth_layers,
     }

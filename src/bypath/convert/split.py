@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bypath.backends.cpu.sizes import BLOCK
 from bypath.convert.calibrate import Activity, measure_activity, watch_ffn
 from bypath.convert.regression import Regression
 from bypath.convert.surgery import hooks, rebuild
 from bypath.convert.windows import prompt_length
-from bypath.engine.formats import BLOCK
 from bypath.model.causal_lm import BypathForCausalLM
-from bypath.model.neurons import Neurons
+from bypath.model.ffn.neuron_pool import NeuronPool
 
 HIDDEN_PER_RANK = 16
 RIDGE = 1.0  # strong, since a closer fit does harm on other kinds of text
@@ -105,7 +105,7 @@ def _fit_corrections(dense: BypathForCausalLM, split: BypathForCausalLM, windows
     pools: dict[int, Any] = {layer: block.neurons for layer, block in enumerate(split.model.layers) if block.neurons}
     fits = {layer: Regression(hidden, hidden, dense.device) for layer in pools}
 
-    def see(pool: Neurons, fit: Regression, x: Tensor, z: Tensor, positions: Tensor) -> None:
+    def see(pool: NeuronPool, fit: Regression, x: Tensor, z: Tensor, positions: Tensor) -> None:
         z, asked, later = z[:, -len(pool.worth) :], (positions > 0) & (positions < prompt), positions >= prompt
         chosen = pool.plan(x[asked], z[asked])[0]
         dropped = (z[later] * torch.ones_like(pool.gain).index_copy(0, chosen, 1 - pool.gain[chosen])) @ pool.down_proj

@@ -1,1 +1,1 @@
-"""The native CPU engine. Only `pack` and `quantise` import torch, when a model is first seen."""
+"""Requests in, tokens out, on any device. All that this package knows of a device is in `backend`."""

@@ -1,37 +1,60 @@
 """`bypath.Engine`: text in and out, over the runtime."""
 
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any, Self
 
 from bypath.checkpoint.source import Source
-from bypath.engine.detokenizer import Detokenizer
-from bypath.engine.encoder import Encoder, Prompt
+from bypath.engine.encoder import Prompt
+from bypath.engine.prefix_cache import USUAL_ENTRIES
 from bypath.engine.request import Completion, Generation
 from bypath.engine.runtime import Runtime
-from bypath.engine.sampling import Sampler
+from bypath.engine.sampling import SamplingParams
+from bypath.engine.text import TextGeneration
 from bypath.errors import UsageError
+
+PROGRESS_DELAY_SECONDS = 2
 
 
 class Engine:
-    """Runs any model that `bypath.load` takes on the CPU. Threads may share one engine, and their requests are batched.
+    """Runs any model that `bypath.load` takes. Threads may share one engine, and their requests are batched.
 
-    `weights` is "int8", "int4" or "f32". `context` lowers the model's limit on tokens in a request. `cache_bytes`
-    bounds all keys and values together. `share` sets the depth routers to run about that share of tokens.
+    `weights` is "int8", "int4" or "f32" on the CPU, and a float type on the torch backend, which serves other devices.
+    `context` lowers the model's limit on tokens in a request. `cache_bytes` bounds the KV cache, and `expert_bytes` the
+    experts in memory. `share` sets the depth routers to run about that share of tokens. With `stickiness` above 0, a
+    response prefers the experts of its plan. docs/engine.md has the details.
     """
 
     def __init__(
         self,
         source: Source,
-        weights: str = "int8",
+        weights: str | None = None,
         threads: int | None = None,
         *,
         context: int | None = None,
         cache_bytes: int | None = None,
         share: float | None = None,
         revision: str | None = None,
+        device: str = "cpu",
+        backend: str | None = None,
+        expert_bytes: int | None = None,
+        stickiness: float = 0.0,
+        prefix_cache: bool = True,
     ) -> None:
-        self._runtime = Runtime(source, weights, threads, context, cache_bytes, share, revision)
-        self._text = Encoder(self._runtime.folder, self._runtime.context)
+        self._runtime = Runtime(
+            source,
+            weights,
+            threads,
+            context=context,
+            cache_bytes=cache_bytes,
+            share=share,
+            revision=revision,
+            device=device,
+            backend=backend,
+            expert_bytes=expert_bytes,
+            stickiness=stickiness,
+            cached_prefixes=USUAL_ENTRIES if prefix_cache else 0,
+        )
+        self._encoder = self._runtime.encoder
 
     def generate(
         self,
@@ -41,19 +64,28 @@ class Engine:
         seed: int | None = None,
         ignore_eos: bool = False,
         *,
-        top_k: int | None = None,
-        top_p: float | None = None,
+        params: SamplingParams | None = None,
+        **fields: Any,
     ) -> list[Completion]:
-        """Continue each prompt, as it would be continued alone."""
+        """Continue each prompt, as it would be continued alone. Give fields of `SamplingParams`, or `params`.
+
+        With `n`, the result is still one list, prompt by prompt.
+        """
         if isinstance(prompts, str):
             raise UsageError("generate takes a list of prompts. Write [prompt] for one.")
-        requests = [
-            self._request(prompt, max_new_tokens, Sampler(temperature, top_k, top_p, seed), ignore_eos)
-            for prompt in prompts
+        params = _either(params, SamplingParams(max_new_tokens, temperature, seed, ignore_eos, **fields))
+        requests, prompts = list[Generation](), list(prompts)
+        for index, prompt in enumerate(prompts):
+            try:
+                requests += self._runtime.generations(self._encoder.encode(prompt), params)
+            except UsageError as error:
+                raise type(error)(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
+        with self._runtime.submitted(requests):
+            for request in _with_progress(requests):
+                self._runtime.wait(request)
+        return [
+            self._completion(each, each.pop_text() if isinstance(each, TextGeneration) else "") for each in requests
         ]
-        self._runtime.finish(requests)
-        has_text = (self._runtime.folder / "tokenizer.json").is_file()
-        return [self._completion(request, "".join(self._texts(request)) if has_text else "") for request in requests]
 
     def stream(
         self,
@@ -63,63 +95,83 @@ class Engine:
         seed: int | None = None,
         ignore_eos: bool = False,
         *,
-        top_k: int | None = None,
-        top_p: float | None = None,
+        params: SamplingParams | None = None,
+        **fields: Any,
     ) -> Generator[str, None, Completion]:
         """Yield the text that `generate` would give, as it is made. Closing the generator cancels the request."""
-        return self._stream(self._request(prompt, max_new_tokens, Sampler(temperature, top_k, top_p, seed), ignore_eos))
+        params = _either(params, SamplingParams(max_new_tokens, temperature, seed, ignore_eos, **fields))
+        if params.n != 1:
+            raise UsageError("stream gives one continuation, so n must be 1. Use generate for several.")
+        return self._stream(*self._runtime.text_generations(self._encoder.encode(prompt), params))
 
     def score(self, context: Prompt, continuation: Prompt) -> list[float]:
-        """The natural-log probability of each token of `continuation`, with `context` as the prompt."""
-        ids = self._text.encode(continuation, special_tokens=False)
-        request = self._runtime.scoring(self._text.encode(context), ids if len(ids) else [0])
+        """The logprob of each token of `continuation`, with `context` as the prompt."""
+        ids = self._encoder.encode(continuation, continues=True)
+        request = self._runtime.scoring(self._encoder.encode(context), ids if len(ids) else [0])
         if len(ids):
             self._runtime.finish([request])
-        return request.log_probs
+        return request.logprobs
 
     def chat_prompt(self, messages: list[dict[str, str]]) -> list[int]:
         """The ids that ask for the assistant's turn after `messages`, each with a "role" and a "content"."""
-        return self._text.chat(messages)
+        return self._encoder.chat(messages)
 
-    def _request(self, prompt: Prompt, most: int, sampler: Sampler, ignore_eos: bool) -> Generation:
-        return self._runtime.generation(
-            self._text.encode(prompt), most, sampler, () if ignore_eos else self._runtime.stops
-        )
+    def close(self) -> None:
+        """Give back the engine's threads and memory. Unfinished and later requests raise an error."""
+        self._runtime.close()
 
-    def _stream(self, request: Generation) -> Generator[str, None, Completion]:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _stream(self, request: TextGeneration) -> Generator[str, None, Completion]:
         texts = []
         with self._runtime.submitted([request]):
-            for text in self._texts(request):
-                texts.append(text)
-                yield text
+            while not request.finish_reason or request.has_deltas or request.error:
+                self._runtime.wait(request, lambda: request.has_deltas)
+                for delta in request.pop_deltas():
+                    if delta.text:
+                        texts.append(delta.text)
+                        yield delta.text
         return self._completion(request, "".join(texts))
 
-    def _texts(self, request: Generation) -> Iterator[str]:
-        detokenizer, shown = Detokenizer(self._text.tokenizer, request.prompt), len(request.prompt)
-        while True:
-            self._runtime.run_until(lambda shown=shown: request.finish_reason or len(request.tokens) > shown)  # type: ignore[misc]
-            if shown == len(request.tokens) or request.tokens[shown] in request.stops:
-                break
-            if text := detokenizer.push(request.tokens[shown]):
-                yield text
-            shown += 1
-        self._runtime.run_until(lambda: request.finish_reason)
-        if text := detokenizer.rest():
-            yield text
-
     def _completion(self, request: Generation, text: str) -> Completion:
-        routed = [layer for layer, is_routed in enumerate(self._runtime.shape.routed) if is_routed]
+        assert request.usage is not None and request.finish_reason
+        ran, tokens = request.usage.ran, len(request.tokens) - 1
         stats: dict[str, Any] = {
             "prompt_tokens": len(request.prompt),
+            "cached_tokens": request.cached_tokens,
             "new_tokens": request.predicted,
             "first_token_seconds": request.first_at - request.created_at,
             "decode_seconds": request.finished_at - request.first_at,
-            "realised_share": {layer: request.ran[layer] / (len(request.tokens) - 1) for layer in routed},
-            "experts": request.experts,
+            "realised_share": {layer: ran[layer] / tokens for layer in self._runtime.spec.routed_layers},
+            "experts": request.usage.experts,
         }
         return Completion(
-            request.tokens[len(request.prompt) :],
-            text,
-            request.finish_reason or "",
-            stats | self._runtime.usage(request),
+            token_ids=request.tokens[len(request.prompt) :],
+            text=text,
+            finish_reason=request.finish_reason,
+            stats=stats | self._runtime.usage(request),
+            logprobs=[dict([*each.top, (each.token, each.logprob)]) for each in request.logprobs] or None,
         )
+
+
+def _either(params: SamplingParams | None, from_fields: SamplingParams) -> SamplingParams:
+    if params is None:
+        return from_fields
+    if not isinstance(params, SamplingParams):
+        raise UsageError(f"params must be a SamplingParams, not a {type(params).__name__}.")
+    if from_fields != SamplingParams():
+        raise UsageError("Give either params or its fields, not both.")
+    return params
+
+
+def _with_progress(requests: list[Generation]) -> Iterable[Generation]:
+    """The bar shows only at a terminal, and only once a batch has taken a while."""
+    if len(requests) < 2:
+        return requests
+    from tqdm import tqdm
+
+    return tqdm(requests, "Generating", leave=False, disable=None, delay=PROGRESS_DELAY_SECONDS, unit=" prompts")

@@ -7,8 +7,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from bypath.checkpoint.chat import ChatTemplate, chat_template
-from bypath.checkpoint.tokenizer import read_tokenizer
+from bypath.checkpoint.chat import ChatTemplate, chat_template, encode_chat
+from bypath.checkpoint.tokenizer import continuing, read_tokenizer
 from bypath.errors import UsageError, check_text
 
 Prompt = str | Sequence[int]
@@ -27,6 +27,10 @@ class Encoder:
         return read_tokenizer(self.folder)
 
     @cached_property
+    def has_tokenizer(self) -> bool:
+        return (self.folder / "tokenizer.json").is_file()
+
+    @cached_property
     def template(self) -> ChatTemplate:
         return chat_template(self.folder)
 
@@ -34,17 +38,22 @@ class Encoder:
     def _longest_token(self) -> int:
         return max(map(len, self.tokenizer.get_vocab()))
 
-    def encode(self, prompt: Prompt, special_tokens: bool = True) -> Sequence[int]:
+    def encode(self, prompt: Prompt, continues: bool = False) -> Sequence[int]:
+        """Text that `continues` other text gets neither a BOS nor SentencePiece's leading space."""
         if not isinstance(prompt, str):
             return prompt
-        if len(prompt) > 8 * self.context and len(prompt) > self.context * self._longest_token:
-            raise ContextError(
-                f"{len(prompt):,} characters cannot fit the context of {self.context:,} tokens. Shorten the text."
-            )
+        self._check_length(prompt)
         check_text(prompt)
+        tokenizer = continuing(self.tokenizer) if continues else self.tokenizer
         # Only the batch form lets other threads run meanwhile.
-        return self.tokenizer.encode_batch_fast([prompt], add_special_tokens=special_tokens)[0].ids
+        return tokenizer.encode_batch_fast([prompt], add_special_tokens=not continues)[0].ids
 
     def chat(self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None) -> list[int]:
-        text = self.template.render(messages, True, variables)
-        return list(self.encode(text, special_tokens=False))  # a chat template writes its own
+        self._check_length(self.template.render(messages, True, variables))
+        return encode_chat(self.template, self.tokenizer, messages, variables=variables)
+
+    def _check_length(self, text: str) -> None:
+        if len(text) > 8 * self.context and len(text) > self.context * self._longest_token:
+            raise ContextError(
+                f"{len(text):,} characters cannot fit the context of {self.context:,} tokens. Shorten the text."
+            )

@@ -1,13 +1,17 @@
 """A request as the scheduler sees it, and the result that a caller gets."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from bypath.engine.sequence import Sequence
+from bypath.engine.backend import Routes, SequenceState, Usage
+from bypath.engine.sampling import Sample, log_softmax, top_indices
+from bypath.errors import UsageError
+
+FAILED, CANCELLED = "failed", "cancelled"
 
 
 @dataclass(frozen=True)
@@ -16,24 +20,37 @@ class Completion:
     text: str  # empty for a model without a tokenizer
     finish_reason: str  # "stop" or "length"
     stats: dict[str, Any]
+    # If asked for: beside each of `token_ids`, its logprob and those of the likeliest tokens, by id.
+    logprobs: list[dict[int, float]] | None = None
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """Under the model, before temperature and penalties."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens, best first
 
 
 class Request:
-    """`tokens` holds all that is known. Whatever the sequence has not been fed of it is fed next.
+    """`tokens` holds all that is known, and whatever of it the state has not computed runs next.
 
-    So a request can lose its cache at any moment and still give the same result.
+    So a request can be preempted at any moment and still give the same result.
     """
 
     def __init__(self, prompt: list[int], tokens: list[int], longest: int) -> None:
-        self.prompt, self.tokens, self.longest = prompt, tokens, longest
-        self.sequence: Sequence | None = None
-        self.finish_reason: str | None = None
-        self.reused = 0  # prompt tokens whose keys and values came from another request
+        self.prompt, self.tokens = prompt, tokens
+        self.longest = longest  # the most tokens that it will run
+        self.stickiness = 0.0
+        self.wants_routes = False
+        self.state: SequenceState | None = None
+        self.cached_tokens = 0  # of the prompt, from the prefix cache
         self.created_at = self.first_at = self.finished_at = time.perf_counter()
-        # Kept from the sequence when it finishes: the tokens each layer ran, and the plan.
-        self.ran: list[int] = []
-        self.prompt_ran: list[int] = []  # of a converted model, whose prompts cost more
-        self.experts: list[int] = []
+        self.finish_reason: str | None = None  # set last, so that another thread then sees the rest
+        self.error: Exception | None = None
+        self.usage: Usage | None = None
+        self.routes: Routes | None = None
 
     @property
     def predicted(self) -> int:
@@ -44,37 +61,62 @@ class Request:
         """Use the next rows of logits, and return the reason to finish if there is one."""
         raise NotImplementedError
 
+    def fail(self, error: Exception) -> None:
+        if not self.finish_reason:
+            self.error, self.finish_reason = error, FAILED
+
 
 class Generation(Request):
     def __init__(
-        self, prompt: list[int], most: int, sample: Callable[[np.ndarray], int], stops: Collection[int]
+        self,
+        prompt: list[int],
+        max_new_tokens: int,
+        sample: Sample,
+        stop_ids: Collection[int] = (),
+        top_logprobs: int | None = None,
     ) -> None:
-        super().__init__(prompt, list(prompt), len(prompt) + most - 1)
-        self.most, self.sample, self.stops = most, sample, stops
+        """With `top_logprobs`, each token gets its logprob, and those of that many of the likeliest."""
+        super().__init__(prompt, list(prompt), len(prompt) + max_new_tokens - 1)
+        self.max_new_tokens, self.sample = max_new_tokens, sample
+        self.stop_ids, self.top_logprobs = stop_ids, top_logprobs
+        self.logprobs: list[TokenLogprob] = []
 
     @property
     def predicted(self) -> int:
         return len(self.tokens) - len(self.prompt)
 
     def take(self, logits: np.ndarray) -> str | None:
-        self.tokens.append(self.sample(logits[0]))
-        return "stop" if self.tokens[-1] in self.stops else "length" if len(self.tokens) > self.longest else None
+        _check_finite(logits.max())
+        token = self.sample(logits[0])
+        if self.top_logprobs is not None:
+            logprobs = log_softmax(logits[0])
+            top = top_indices(logprobs, self.top_logprobs).tolist() if self.top_logprobs else []
+            self.logprobs.append(TokenLogprob(token, float(logprobs[token]), [(i, float(logprobs[i])) for i in top]))
+        self.tokens.append(token)
+        return "stop" if token in self.stop_ids else "length" if len(self.tokens) > self.longest else None
 
 
 class Scoring(Request):
     def __init__(self, prompt: list[int], continuation: list[int]) -> None:
         super().__init__(prompt, prompt + continuation[:-1], len(prompt) + len(continuation) - 1)
         self.continuation = continuation
-        self.log_probs: list[float] = []
+        self.logprobs: list[float] = []
         self.is_greedy = True  # whether each token so far was the likeliest
 
     @property
     def predicted(self) -> int:
-        return len(self.log_probs)
+        return len(self.logprobs)
 
     def take(self, logits: np.ndarray) -> str | None:
-        logits -= logits.max(1, keepdims=True)
+        peaks = logits.max(1, keepdims=True)
+        _check_finite(peaks.sum())
+        logits -= peaks  # in place, since a window's logits are large
         chosen = logits[range(len(logits)), self.continuation[self.predicted : self.predicted + len(logits)]]
         self.is_greedy &= not chosen.any()
-        self.log_probs += (chosen - np.log(np.exp(logits, out=logits).sum(1))).tolist()
+        self.logprobs += (chosen - np.log(np.exp(logits, out=logits).sum(1))).tolist()
         return "length" if self.predicted == len(self.continuation) else None
+
+
+def _check_finite(peak: float) -> None:
+    if not np.isfinite(peak):
+        raise UsageError('The model\'s values passed the range of their number format. Try weights="f32".')

@@ -1,91 +1,96 @@
-"""The engine in terms of token ids: checked requests in, finished requests out.
+"""The engine behind `Engine`, the server and the commands: it checks requests, and runs them to their end."""
 
-It has no thread of its own to drive it. Whichever caller is waiting runs the next step, for everybody's requests.
-"""
-
-import os
-import threading
-import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Integral
-from typing import Any
-
-import numpy as np
-import psutil
+from typing import Any, TypeVar
 
 from bypath.checkpoint.source import Source, find_folder, stop_ids
-from bypath.engine.formats import FORMATS
-from bypath.engine.request import Generation, Request, Scoring
-from bypath.engine.runner import Runner
+from bypath.engine.backend import BackendOptions, open_backend
+from bypath.engine.encoder import Encoder
+from bypath.engine.request import CANCELLED, Generation, Request, Scoring
+from bypath.engine.sampling import Sample, SamplingParams
 from bypath.engine.scheduler import Scheduler
-from bypath.engine.sequence import slot_bytes
-from bypath.engine.store import open_packed
-from bypath.engine.workers import usable_cores
-from bypath.errors import UsageError, check_choice, check_integer
-from bypath.shape import threshold_for_share
+from bypath.engine.text import TextGeneration
+from bypath.engine.turns import Turns
+from bypath.errors import UsageError, check_integer, check_number
 
-_runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
+AnyRequest = TypeVar("AnyRequest", bound=Request)
+CLOSED = "This engine is closed. Make a new one."
 
 
 class Runtime:
-    _stepping: bool
-
     def __init__(
         self,
         source: Source,
-        weights: str = "int8",
+        weights: str | None = None,
         threads: int | None = None,
         context: int | None = None,
         cache_bytes: int | None = None,
         share: float | None = None,
         revision: str | None = None,
+        *,
+        device: str = "cpu",
+        backend: str | None = None,
+        expert_bytes: int | None = None,
+        stickiness: float = 0.0,
+        cached_prefixes: int = 0,
     ) -> None:
-        check_choice("weights", weights, FORMATS)
-        for name, value in (("threads", threads), ("context", context), ("cache_bytes", cache_bytes)):
-            if value is not None:
-                check_integer(name, value)
+        """`cached_prefixes` is how many finished requests the prefix cache keeps. The rest is as for `Engine`."""
+        check_number("stickiness", stickiness)
+        options = BackendOptions(
+            device=str(device),
+            weights=weights,
+            threads=threads,
+            context=context,
+            cache_bytes=cache_bytes,
+            expert_bytes=expert_bytes,
+            share=share,
+        )
         self.folder = find_folder(source, revision)
-        self.model = open_packed(self.folder, weights)
-        header = self.model.header
-        self.shape, self.stops = header.shape, frozenset(stop_ids(self.folder))
-        self.context = context or header.context
-        if self.context > header.context:
-            raise UsageError(f"context {context:,} is past this model's limit of {header.context:,} tokens.")
-        # More threads than cores could only take turns.
-        self.threads = min(threads or usable_cores(), usable_cores())
-        runner = Runner(self.model, self._thresholds(share), self.context, self.threads)
-        self.scheduler = Scheduler(runner, cache_bytes or psutil.virtual_memory().available // 2)
-        self.longest_request = min(self.context, self.scheduler.slots // self.shape.layers)  # that the budget can hold
-        self._reset_turn()
-        _runtimes.add(self)
+        self.backend = open_backend(backend, self.folder, options)
+        self.spec, self.stop_ids = self.backend.spec, frozenset(stop_ids(self.folder))
+        if stickiness and not self.spec.experts("token_moe"):
+            raise UsageError("stickiness is for models whose tokens each choose their experts, and this is not one.")
+        self.stickiness, self.context = stickiness, context or self.spec.context
+        self.encoder = Encoder(self.folder, self.context)
+        self.scheduler = Scheduler(self.backend, cached_prefixes)
+        self.longest_request = min(self.context, self.scheduler.slots // len(self.spec.layers))  # within the budget
+        self._turns, self._closed = Turns(self.scheduler), False
 
-    def generation(
-        self, prompt: Iterable[int], most: int, sampler: Callable[[np.ndarray], int], stops: Collection[int] = ()
-    ) -> Generation:
-        check_integer("max_new_tokens", most)
-        ids = self._checked("prompt", prompt)
-        if len(ids) >= self.context:
-            raise UsageError(
-                f"The prompt has {len(ids):,} tokens, which fills the context of {self.context:,}. Shorten it."
-            )
-        request = Generation(ids, min(most, self.context - len(ids)), sampler, stops)
-        self._check_budget(request)
-        return request
+    def generations(self, prompt: Iterable[int], params: SamplingParams) -> list[Generation]:
+        """One for each of `params.n`. They have text if the model has a tokenizer."""
+        if self.encoder.has_tokenizer or params.stop_strings:
+            return list(self.text_generations(prompt, params))
+        ids, params, stops = self._checked_generation(prompt, params)
+        samplers = (params.sampler(ids, choice) for choice in range(params.n))
+        return [
+            self._admissible(Generation(ids, params.max_new_tokens, each, stops, params.logprobs)) for each in samplers
+        ]
+
+    def text_generations(self, prompt: Iterable[int], params: SamplingParams) -> list[TextGeneration]:
+        ids, params, stops = self._checked_generation(prompt, params)
+        samplers = (params.sampler(ids, choice) for choice in range(params.n))
+        return [self._admissible(TextGeneration(ids, params, each, stops, self.encoder.tokenizer)) for each in samplers]
+
+    def generation(self, prompt: Iterable[int], most: int, sample: Sample, stops: Collection[int] = ()) -> Generation:
+        """Up to `most` bare tokens, chosen by any function of the logits."""
+        ids, params, _ = self._checked_generation(prompt, SamplingParams(most))
+        return self._admissible(Generation(ids, params.max_new_tokens, sample, stops))
 
     def scoring(self, context: Iterable[int], continuation: Iterable[int]) -> Scoring:
-        request = Scoring(self._checked("context", context), self._checked("continuation", continuation))
-        if request.longest > self.context:  # the last token is not fed
+        request = Scoring(self._checked_ids("context", context), self._checked_ids("continuation", continuation))
+        if request.longest > self.context:  # the last token does not run
             raise UsageError(
                 f"{request.longest + 1:,} tokens do not fit a context of {self.context:,}. Score fewer at once."
             )
-        self._check_budget(request)
-        return request
+        return self._admissible(request)
 
     def finish(self, requests: Sequence[Request]) -> None:
         with self.submitted(requests):
             for request in requests:
-                self.run_until(lambda request=request: request.finish_reason)  # type: ignore[misc]
+                self.wait(request)
 
     @contextmanager
     def submitted(self, requests: Sequence[Request]) -> Iterator[None]:
@@ -95,43 +100,64 @@ class Runtime:
             yield
         finally:
             for request in requests:
-                request.finish_reason = request.finish_reason or "cancelled"
-            with self._lock:
-                if not self._stepping:
-                    self.scheduler.sweep()
+                request.finish_reason = request.finish_reason or CANCELLED
+            self._turns.sweep_if_idle()
+
+    def wait(self, request: Request, enough: Callable[[], object] = lambda: False) -> None:
+        """Run until a submitted request has ended, or until `enough`. Raise its error if it failed."""
+        self.run_until(lambda: request.finish_reason or enough())
+        if request.error:
+            raise request.error
 
     def run_until(self, done: Callable[[], object]) -> None:
-        while not done():
-            mine = False
-            try:
-                with self._lock:
-                    if self._stepping:
-                        self._turn.wait(timeout=0.1)  # Ctrl-C may keep the stepping thread from notifying
-                        continue
-                    mine = self._stepping = True
-                self.scheduler.step()
-            except BaseException:  # Ctrl-C too: the other requests must not be left with half a step
-                if mine:
-                    self.scheduler.restart()
-                raise
-            finally:
-                if mine:
-                    self._stepping = False  # before any call, since Ctrl-C can land in one
-                    with self._lock:
-                        self._turn.notify_all()
+        self._turns.run_until(done, self._step)
+
+    def close(self) -> None:
+        self._turns.run_until(lambda: self._closed, self._close)
 
     def usage(self, request: Request) -> dict[str, Any]:
-        """What a finished request cost, beside its cost with every block and every expert."""
-        fed, shape = len(request.prompt) + request.predicted - 1, self.shape
+        """What a finished request cost. Beside it: the same model with nothing skipped, and its dense twin."""
+        assert request.usage is not None
+        tokens, spec, usage = len(request.prompt) + request.predicted - 1, self.spec, request.usage
         return {
-            "flops": shape.flops(fed, request.ran, request.predicted, request.prompt_ran),
-            "dense_flops": shape.dense_flops(fed, request.predicted),
-            "cache_bytes": sum(request.ran) * slot_bytes(self.model),
-            "dense_cache_bytes": shape.layers * fed * slot_bytes(self.model),
+            "flops": spec.flops(tokens, usage.ran, request.predicted, usage.prompt_ran),
+            "dense_flops": spec.dense_flops(tokens, request.predicted),
+            "twin_flops": spec.twin_flops(tokens, request.predicted),
+            "cache_bytes": sum(usage.ran) * self.backend.slot_bytes,
+            "dense_cache_bytes": len(spec.layers) * tokens * self.backend.slot_bytes,
+            "expert_loads": usage.expert_loads,
+            "expert_bytes_read": usage.expert_bytes_read,
         }
 
-    def _checked(self, name: str, ids: Iterable[int]) -> list[int]:
-        """Native code trusts these."""
+    def _step(self) -> None:
+        if self._closed:
+            raise UsageError(CLOSED)
+        self.scheduler.step()
+
+    def _close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            for request in [*self.scheduler.running, *self.scheduler.waiting.copy()]:
+                request.fail(UsageError(CLOSED))
+            self.scheduler.sweep()
+            self.scheduler.prefix_cache.trim(-1)
+            self.backend.close()
+
+    def _checked_generation(
+        self, prompt: Iterable[int], params: SamplingParams
+    ) -> tuple[list[int], SamplingParams, Collection[int]]:
+        """The prompt's ids, `params` cut to what the context leaves, and the ids that end the text."""
+        ids = self._checked_ids("prompt", prompt)
+        if len(ids) >= self.context:
+            raise UsageError(
+                f"The prompt has {len(ids):,} tokens, which fills the context of {self.context:,}. Shorten it."
+            )
+        check_integer("Each token id in logit_bias", max(params.logit_bias or [0]), least=0, most=self.spec.vocab - 1)
+        params = replace(params, max_new_tokens=min(params.max_new_tokens, self.context - len(ids)))
+        return ids, params, () if params.ignore_eos else self.stop_ids
+
+    def _checked_ids(self, name: str, ids: Iterable[int]) -> list[int]:
+        """A backend trusts these, and native code checks no bounds."""
         listed = ids.tolist() if hasattr(ids, "tolist") else ids
         if not isinstance(listed, list | tuple | range):
             raise UsageError(f"The {name} must be text or a list of token ids, not {type(ids).__name__}.")
@@ -142,46 +168,17 @@ class Runtime:
                 f"The {name} has {len(listed):,} tokens, past the context of {self.context:,}. Shorten it."
             )
         for token in listed:
-            if not isinstance(token, Integral) or not 0 <= int(token) < self.shape.vocab:
+            if not isinstance(token, Integral) or not 0 <= int(token) < self.spec.vocab:
                 raise UsageError(
-                    f"The {name} holds {token!r}, outside the vocabulary's ids of 0 to {self.shape.vocab - 1}."
+                    f"The {name} holds {token!r}, outside the vocabulary's ids of 0 to {self.spec.vocab - 1}."
                 )
         return [int(token) for token in listed]
 
-    def _check_budget(self, request: Request) -> None:
-        if (slots := request.longest * self.shape.layers) > self.scheduler.slots:
-            needed = slots * slot_bytes(self.model)
+    def _admissible(self, request: AnyRequest) -> AnyRequest:
+        if (slots := request.longest * len(self.spec.layers)) > self.scheduler.slots:
+            needed = slots * self.backend.slot_bytes
             raise UsageError(
-                f"This request may need {needed:,} bytes of cache. Ask for fewer tokens, or raise cache_bytes."
+                f"This request may need {needed:,} bytes of KV cache. Ask for fewer tokens, or raise cache_bytes."
             )
-
-    def _thresholds(self, share: float | None) -> list[float]:
-        header = self.model.header
-        if share is None:
-            return header.thresholds
-        if not any(self.shape.routed):
-            raise UsageError("share sets the depth routers, and this model has none.")
-        layers = zip(self.shape.routed, header.quantiles)
-        return [
-            threshold_for_share(np.array(points) if points else None, share) if routed else 0
-            for routed, points in layers
-        ]
-
-    def _reset_turn(self) -> None:
-        # Enter the lock, not the condition, whose Python wrapper Ctrl-C can leave with the lock held.
-        self._lock = threading.RLock()
-        self._turn, self._stepping = threading.Condition(self._lock), False
-
-    def _after_fork(self) -> None:
-        if self._stepping:
-            self.scheduler.restart()
-        self._reset_turn()
-        self.scheduler.runner.forget_threads()
-
-
-def _after_fork() -> None:
-    for runtime in _runtimes:
-        runtime._after_fork()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+        request.stickiness = self.stickiness
+        return request

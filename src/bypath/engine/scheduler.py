@@ -1,7 +1,7 @@
-"""Continuous batching: requests join and leave between steps, within one budget of cache bytes.
+"""Continuous batching: requests join and leave between steps, within one budget for the KV cache.
 
 The budget counts the slots really in use, so a model that skips more admits more. If the running requests outgrow it,
-the youngest loses its cache and runs again later.
+the youngest is preempted: it loses its state, and is computed again later.
 """
 
 import math
@@ -10,140 +10,154 @@ from collections import deque
 
 import numpy as np
 
-from bypath.engine.recent import Kept, Recent
+from bypath.engine.backend import Backend, Chunk
+from bypath.engine.prefix_cache import PrefixCache
 from bypath.engine.request import Request
-from bypath.engine.runner import STEP_TOKENS, Chunk, Runner
-from bypath.engine.sequence import Sequence, slot_bytes
 
-MOST_RUNNING = STEP_TOKENS // 2  # so that a step always has room for prompts
-LEAST_PROMPT_TOKENS = 8
+MOST_RUNNING = 64  # well below any backend's step, so that a step always has room for prefill
+LEAST_PREFILL_TOKENS = 8
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, cache_bytes: int) -> None:
-        self.runner, self.model = runner, runner.model
-        self.slots = cache_bytes // slot_bytes(self.model)
-        self.layers = self.model.header.shape.layers
+    def __init__(self, backend: Backend, cached_prefixes: int = 0) -> None:
+        self.backend, self.prefix_cache = backend, PrefixCache(backend, cached_prefixes)
+        self.slots = backend.cache_bytes // backend.slot_bytes
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self.in_hand: Request | None = None  # the one to blame, if a step raises
-        self.recent = Recent(0)
-        self.pace: float | None = None  # the seconds that a step should stay within while others are decoding
-        self._paced_tokens = LEAST_PROMPT_TOKENS
+        self.pace: float | None = None  # the seconds that a step should stay within while requests are decoding
+        self._paced_tokens = LEAST_PREFILL_TOKENS
 
     def step(self) -> None:
+        """An error fails the requests that it touches, and the others go on."""
         scheduled = self._schedule()
-        if scheduled:
-            chunks, started = [chunk for _, chunk in scheduled], time.perf_counter()
-            logits = self.runner.run(chunks)
+        if not scheduled:
+            return
+        chunks, started = [chunk for _, chunk in scheduled], time.perf_counter()
+        try:
+            logits = self.backend.step(chunks)
+        except Exception as error:
+            for request, _ in scheduled:
+                request.fail(error)
+        else:
             self._adjust_pace(chunks, time.perf_counter() - started)
-            self._record(scheduled, logits)
+            row = 0
+            for request, chunk in scheduled:
+                if chunk.predictions:
+                    self._deliver(request, logits[row : row + chunk.predictions])
+                    row += chunk.predictions
+        self._release_finished()
 
-    def restart(self) -> None:
-        """Drop every cache, after a step that was cut short."""
-        self.in_hand = None
+    def preempt_all(self) -> None:
+        """For a step that was interrupted, and so may have left any state half written."""
         while self.running:
-            self._evict()
+            self._preempt()
 
     def sweep(self) -> None:
         """Free what finished and cancelled requests hold."""
-        for request in self.running:
-            if request.finish_reason:
-                self._release(request)
-        self.running = [request for request in self.running if request.sequence]
+        self._release_finished()
         for request in self.waiting.copy():  # other threads may add to it meanwhile
             if request.finish_reason:
                 self.waiting.remove(request)
 
     def _schedule(self) -> list[tuple[Request, Chunk]]:
         self.sweep()
-        while len(self.running) > 1 and sum(map(self._claim, self.running)) > self.slots:
-            self._evict()
+        while len(self.running) > 1 and self._free_slots() < 0:
+            self._preempt()
         if self.waiting:
             self._admit()
-        self.recent.trim(min(self.slots // 4, self.slots - sum(map(self._claim, self.running))))
-        scheduled, room = [], STEP_TOKENS
-        if self.pace and (decoding := sum(self._unfed(request) == 1 for request in self.running)):
+        self.prefix_cache.trim(min(self.slots // 4, self._free_slots()))
+        scheduled, room, predictions = [], self.backend.step_tokens, self.backend.step_predictions
+        if self.pace and (decoding := sum(_pending(request) == 1 for request in self.running)):
             room = min(room, decoding + self._paced_tokens)
-        # Those that are decoding go first, so that a long prompt slows them but never stops them.
-        for request in sorted(self.running, key=lambda request: self._unfed(request) > 1):
-            assert request.sequence is not None
-            start, pause = request.sequence.fed, request.sequence.pause
-            end = min(start + room, pause) if pause and start < pause else start + room
-            if ids := request.tokens[start:end]:
-                wanted = start + len(ids) - (len(request.prompt) - 1 + request.predicted)
-                scheduled.append((request, Chunk(request.sequence, ids, max(0, wanted))))
-                room -= len(ids)
+        # Decoding goes first, so that a long prefill slows it but never stops it.
+        for request in sorted(self.running, key=lambda request: _pending(request) > 1):
+            if (chunk := _next_chunk(request, room, predictions)).ids:
+                scheduled.append((request, chunk))
+                room, predictions = room - len(chunk.ids), predictions - chunk.predictions
         return scheduled
 
-    def _record(self, scheduled: list[tuple[Request, Chunk]], logits: np.ndarray) -> None:
-        row = 0
-        for request, (sequence, _, predictions) in scheduled:
-            if predictions:
-                self.in_hand = request
-                if not request.predicted:
-                    request.first_at = time.perf_counter()
-                if reason := request.take(logits[row : row + predictions]):
-                    request.ran, request.experts = sequence.lengths.tolist(), sequence.experts.tolist()
-                    request.prompt_ran = sequence.prompt_ran or (request.ran if sequence.pause else [])
-                    request.finished_at = time.perf_counter()
-                    self._release(request)
-                    request.finish_reason = reason
-                row += predictions
-        self.in_hand = None
-
     def _admit(self) -> None:
-        free = self.slots - sum(map(self._claim, self.running))
+        free = self._free_slots()
         # A prompt that this step cannot start would only hold memory.
-        room = STEP_TOKENS - sum(map(self._unfed, self.running))
-        # A borrowed cache takes little of that room, but copying it takes time.
+        room = self.backend.step_tokens - sum(map(_pending, self.running))
+        # A cached prefix takes none of that room, but copying it takes time.
         deadline = time.perf_counter() + (self.pace / 4 if self.pace else math.inf)
         while self.waiting and len(self.running) < MOST_RUNNING and room > 0:
             request = self.waiting[0]
             if not request.finish_reason:
-                if self.running and self._claim(request) > free:
+                if self.running and self._slots_needed(request) > free:
                     break
-                self.in_hand = request
-                request.sequence = Sequence(self.model, request.prompt, request.longest)
-                if self.recent.most:
-                    self._reuse(request, request.sequence)
-                free, room = free - self._claim(request), room - self._unfed(request)
                 self.running.append(request)
+                self._start(request)
+                free, room = free - self._slots_needed(request), room - _pending(request)
             self.waiting.popleft()
             if time.perf_counter() > deadline:
                 break
-        self.in_hand = None
-        if self.running:
-            plans = [request.sequence.experts.tolist() for request in self.running if request.sequence]
-            self.model.keep_experts({expert for plan in plans for expert in plan})
+        self._release_finished()
 
-    def _reuse(self, request: Request, sequence: Sequence) -> None:
-        """The prompt's last token always runs, for its logits."""
-        running = [Kept(each.prompt, each.tokens, each.sequence) for each in self.running if each.sequence]
-        if found := self.recent.best(request.prompt[:-1], sequence, running):
-            request.reused, lender = found
-            sequence.borrow(lender, request.reused, self.model, self.runner.thresholds)
+    def _start(self, request: Request) -> None:
+        try:
+            request.state = self.backend.allocate(request.prompt, request.longest, request.stickiness)
+            # The prompt's last token always runs, for its logits.
+            request.cached_tokens = self.prefix_cache.fill(request.state, request.prompt[:-1], self.running)
+        except Exception as error:
+            request.fail(error)
 
-    def _release(self, request: Request) -> None:
-        if request.sequence:
-            self.recent.add(Kept(request.prompt, request.tokens, request.sequence))
-        request.sequence = None
+    def _deliver(self, request: Request, logits: np.ndarray) -> None:
+        if not request.predicted:
+            request.first_at = time.perf_counter()
+        try:
+            if reason := request.take(logits):
+                request.usage = self.backend.stats(request.state)
+                request.routes = self.backend.routes(request.state) if request.wants_routes else None
+                request.finished_at = time.perf_counter()
+                request.finish_reason = reason
+        except Exception as error:
+            request.fail(error)
+
+    def _release_finished(self) -> None:
+        for request in self.running:
+            if request.finish_reason and request.state:
+                state, request.state = request.state, None
+                if request.error:
+                    self.backend.free(state)
+                else:
+                    self.prefix_cache.add(request, state)
+        self.running = [request for request in self.running if request.state]
+
+    def _preempt(self) -> None:
+        request = self.running[-1]
+        if request not in self.waiting:
+            self.waiting.appendleft(request)
+        state, request.state = request.state, None
+        self.running.pop()
+        if state:
+            self.backend.free(state)
 
     def _adjust_pace(self, chunks: list[Chunk], seconds: float) -> None:
         if self.pace and (tokens := sum(len(chunk.ids) for chunk in chunks if len(chunk.ids) > 1)):
-            fitting = int(tokens * self.pace / seconds)
-            self._paced_tokens = max(LEAST_PROMPT_TOKENS, min(fitting, 2 * self._paced_tokens, STEP_TOKENS))
+            fitting = min(int(tokens * self.pace / seconds), 2 * self._paced_tokens, self.backend.step_tokens)
+            self._paced_tokens = max(LEAST_PREFILL_TOKENS, fitting)
 
-    def _evict(self) -> None:
-        request = self.running.pop()
-        request.sequence = None
-        if request not in self.waiting:
-            self.waiting.appendleft(request)
+    def _free_slots(self) -> int:
+        return self.slots - sum(map(self._slots_needed, self.running))
 
-    def _unfed(self, request: Request) -> int:
-        return len(request.tokens) - (request.sequence.fed if request.sequence else 0)
+    def _slots_needed(self, request: Request) -> int:
+        """Those that it holds, and the most that its known tokens can add."""
+        held = sum(request.state.kv_lengths.tolist()) if request.state else 0
+        return held + _pending(request) * len(self.backend.spec.layers)
 
-    def _claim(self, request: Request) -> int:
-        """The slots it holds, and the most that its known tokens can add."""
-        held = sum(request.sequence.lengths.tolist()) if request.sequence else 0
-        return held + self._unfed(request) * self.layers
+
+def _pending(request: Request) -> int:
+    """How many of its tokens have yet to run."""
+    return len(request.tokens) - (request.state.computed if request.state else 0)
+
+
+def _next_chunk(request: Request, most_tokens: int, most_predictions: int) -> Chunk:
+    assert request.state is not None
+    start, boundary = request.state.computed, request.state.boundary
+    first_predicting = len(request.prompt) - 1 + request.predicted
+    end = min(start + most_tokens, first_predicting + most_predictions, len(request.tokens))
+    if boundary and start < boundary:
+        end = min(end, boundary)
+    return Chunk(request.state, request.tokens[start:end], max(0, end - first_predicting))

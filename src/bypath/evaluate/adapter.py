@@ -14,15 +14,13 @@ from tqdm import tqdm
 
 from bypath.checkpoint.source import generation_settings
 from bypath.checkpoint.tokenizer import special_tokens
-from bypath.engine.encoder import Encoder
-from bypath.engine.recent import Recent
-from bypath.engine.reply import Reply
 from bypath.engine.request import Request
 from bypath.engine.runtime import Runtime
-from bypath.engine.sampling import Penalties, Sampler
+from bypath.engine.sampling import SamplingParams
+from bypath.engine.text import TextGeneration
 from bypath.errors import UsageError
 
-AT_ONCE = 64
+CACHED_PREFIXES = 64  # an item's choices share a context, and items share examples
 SAMPLING_OPTIONS = {"temperature", "top_k", "top_p", "repetition_penalty"}  # the model's own are the defaults
 GENERATION_OPTIONS = {"until", "max_gen_toks", "do_sample", *SAMPLING_OPTIONS}
 
@@ -39,12 +37,31 @@ class BypathLM(TemplateLM):
         batch_size: Any = None,
         max_batch_size: Any = None,
         device: Any = None,
+        *,
+        expert_bytes: int | None = None,
+        stickiness: float = 0.0,
+        backend: str | None = None,
+        trust_remote_code: Any = None,
     ) -> None:
-        """lm-eval always passes the last three. The engine runs on the CPU, and batches by itself."""
+        """The engine batches by itself and runs no remote code, so lm-eval's settings for those change nothing.
+
+        lm-eval's `device` defaults to a GPU even where there is none, so it counts only with backend="torch".
+        """
         super().__init__()
-        self.runtime = Runtime(pretrained, weights, threads, context, None, share, revision)
-        self.runtime.scheduler.recent = Recent(AT_ONCE)  # choices share a context, and items share examples
-        self.encoder, self.max_length = Encoder(self.runtime.folder, self.runtime.context), self.runtime.context
+        self.runtime = Runtime(
+            pretrained,
+            weights,
+            threads,
+            context,
+            share=share,
+            revision=revision,
+            device=device if device and backend == "torch" else "cpu",
+            backend=backend,
+            expert_bytes=expert_bytes,
+            stickiness=stickiness,
+            cached_prefixes=CACHED_PREFIXES,
+        )
+        self.encoder, self.max_length = self.runtime.encoder, self.runtime.context
         self.cost = Counter[str]()
         stored = generation_settings(self.runtime.folder)
         self._sampling = {name: stored[name] for name in SAMPLING_OPTIONS if stored.get(name) is not None}
@@ -53,7 +70,7 @@ class BypathLM(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
-        return min(self.runtime.stops, default=0)
+        return min(self.runtime.stop_ids, default=0)
 
     @property
     def prefix_token_id(self) -> int:
@@ -70,7 +87,9 @@ class BypathLM(TemplateLM):
         text = self.encoder.template.render(chat_history, add_generation_prompt)
         if add_generation_prompt:
             return text
-        begun = chat_history[-1]["content"].strip()  # the answer goes on from here
+        # The answer goes on from here, with its white space if the template kept that.
+        begun = chat_history[-1]["content"]
+        begun = begun if begun in text else begun.strip()
         return text[: text.rfind(begun) + len(begun)]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **options: Any) -> list[int]:
@@ -89,9 +108,9 @@ class BypathLM(TemplateLM):
         return totals
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        replies = [self._reply(number, *item.args) for number, item in enumerate(requests)]
-        self._finish(replies, disable_tqdm)
-        texts = ["".join(delta.text for delta in reply.deltas) for reply in replies]
+        generations = [self._generation(number, *item.args) for number, item in enumerate(requests)]
+        self._finish(generations, disable_tqdm)
+        texts = [generation.pop_text() for generation in generations]
         for item, text in zip(requests, texts):
             self.cache_hook.add_partial("generate_until", item.args, text)
         return texts
@@ -105,29 +124,36 @@ class BypathLM(TemplateLM):
             if continuation
         }
         self._finish(list(scorings.values()), disable_tqdm)
-        found = {number: (sum(each.log_probs), each.is_greedy) for number, each in scorings.items()}
+        found = {number: (sum(each.logprobs), each.is_greedy) for number, each in scorings.items()}
         results = [found.get(number, (0.0, True)) for number in range(len(requests))]
         for (key, _, _), result in zip(requests, results):
             if key is not None:
                 self.cache_hook.add_partial("loglikelihood", key, result)
         return results
 
-    def _reply(self, seed: int, context: str, given: dict[str, Any]) -> Reply:
+    def _generation(self, seed: int, context: str, given: dict[str, Any]) -> TextGeneration:
         options = self._sampling | normalize_gen_kwargs(given)
+        if options.get("num_beams") == 1:  # which is no beam search
+            del options["num_beams"]
         if unknown := options.keys() - GENERATION_OPTIONS:
             raise UsageError(f"The engine cannot honour the task's {', '.join(sorted(unknown))}. Remove that option.")
         most = options["max_gen_toks"]
         if most >= self.max_length:
             raise UsageError(f"The task asks for {most} new tokens, and the context is only {self.max_length}.")
         prompt = self.tok_encode(context)[most - self.max_length :] or [self.prefix_token_id]
-        temperature = options.get("temperature", 1.0) if options["do_sample"] else 0
-        sampler = Sampler(temperature, options.get("top_k") or None, options.get("top_p"), seed)
-        sample = Penalties(repetition=options.get("repetition_penalty", 1)).around(sampler, prompt)
-        plain = self.runtime.generation(prompt, most, sample, self.runtime.stops)
-        return Reply(plain, self.encoder.tokenizer, options["until"])
+        params = SamplingParams(
+            max_new_tokens=most,
+            temperature=options.get("temperature", 1.0) if options["do_sample"] else 0,
+            seed=seed,
+            top_k=options.get("top_k") or None,
+            top_p=options.get("top_p"),
+            stop=options["until"],
+            repetition_penalty=options.get("repetition_penalty", 1),
+        )
+        return self.runtime.text_generations(prompt, params)[0]
 
     def _finish(self, requests: Sequence[Request], quiet: bool) -> None:
         with self.runtime.submitted(requests):
             for request in tqdm(requests, disable=quiet):
-                self.runtime.run_until(lambda request=request: request.finish_reason)  # type: ignore[misc]
+                self.runtime.wait(request)
                 self.cost.update(self.runtime.usage(request))

@@ -37,14 +37,14 @@ def receipt(dense: Path, converted: Path, windows: list[list[int]]) -> dict[str,
             "step_bytes": statistics.median(speed.step_bytes for speed in speeds),
         }
     sizes = {"prompt_tokens": prompt, "answer_tokens": len(windows[0]) - prompt, "windows": len(windows)}
-    return figures | sizes | {"verdicts": verdicts(figures, any(runtimes["after"].shape.pools))}
+    return figures | sizes | {"verdicts": verdicts(figures, bool(runtimes["after"].spec.ffns("neuron_pool")))}
 
 
 def token_losses(runtime: Runtime, windows: list[list[int]], prompt: int) -> np.ndarray:
     """[windows, tokens after the prompt]"""
     requests = [runtime.scoring(window[:prompt], window[prompt:]) for window in windows]
     runtime.finish(requests)
-    return -np.array([request.log_probs for request in requests])
+    return -np.array([request.logprobs for request in requests])
 
 
 def verdicts(figures: dict[str, dict[str, float]], dense_prompt: bool) -> list[str]:

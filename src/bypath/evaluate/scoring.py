@@ -11,25 +11,28 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from bypath.checkpoint.tokenizer import read_tokenizer, token_bytes
+from bypath.checkpoint.tokenizer import read_tokenizer, start_ids, token_bytes
 from bypath.data.corpus import PROMPT_TOKENS, encode
 from bypath.data.sources import Piece
 from bypath.engine.request import Scoring
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError, check_integer
+from bypath.evaluate.stickiness import stickiness_figures
 
 WINDOW_TOKENS = 512
 WINDOWS_AT_ONCE = 4
+KL_WINDOWS = 32  # each is run twice more
 
 
 def cut_windows(pieces: Iterable[Piece], tokenizer: Tokenizer, size: int) -> Iterator[list[int]]:
-    """Each document in runs of `size` tokens, the last one shorter."""
-    held: list[int] = []
+    """Each document in runs of `size` tokens, the last one shorter. Each starts with the tokenizer's BOS, if any."""
+    start, held, is_new = start_ids(tokenizer), list[int](), True
+    room = size - len(start)
     for ids, ends_document in encode(pieces, tokenizer):
-        held += ids
-        ready = len(held) if ends_document else len(held) - len(held) % size
-        yield from (held[start : start + size] for start in range(0, ready, size))
-        held = held[ready:]
+        held += ids[len(start) :] if is_new and ids[: len(start)] == start else ids
+        ready = len(held) if ends_document else len(held) - len(held) % room
+        yield from (start + held[first : first + room] for first in range(0, ready, room))
+        held, is_new = held[ready:], ends_document
 
 
 def score_text(
@@ -46,24 +49,29 @@ def score_text(
     sizes = token_bytes(tokenizer)
     windows = islice((ids for ids in cut_windows(pieces, tokenizer, window) if len(ids) > prompt_tokens), most_windows)
     sums, ran, plans = Counter[str](), Counter[int](), Counter[int]()
+    first_windows: list[list[int]] = []
     for request in _finished(runtime, windows, prompt_tokens):
-        sums.update(runtime.usage(request), windows=1, fed=len(request.tokens), tokens=request.predicted)
-        sums.update({"bytes": int(sizes[request.continuation].sum()), "nats": -math.fsum(request.log_probs)})
-        ran.update(dict(enumerate(request.ran)))
-        plans.update(request.experts)
+        assert request.usage is not None
+        if len(first_windows) < KL_WINDOWS:
+            first_windows.append(request.prompt + request.continuation)
+        sums.update(runtime.usage(request), windows=1, run=len(request.tokens), tokens=request.predicted)
+        sums.update({"bytes": int(sizes[request.continuation].sum()), "nats": -math.fsum(request.logprobs)})
+        ran.update(dict(enumerate(request.usage.ran)))
+        plans.update(request.usage.experts)
     if not sums["bytes"]:
         raise UsageError(f"No document is longer than its {prompt_tokens} prompt tokens. Lower --prompt-tokens.")
 
-    loss, shape = sums["nats"] / sums["tokens"], runtime.shape
-    costs = ("flops", "dense_flops", "cache_bytes", "dense_cache_bytes")
+    loss, spec = sums["nats"] / sums["tokens"], runtime.spec
+    costs = ("flops", "dense_flops", "twin_flops", "cache_bytes", "dense_cache_bytes")
     return {
         "bits_per_byte": sums["nats"] / math.log(2) / sums["bytes"],
         "perplexity": math.exp(min(loss, 700)),
         "loss": loss,
         **{name: sums[name] for name in ("tokens", "bytes", "windows")},
-        **{f"{name}_per_token": sums[name] / sums["fed"] for name in costs},
-        "realised_share": {str(layer): ran[layer] / sums["fed"] for layer in ran if shape.routed[layer]},
-        "expert_use": [plans[expert] / sums["windows"] for expert in range(shape.experts)],
+        **{f"{name}_per_token": sums[name] / sums["run"] for name in costs},
+        "realised_share": {str(layer): ran[layer] / sums["run"] for layer in spec.routed_layers},
+        "expert_use": [plans[expert] / sums["windows"] for expert in range(spec.experts("sequence_moe"))],
+        **(stickiness_figures(runtime, first_windows, prompt_tokens) if runtime.stickiness else {}),
     }
 
 

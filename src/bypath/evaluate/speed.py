@@ -8,11 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bypath.engine.request import Generation
-from bypath.engine.runner import STEP_TOKENS
 from bypath.engine.runtime import Runtime
 from bypath.engine.sampling import Sampler
 from bypath.engine.scheduler import MOST_RUNNING
-from bypath.engine.sequence import slot_bytes
 from bypath.errors import UsageError, check_integer
 
 BANDWIDTH_BYTES = 2**28  # far past any CPU's cache
@@ -25,6 +23,7 @@ class Speed(NamedTuple):
     step_bytes: float  # the weights, keys and values that a lone request reads for one token
     cache_bytes: int  # held at the end
     dense_cache_bytes: int  # the same with no block skipped
+    expert_loads: float  # for each decoded token
 
 
 def time_requests(runtime: Runtime, prompts: Sequence[Sequence[int]], steps: int, temperature: float = 0.0) -> Speed:
@@ -33,7 +32,7 @@ def time_requests(runtime: Runtime, prompts: Sequence[Sequence[int]], steps: int
     check_integer("The number of new tokens", steps)
     prompt_tokens = sum(map(len, prompts))
     # The first requests decode while the last are prefilled, and none may finish before the clock stops.
-    head_start = (prompt_tokens - len(prompts[0])) // (STEP_TOKENS - len(prompts)) + 1
+    head_start = (prompt_tokens - len(prompts[0])) // (runtime.backend.step_tokens - len(prompts)) + 1
     if (longest := max(map(len, prompts)) + head_start + steps + 2) > runtime.context:
         raise UsageError(f"This needs a context of {longest:,} tokens, not {runtime.context:,}. Ask for fewer tokens.")
     requests = [
@@ -42,23 +41,25 @@ def time_requests(runtime: Runtime, prompts: Sequence[Sequence[int]], steps: int
     ]
     with runtime.submitted(requests):
         started = time.perf_counter()
-        runtime.run_until(lambda: requests[-1].predicted)
+        runtime.wait(requests[-1], lambda: requests[-1].predicted)
         prefilled = time.perf_counter()
         made, before = sum(request.predicted for request in requests), _lengths(requests)
-        runtime.run_until(lambda: requests[-1].predicted > steps)
+        loads = _loads(runtime, requests)
+        runtime.wait(requests[-1], lambda: requests[-1].predicted > steps)
         finished, after = time.perf_counter(), _lengths(requests)
         made = sum(request.predicted for request in requests) - made
+        loads = _loads(runtime, requests) - loads
 
-    layout, slot = runtime.model.layout, slot_bytes(runtime.model)
-    blocks = [layout.block_bytes(layer, runtime.shape.experts_per_plan) for layer in range(runtime.shape.layers)]
-    layer_bytes = (after - before) * (blocks + slot * (before + after) / 2)  # [requests, layers]
-    bypasses = (made - (after - before).sum(0)) @ [placed.bypass.size for placed in layout.layers]
+    weights, slot = runtime.backend.weight_bytes, runtime.backend.slot_bytes
+    layer_bytes = (after - before) * (weights.blocks + slot * (before + after) / 2)  # [requests, layers]
+    bypasses = (made - (after - before).sum(0)) @ weights.bypasses
     return Speed(
         prefill=prompt_tokens / (prefilled - started),
         decode=made / (finished - prefilled),
-        step_bytes=float(layer_bytes.sum() + bypasses) / made + layout.head.size,
+        step_bytes=float(layer_bytes.sum() + bypasses) / made + weights.head,
         cache_bytes=int(after.sum()) * slot,
-        dense_cache_bytes=sum(len(request.tokens) - 1 for request in requests) * len(blocks) * slot,
+        dense_cache_bytes=sum(len(request.tokens) - 1 for request in requests) * len(weights.blocks) * slot,
+        expert_loads=loads / made,
     )
 
 
@@ -73,7 +74,11 @@ def read_bandwidth(threads: int) -> float:
     return BANDWIDTH_BYTES / best
 
 
+def _loads(runtime: Runtime, requests: list[Generation]) -> int:
+    return sum(runtime.backend.stats(request.state).expert_loads for request in requests)
+
+
 def _lengths(requests: list[Generation]) -> np.ndarray:
-    if any(request.sequence is None for request in requests):
+    if any(request.state is None for request in requests):
         raise UsageError("These requests do not fit in memory together. Ask for fewer, or for shorter ones.")
-    return np.array([request.sequence.lengths for request in requests if request.sequence])
+    return np.array([request.state.kv_lengths for request in requests if request.state])

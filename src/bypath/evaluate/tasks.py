@@ -46,8 +46,8 @@ def task_lines(figures: dict[str, Any]) -> list[str]:
                 error = scores.get(f"{metric}_stderr{comma}{rest}")
                 spread = "" if error is None else f"{error:.4f}"
                 lines.append(f"{task:<28}{name:<28}{value:>10.4f}{spread:>12}{figures['items'].get(task, ''):>8}")
-    saved = 1 - figures["flops"] / figures["dense_flops"]
-    return [*lines, "", f"Routing saved {saved:.0%} of the FLOPs of this model with every block and expert running."]
+    saved = 1 - figures["flops"] / figures["twin_flops"]
+    return [*lines, "", f"Routing saved {saved:.0%} of the dense twin's FLOPs."]
 
 
 def _load(names: list[str], folders: list[Path]) -> tuple[Any, list[Any]]:

@@ -1,77 +1,77 @@
 """What the routers did with a prompt and its continuation, as the engine ran them."""
 
-from collections.abc import Sequence as Ids
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from bypath.engine.request import Generation
+from bypath.engine.request import Generation, Request
 from bypath.engine.runtime import Runtime
 from bypath.engine.sampling import Sampler
-from bypath.engine.sequence import Sequence
 from bypath.errors import UsageError, check_integer
-from bypath.shape import Shape
+from bypath.spec import ModelSpec
 
 MOST_TOKENS = 2048  # a page has a cell for each of them in every layer
 
 
-class Traced(Generation):
-    """Holds on to its sequence, which the scheduler lets go at the end."""
-
-    kept: Sequence
-
-    def take(self, logits: np.ndarray) -> str | None:
-        assert self.sequence is not None
-        self.kept = self.sequence
-        return super().take(logits)
-
-
-def trace(runtime: Runtime, prompts: Ids[Ids[int]], new_tokens: int) -> dict[str, Any]:
+def trace(runtime: Runtime, prompts: Sequence[Sequence[int]], new_tokens: int) -> dict[str, Any]:
     """The routes of the first prompt and its greedy continuation, and the plans of all."""
     check_integer("--max-new-tokens", new_tokens, least=0)
     if (tokens := len(prompts[0]) + new_tokens) > MOST_TOKENS:
         raise UsageError(
             f"A page shows at most {MOST_TOKENS:,} tokens, not {tokens:,}. Cut the prompt or --max-new-tokens."
         )
-    # The last token made is never fed, and so has no route.
-    requests = [_request(runtime, each, 1 if at else new_tokens + 1) for at, each in enumerate(prompts)]
-    runtime.finish(requests)
+    # The last token made never runs, and so has no route.
+    lengths = [new_tokens + 1, *[1] * (len(prompts) - 1)]
+    requests = [runtime.generation(each, most, Sampler(), runtime.stop_ids) for each, most in zip(prompts, lengths)]
     for request in requests:
-        if request.kept.fed == request.kept.pause:
-            request.kept.choose_neurons(runtime.model)
+        request.wants_routes = True
+        runtime.finish([request])  # one at a time, so that the first is charged for no other's loads
 
-    first = requests[0]
-    shape, fed, thresholds = runtime.shape, first.kept.fed, runtime.scheduler.runner.thresholds
-    layers = []
-    for layer, scores in enumerate(first.kept.scores[:fed].T):
-        routed = shape.routed[layer]
-        ran = (scores > thresholds[layer]).tolist() if routed else [not shape.dropped[layer]] * fed
-        threshold = float(thresholds[layer]) if routed and np.isfinite(thresholds[layer]) else None
-        layers.append({"ran": ran, "scores": scores.tolist() if routed else None, "threshold": threshold})
+    first, spec = requests[0], runtime.spec
     return {
-        "token_ids": first.tokens[:fed],
+        "token_ids": first.tokens[:-1],
         "prompt_tokens": len(first.prompt),
-        "layers": layers,
-        "plans": [_plan(runtime, request.kept) for request in requests],
-        **_parameters(shape, first, fed),
+        "layers": layer_routes(spec, first),
+        "plans": [_plan(spec, request) for request in requests],
+        **_parameters(spec, first),
         **runtime.usage(first),
     }
 
 
-def _request(runtime: Runtime, prompt: Ids[int], most: int) -> Traced:
-    checked = runtime.generation(prompt, most, Sampler(), runtime.stops)
-    return Traced(checked.prompt, checked.most, checked.sample, checked.stops)
+def layer_routes(spec: ModelSpec, request: Request) -> list[dict[str, Any]]:
+    """For each layer, what it did with each token of a finished request that wanted its routes."""
+    routes, tokens = request.routes, len(request.tokens) - 1
+    assert routes is not None
+    layers: list[dict[str, Any]] = []
+    for index, layer in enumerate(spec.layers):
+        scores, threshold = routes.depth_scores.get(index), routes.thresholds.get(index, np.inf)
+        layers.append(
+            {
+                "ran": [not layer.dropped] * tokens if scores is None else [score > threshold for score in scores],
+                "scores": scores,
+                "threshold": threshold if np.isfinite(threshold) else None,
+                "experts": routes.token_experts.get(index),
+                "loaded": [[] for _ in range(tokens)],  # the experts that were read from disk for each token
+            }
+        )
+    for position, index, expert in routes.loads:
+        layers[index]["loaded"][position].append(expert)
+    return layers
 
 
-def _plan(runtime: Runtime, sequence: Sequence) -> dict[str, Any]:
-    neurons = [sequence.neurons[placed.chosen].tolist() for placed in runtime.model.layout.layers]
-    return {"experts": sequence.experts.tolist(), "weights": sequence.weights.tolist(), "neurons": neurons}
+def _plan(spec: ModelSpec, request: Request) -> dict[str, Any]:
+    assert request.routes is not None and request.usage is not None
+    neurons = [request.routes.neurons.get(layer, []) for layer in range(len(spec.layers))]
+    return {"experts": request.usage.experts, "weights": request.routes.expert_weights, "neurons": neurons}
 
 
-def _parameters(shape: Shape, request: Traced, fed: int) -> dict[str, float]:
-    """Of the matrices that a token is multiplied by, on average and with nothing skipped."""
-    head = shape.hidden * shape.vocab
+def _parameters(spec: ModelSpec, request: Generation) -> dict[str, float]:
+    """Of the matrices that a token is multiplied by: on average, with nothing skipped, and in the dense twin."""
+    assert request.usage is not None
+    head, tokens = spec.hidden * spec.vocab, len(request.tokens) - 1
     return {
-        "parameters": head + shape.weights_used(fed, request.ran, request.prompt_ran) / fed,
-        "dense_parameters": head + sum(shape.block_weights(layer, whole=True) for layer in range(shape.layers)),
+        "parameters": head + spec.weights_used(tokens, request.usage.ran, request.usage.prompt_ran) / tokens,
+        "dense_parameters": head + sum(spec.block_weights(layer, whole=True) for layer in range(len(spec.layers))),
+        "twin_parameters": head + spec.twin_weights(),
     }

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
-from bypath.checkpoint.formats import SAME_NAME_FIELDS
+from bypath.backends.cpu.sizes import BLOCK, round_up
+from bypath.checkpoint.arch.base import SAME_NAME_FIELDS
 from bypath.checkpoint.reader import EMBEDDING, HEAD
 from bypath.config import BypathConfig
-from bypath.engine.formats import BLOCK, round_up
 from bypath.errors import UsageError
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.model.planning import AnyPlan, layer_parts
@@ -23,6 +23,8 @@ Parts = list[tuple[Tensor, Tensor, Tensor]]  # gate, up and down, each with a ro
 
 
 def check_foldable(config: BypathConfig) -> None:
+    if config.num_token_experts or config.qk_norm_across_heads:
+        raise UsageError("Each token of this model picks its own experts, so there is no one plan to fold.")
     if config.depth_layers:
         raise UsageError("Depth routing cannot be exported: each token picks its blocks, which no stock model does.")
     if config.dropped_layers and config.bypass_rank:

@@ -3,16 +3,28 @@
 Each document attends alone, so there is no mask for padding or packing, and no dummy key.
 """
 
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bypath.config import BypathConfig
-from bypath.model.cache import LayerCache
 from bypath.model.layers import RMSNorm, rotate
 from bypath.model.segments import Segments, is_uniform
 
 QUERY_BLOCK = 128
+
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # see Attention.attend
+
+
+class KvCache(Protocol):
+    """One layer's part of a KV cache."""
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, attend: Attend) -> Tensor:
+        """Store a flat run of keys and values, and mix for each query all that its document has stored so far."""
 
 
 class Attention(nn.Module):
@@ -24,30 +36,45 @@ class Attention(nn.Module):
         self.k_proj = nn.Linear(hidden, config.num_key_value_heads * size, bias=config.qkv_bias)
         self.v_proj = nn.Linear(hidden, config.num_key_value_heads * size, bias=config.qkv_bias)
         self.o_proj = nn.Linear(config.num_attention_heads * size, hidden, bias=config.output_bias)
-        self.q_norm = RMSNorm(size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
+        self.q_norm = self._norm(config.num_attention_heads)
+        self.k_norm = self._norm(config.num_key_value_heads)
 
-    def forward(self, x: Tensor, rotation: Tensor, segments: Segments, cache: LayerCache | None) -> Tensor:
-        heads, lengths = (-1, self.config.head_dim), segments.lengths
-        v = self.v_proj(x).unflatten(1, heads)  # [tokens, heads, head_dim]
-        q = rotate(self.q_norm(self.q_proj(x).unflatten(1, heads)), rotation).to(v.dtype)
-        k = rotate(self.k_norm(self.k_proj(x).unflatten(1, heads)), rotation).to(v.dtype)
+    def forward(self, x: Tensor, rotation: Tensor, segments: Segments, cache: KvCache | None) -> Tensor:
+        lengths = segments.lengths
+        v = self.v_proj(x).unflatten(1, (-1, self.config.head_dim))  # [tokens, heads, head_dim]
+        q = rotate(self._normed_heads(self.q_proj(x), self.q_norm), rotation).to(v.dtype)
+        k = rotate(self._normed_heads(self.k_proj(x), self.k_norm), rotation).to(v.dtype)
 
         if not len(x):
             mixed = q * k.sum() * v.sum()  # empty, yet every weight gets the gradient that other ranks wait for
-        elif cache is None and is_uniform(lengths):
+        elif cache is not None:
+            mixed = cache.attend(q, k, v, segments, self.attend)
+        elif is_uniform(lengths):
             rows = (len(lengths), lengths[0])
-            mixed = self._attend(q.unflatten(0, rows), k.unflatten(0, rows), v.unflatten(0, rows)).flatten(0, 1)
+            mixed = self.attend(q.unflatten(0, rows), k.unflatten(0, rows), v.unflatten(0, rows)).flatten(0, 1)
         else:
-            keys, values = (k.split(lengths), v.split(lengths)) if cache is None else cache.update(k, v, segments)
-            documents = zip(q.split(lengths), keys, values)
-            mixed = torch.cat([self._attend(q[None], k[None], v[None])[0] for q, k, v in documents if len(q)])
+            mixed = attend_by_document(q.split(lengths), k.split(lengths), v.split(lengths), self.attend)
         return self.o_proj(mixed.flatten(1))
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """All are [rows, tokens, heads, head_dim]; the queries belong to the last of the keys."""
         attend = _written_out if self.config._attn_implementation == "eager" else _fused
         return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+
+    def _norm(self, heads: int) -> nn.Module:
+        config = self.config
+        size = config.head_dim * (heads if config.qk_norm_across_heads else 1)
+        return RMSNorm(size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
+
+    def _normed_heads(self, x: Tensor, norm: nn.Module) -> Tensor:
+        heads = (-1, self.config.head_dim)
+        return norm(x).unflatten(1, heads) if self.config.qk_norm_across_heads else norm(x.unflatten(1, heads))
+
+
+def attend_by_document(
+    queries: Sequence[Tensor], keys: Sequence[Tensor], values: Sequence[Tensor], attend: Attend
+) -> Tensor:
+    return torch.cat([attend(q[None], k[None], v[None])[0] for q, k, v in zip(queries, keys, values) if len(q)])
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -55,7 +82,9 @@ def _fused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if queries in (1, keys):
         return F.scaled_dot_product_attention(q, k, v, is_causal=queries > 1, enable_gqa=True)
     visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
-    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+    # With a mask, enable_gqa would rule out a GPU's fused kernels.
+    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, visible)
 
 
 def _written_out(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

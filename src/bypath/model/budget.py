@@ -11,11 +11,8 @@ def parameter_budget(model: BypathPreTrainedModel) -> dict[str, float]:
     idle = skippable = 0
     for block in model.modules():
         if isinstance(block, Block):
-            outside_plan = (
-                _count(block.experts) // max(config.num_experts, 1) * (config.num_experts - config.experts_per_plan)
-            )
-            if (pool := block.neurons) is not None:
-                outside_plan = 3 * config.hidden_size * (len(pool.worth) - pool.count)
+            ffns = () if block.spec.dropped else block.spec.ffns
+            outside_plan = sum(3 * config.hidden_size * ffn.width * (ffn.experts - ffn.top_k) for ffn in ffns)
             idle += outside_plan
             if block.router is not None:
                 skippable += _count(block) - _count(block.router) - _count(block.bypass) - outside_plan

@@ -13,6 +13,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from bypath.config import BypathConfig
 from bypath.errors import UsageError
+from bypath.model.attention import Attend, attend_by_document
 from bypath.model.planning import AnyPlan
 from bypath.model.segments import Segments
 
@@ -47,6 +48,9 @@ class LayerCache(CacheLayerMixin):
             new = [Slots(*map(torch.cat, zip(old, row))) if len(row.keys) else old for old, row in zip(self.rows, new)]
         self.rows = new
         return [row.keys for row in new], [row.values for row in new]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, attend: Attend) -> Tensor:
+        return attend_by_document(q.split(segments.lengths), *self.update(k, v, segments), attend)
 
     def keep_columns(self, columns: int) -> None:
         self.seen = columns

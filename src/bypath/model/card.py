@@ -81,8 +81,11 @@ def describe_routing(config: BypathConfig) -> list[str]:
     if config.num_experts:
         lines.append(f"Experts: {config.experts_per_plan} of {config.num_experts} serve a whole response.")
     if config.has_pools():
-        shape = config.shape()
-        lines.append(f"Neurons: each prompt chooses {sum(shape.chosen):,} from pools of {sum(shape.pools):,}.")
+        pools = config.spec().ffns("neuron_pool").values()
+        chosen, neurons = sum(pool.top_k for pool in pools), sum(pool.experts for pool in pools)
+        lines.append(f"Neurons: each prompt chooses {chosen:,} from pools of {neurons:,}.")
+    if config.num_token_experts:
+        lines.append(f"Experts: each token runs {config.experts_per_token} of {config.num_token_experts} in a layer.")
     return lines or ["None: this model is dense."]
 
 

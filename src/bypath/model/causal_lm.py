@@ -18,6 +18,7 @@ from bypath.model.cache import BypathCache
 from bypath.model.card import Origin, write_card
 from bypath.model.decoder import BypathModel, DecoderOutput
 from bypath.model.depth import Route
+from bypath.model.ffn.token_moe import TokenExperts
 from bypath.model.fused_head import is_fused, with_routing
 from bypath.model.generation import RoutedGenerationMixin
 from bypath.model.planning import AnyPlan
@@ -38,6 +39,7 @@ class CausalOutput(ModelOutput):
     router_losses: dict[str, Tensor] | None = None
     weighted_router_losses: dict[str, Tensor] | None = None
     router_metrics: dict[str, Tensor] | None = None
+    token_experts: dict[int, TokenExperts] | None = None
 
 
 class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
@@ -127,6 +129,7 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
             router_losses=raw,
             weighted_router_losses=weighted,
             router_metrics=self._router_metrics(decoded.routes, segments),
+            token_experts=decoded.token_experts,
         )
 
     def make_plan(

@@ -16,7 +16,8 @@ from bypath.errors import UsageError, check_choice, check_integer
 from bypath.model.block import Block
 from bypath.model.cache import BypathCache
 from bypath.model.depth import RULES, DepthRouter, Route
-from bypath.model.experts import Planner
+from bypath.model.ffn.sequence_moe import Planner
+from bypath.model.ffn.token_moe import TokenExperts
 from bypath.model.layers import RMSNorm, rotary_frequencies, rotation_at
 from bypath.model.planning import AnyPlan, fill_in, join_parts, layer_parts
 from bypath.model.pretrained import BypathPreTrainedModel
@@ -32,6 +33,7 @@ class DecoderOutput(ModelOutput):
     plan: AnyPlan | None = None
     routes: dict[int, Route] | None = None
     segments: Segments | None = None
+    token_experts: dict[int, TokenExperts] | None = None
 
 
 class BypathModel(BypathPreTrainedModel):
@@ -73,6 +75,7 @@ class BypathModel(BypathPreTrainedModel):
         embeds = self._embed(input_ids, inputs_embeds)
         valid = _new_columns(attention_mask, embeds, cache)
         segments = Segments.of_batch(embeds, valid, position_ids, None if cache is None else cache.token_counts())
+        self._check_window(segments)
 
         cacheable = not segments.is_packed and (rule == "threshold" or not self.config.depth_layers)
         cacheable = cacheable and not (self.training and self.gradient_checkpointing)
@@ -89,14 +92,15 @@ class BypathModel(BypathPreTrainedModel):
         plan = self._resolve_plan(hidden, segments, cache, plan, plan_tokens)
         record = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         states: list[Tensor] | None = [] if record else None
-        hidden, routes, plan = self._run_blocks(hidden, segments, rule, plan, plan_tokens, cache, states)
+        hidden, routes, plan, token_experts = self._run_blocks(hidden, segments, rule, plan, plan_tokens, cache, states)
         if cache is not None:
             cache.advance(embeds.new_ones(embeds.shape[:2], dtype=torch.bool) if valid is None else valid, plan)
 
         last = segments.unflatten(self.norm(hidden))
         if self.training and last.requires_grad:
             watch(self, last, routes, plan, segments, kwargs.get("track", True))
-        return DecoderOutput(last, cache, None if states is None else (*states, last), plan, routes, segments)
+        hidden_states = None if states is None else (*states, last)
+        return DecoderOutput(last, cache, hidden_states, plan, routes, segments, token_experts or None)
 
     def plan_prompts(
         self,
@@ -123,26 +127,34 @@ class BypathModel(BypathPreTrainedModel):
         plan_tokens: Tensor | int | None,
         cache: BypathCache | None = None,
         states: list[Tensor] | None = None,
-    ) -> tuple[Tensor, dict[int, Route], AnyPlan | None]:
+    ) -> tuple[Tensor, dict[int, Route], AnyPlan | None, dict[int, TokenExperts]]:
         """With no `plan`, pools make one on the way from each document's first `plan_tokens` tokens."""
         hidden, rotation = embeds * self.config.embedding_scale, rotation_at(segments.positions, self.frequencies)
         if self.config.has_pools():
             limit = self.config.plan_prefix if plan_tokens is None else plan_tokens
             prefix = segments.sizes().clamp(max=limit) if plan is None else plan.prefix
             segments = segments.with_prompts(prefix, None if cache is None else cache.token_counts())
-        routes, made = {}, {}
+        routes, made, token_experts = {}, {}, {}
         for layer, (block, part) in enumerate(zip(self.layers, layer_parts(plan, self.config))):
             if states is not None:
                 states.append(segments.unflatten(hidden))
             slots = None if cache is None else cache.layers[layer]
-            hidden, scores, selected, neurons, offsets = block(
+            hidden, scores, selected, chosen, values = block(
                 hidden, rotation, *part, segments=segments, rule=rule, cache=slots
             )
             if scores is not None:
                 routes[layer] = Route(segments.unflatten(scores), segments.unflatten(selected))
-            if neurons is not None:
-                made[layer] = (neurons, offsets)
-        return hidden, routes, join_parts(made, prefix, self.config) if plan is None and made else plan
+            if self.config.has_token_experts(layer):
+                token_experts[layer] = TokenExperts(segments.unflatten(chosen), segments.unflatten(values))
+            elif chosen is not None:
+                made[layer] = (chosen, values)
+        return hidden, routes, join_parts(made, prefix, self.config) if plan is None and made else plan, token_experts
+
+    def _check_window(self, segments: Segments) -> None:
+        """Within its window, sliding attention is full attention. Past it, we would compute something else."""
+        window = self.config.attention_window
+        if window is not None and (segments.positions >= window).any():
+            raise UsageError(f"Bypath runs this model only within its sliding window of {window:,} tokens. Give fewer.")
 
     def _new_plan(self, embeds: Tensor, segments: Segments, plan_tokens: Tensor | int | None) -> Any:
         if self.planner is None:

@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from bypath.config import BypathConfig
 from bypath.model.layers import LowRank, Router
 from bypath.model.segments import Segments, is_uniform
-from bypath.shape import threshold_for_share
+from bypath.spec import QUANTILES, threshold_for_share
 
 RULES = ("top_k", "threshold")
-QUANTILES = 129
 
 
 class Route(NamedTuple):
@@ -47,7 +46,7 @@ class DepthRouter(Router):
     def select(self, scores: Tensor, segments: Segments, rule: str) -> tuple[Tensor, list[int]]:
         """The numbers of the tokens that run, rising, and how many each document has."""
         if rule == "threshold":
-            passed = scores > self.threshold
+            passed = (scores > self.threshold).cpu()  # the only wait for the device: the rest is counted on the host
             return passed.nonzero()[:, 0], segments.sum_by_document(passed).tolist()
         lengths = segments.lengths
         counts = [-(-length * self.capacity[0] // self.capacity[1]) for length in lengths]

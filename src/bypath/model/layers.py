@@ -1,4 +1,4 @@
-"""The plain parts of a block: norm, rotation, SwiGLU and a low-rank map, and the base of both routers."""
+"""The plain parts of a block: norm, rotation and a low-rank map, and the base of the routers."""
 
 from collections.abc import Callable
 from typing import Self
@@ -20,17 +20,6 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         wide = x.float()
         return self.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)).to(x.dtype)
-
-
-class SwiGLU(nn.Module):
-    def __init__(self, hidden: int, width: int) -> None:
-        super().__init__()
-        self.gate_proj = nn.Linear(hidden, width, bias=False)
-        self.up_proj = nn.Linear(hidden, width, bias=False)
-        self.down_proj = nn.Linear(width, hidden, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
 class LowRank(nn.Module):

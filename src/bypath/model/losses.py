@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bypath.config import BypathConfig
 from bypath.model.depth import Route, selection_loss
-from bypath.model.experts import Plan, balance_loss, z_loss
+from bypath.model.ffn.sequence_moe import Plan, balance_loss, z_loss
 from bypath.model.planning import AnyPlan
 from bypath.model.segments import Segments
 

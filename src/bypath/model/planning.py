@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from bypath.config import BypathConfig
-from bypath.model.experts import Plan
-from bypath.model.neurons import NeuronPlan
+from bypath.model.ffn.neuron_pool import NeuronPlan
+from bypath.model.ffn.sequence_moe import Plan
 
 AnyPlan = Plan | NeuronPlan
 

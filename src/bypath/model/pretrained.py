@@ -11,9 +11,9 @@ from transformers import initialization as init
 
 from bypath.config import BypathConfig
 from bypath.files import atomic_model
-from bypath.model.experts import Experts
+from bypath.model.ffn.base import ExpertBank
+from bypath.model.ffn.neuron_pool import NeuronPool
 from bypath.model.layers import LowRank, RMSNorm, Router
-from bypath.model.neurons import Neurons
 
 
 class BypathPreTrainedModel(PreTrainedModel):
@@ -23,18 +23,26 @@ class BypathPreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     _supports_sdpa = True
     _no_split_modules = ["Block"]
-    _keep_in_fp32_modules_strict = ["threshold", "quantiles", "balance_bias", "prior", "input_prior", "worth"]
+    _keep_in_fp32_modules_strict = [
+        "threshold",
+        "quantiles",
+        "balance_bias",
+        "prior",
+        "input_prior",
+        "worth",
+        "moe.router",
+    ]
 
     def _init_weights(self, module: nn.Module) -> None:
         deviation = self.config.initializer_range
         if isinstance(module, RMSNorm):
             init.ones_(module.weight)
-        elif isinstance(module, Router | Experts | Neurons | LowRank):
+        elif isinstance(module, Router | ExpertBank | NeuronPool | LowRank):
             for weight in module.parameters(recurse=False):
                 init.normal_(weight, std=deviation)
             for state in module.buffers(recurse=False):
                 init.zeros_(state)
-            if isinstance(module, Neurons):
+            if isinstance(module, NeuronPool):
                 init.ones_(module.gain)
         else:
             super()._init_weights(module)

@@ -20,7 +20,7 @@ class Segments:
     lengths: list[int]  # tokens in each document; a row that is all padding is one empty document
     places: Tensor | None  # [tokens] row * columns + column; None when the batch is whole
     positions: Tensor  # [tokens] for the rotation
-    roles: Tensor | None = None  # [tokens] FIRST, PROMPT or RESPONSE; only a converted model asks
+    roles: Tensor | None = None  # [tokens] FIRST, PROMPT or RESPONSE, on the host; only a converted model asks
 
     @classmethod
     def of_batch(
@@ -58,15 +58,16 @@ class Segments:
 
     def select(self, kept: Tensor, lengths: list[int]) -> Self:
         """Only the tokens numbered in `kept`, which rises, and has `lengths` tokens in each document."""
+        roles = None if self.roles is None else self.roles[kept.cpu()]
+        kept = kept.to(self.positions.device, non_blocking=True)
         places = kept if self.places is None else self.places[kept]
-        roles = None if self.roles is None else self.roles[kept]
         return replace(self, lengths=lengths, places=places, positions=self.positions[kept], roles=roles)
 
     def with_prompts(self, prefix: Tensor, cached: Tensor | None) -> Self:
         """Each document's prompt is its first `prefix` tokens, of which `cached` came in earlier calls."""
         documents = self.documents()
         ranks = self.ranks() + (0 if cached is None else cached[documents])
-        return replace(self, roles=torch.where(ranks < prefix[documents], ranks.clamp(max=PROMPT), RESPONSE))
+        return replace(self, roles=torch.where(ranks < prefix[documents], ranks.clamp(max=PROMPT), RESPONSE).cpu())
 
     def token_columns(self) -> Tensor:
         places = torch.arange(len(self.positions), device=self.positions.device) if self.places is None else self.places

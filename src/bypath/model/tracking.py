@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from bypath.model.depth import Route
-from bypath.model.experts import Plan, expert_counts
+from bypath.model.ffn.sequence_moe import Plan, expert_counts
 from bypath.model.planning import AnyPlan
 from bypath.model.segments import Segments
 

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from bypath.report.pages import render
-from bypath.shape import Shape
+from bypath.spec import ModelSpec
 
-COSTS = {"Parameters a token uses": "parameters", "FLOPs": "flops", "Cache bytes": "cache_bytes"}
+COSTS = {  # the keys of each figure, and of the dense twin's
+    "Parameters a token uses": ("parameters", "twin_parameters"),
+    "FLOPs": ("flops", "twin_flops"),
+    "KV cache bytes": ("cache_bytes", "dense_cache_bytes"),
+}
 
 
 class Token(NamedTuple):
@@ -17,19 +21,21 @@ class Token(NamedTuple):
     depth: int
 
 
-def page(figures: dict[str, Any], shape: Shape, spellings: Sequence[bytes], name: str, prompts: list[str]) -> str:
+def page(figures: dict[str, Any], spec: ModelSpec, spellings: Sequence[bytes], name: str, prompts: list[str]) -> str:
     """`prompts` has the text behind each of the plans."""
-    least = shape.layers - sum(shape.routed) - sum(shape.dropped)
+    least = sum(not layer.routed and not layer.dropped for layer in spec.layers)
     plans = figures["plans"]
     return render(
         "routing.html",
         name=name,
-        shape=shape,
+        spec=spec,
         tokens=_tokens(figures, spellings),
         prompt_tokens=figures["prompt_tokens"],
         layers=figures["layers"],
-        depths=range(least, least + sum(shape.routed) + 1),
+        depths=range(least, least + len(spec.routed_layers) + 1),
         costs=costs(figures),
+        loads=figures["expert_loads"],
+        bytes_read=figures["expert_bytes_read"],
         prompts=prompts,
         weights=[dict(zip(plan["experts"], plan["weights"])) for plan in plans],
         overlaps=[_overlap(plan["neurons"], plans[0]["neurons"]) for plan in plans],
@@ -37,8 +43,8 @@ def page(figures: dict[str, Any], shape: Shape, spellings: Sequence[bytes], name
 
 
 def costs(figures: dict[str, Any]) -> dict[str, tuple[float, float]]:
-    """What was used, and what dense would use."""
-    return {label: (figures[key], figures[f"dense_{key}"]) for label, key in COSTS.items()}
+    """What was used, and what the dense twin would use."""
+    return {label: (figures[ours], figures[twin]) for label, (ours, twin) in COSTS.items()}
 
 
 def _tokens(figures: dict[str, Any], spellings: Sequence[bytes]) -> list[Token]:

@@ -1,4 +1,4 @@
-"""One request's answer, whole or as server-sent events. If the client leaves, its replies are cancelled."""
+"""One request's answer, whole or as server-sent events. If the client leaves, its choices are cancelled."""
 
 import asyncio
 import json
@@ -9,27 +9,33 @@ from contextlib import aclosing
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from bypath.engine.reply import Delta, Reply
 from bypath.engine.runtime import Runtime
-from bypath.serve.driver import FAILED, Driver, Job
+from bypath.engine.text import Delta, TextGeneration
 from bypath.serve.forms import Form, Json
+from bypath.serve.jobs import Job, Jobs
 from bypath.serve.metrics import Metrics
-from bypath.serve.protocol import Asked
-from bypath.serve.refusals import failure, json_response
+from bypath.serve.protocol import SamplingRequest
+from bypath.serve.refusals import failure_of, json_response
 
 EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 class Answer(Response):
     def __init__(
-        self, asked: Asked, replies: list[Reply], form: Form, runtime: Runtime, driver: Driver, metrics: Metrics
+        self,
+        request: SamplingRequest,
+        choices: list[TextGeneration],
+        form: Form,
+        runtime: Runtime,
+        jobs: Jobs,
+        metrics: Metrics,
     ) -> None:
         super().__init__()
-        self.asked, self.job, self.form = asked, Job(replies, asked.stream), form
-        self.runtime, self.driver, self.metrics = runtime, driver, metrics
+        self.request, self.job, self.form = request, Job(choices, request.stream), form
+        self.runtime, self.jobs, self.metrics = runtime, jobs, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self.driver.submitted(self.job):
+        with self.jobs.submitted(self.job):
             answering = asyncio.create_task(
                 self._stream(send) if self.job.streams else self._whole(scope, receive, send)
             )
@@ -41,16 +47,15 @@ class Answer(Response):
             finally:
                 answering.cancel()
                 leaving.cancel()
-                self.metrics.record(self.job.replies, self.asked.n, self._compute())
+                self.metrics.record(self.job.choices, self.request.n, self._compute())
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.job.news.wait()
-        replies = self.job.replies
-        if any(reply.finish_reason == FAILED for reply in replies):
-            return await failure().response()(scope, receive, send)
+        if error := next((choice.error for choice in self.job.choices if choice.error), None):
+            return await failure_of(error).response()(scope, receive, send)
         choices = [
-            self.form.choice(index, _taken(reply), reply.finish_reason, streams=False, first=True)
-            for index, reply in enumerate(replies)
+            self.form.choice(index, choice.pop_deltas(), choice.finish_reason, streams=False, first=True)
+            for index, choice in enumerate(self.job.choices)
         ]
         body = self.form.body(choices, streams=False) | {"usage": self._usage(), "compute": self._compute()}
         await json_response(body)(scope, receive, send)
@@ -65,24 +70,24 @@ class Answer(Response):
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
     async def _chunks(self) -> AsyncGenerator[Json, None]:
-        counts = self.asked.stream_options.include_usage
+        counts = self.request.stream_options.include_usage
 
         def chunk(index: int, deltas: list[Delta], reason: str | None = None, first: bool = False) -> Json:
             body = self.form.body([self.form.choice(index, deltas, reason, True, first)], streams=True)
             return body | {"usage": None} if counts else body
 
-        unfinished = dict(enumerate(self.job.replies))
+        unfinished = dict(enumerate(self.job.choices))
         for index in unfinished:
             yield chunk(index, [], first=True)
         while unfinished:
             await self.job.news.wait()
             self.job.news.clear()
-            for index, reply in list(unfinished.items()):
-                reason = reply.finish_reason  # read first: the engine sets it after the last delta
-                if deltas := _taken(reply):
+            for index, choice in list(unfinished.items()):
+                reason = choice.finish_reason  # read first: the engine sets it after the last delta
+                if deltas := choice.pop_deltas():
                     yield chunk(index, deltas)
-                if reason == FAILED:
-                    yield failure().body()
+                if choice.error:
+                    yield failure_of(choice.error).body()
                     return
                 if reason:
                     del unfinished[index]
@@ -91,23 +96,22 @@ class Answer(Response):
             yield self.form.body([], streams=True) | {"usage": self._usage(), "compute": self._compute()}
 
     def _usage(self) -> Json:
-        firsts = self.job.replies[:: self.asked.n]
-        read, made = sum(len(reply.prompt) for reply in firsts), sum(reply.predicted for reply in self.job.replies)
-        details = {"cached_tokens": sum(reply.reused for reply in firsts)}
+        firsts = self.job.choices[:: self.request.n]
+        read, made = sum(len(choice.prompt) for choice in firsts), sum(choice.predicted for choice in self.job.choices)
+        details = {"cached_tokens": sum(choice.cached_tokens for choice in firsts)}
         counts = {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
         return counts | {"prompt_tokens_details": details}
 
     def _compute(self) -> Json:
-        """Of the replies that ran to their end."""
+        """Of the choices that ran to their end."""
         sums = Counter[str]()
-        for reply in self.job.replies:
-            if reply.ran:
-                sums.update(self.runtime.usage(reply))
-        return {**sums, "skipped_share": 1 - sums["flops"] / sums["dense_flops"]} if sums else {}
-
-
-def _taken(reply: Reply) -> list[Delta]:
-    return [reply.deltas.popleft() for _ in range(len(reply.deltas))]
+        for choice in self.job.choices:
+            if choice.usage:
+                sums.update(self.runtime.usage(choice))
+        if not sums:
+            return {}
+        shares = {"skipped_share": sums["dense_flops"], "saved_share": sums["twin_flops"]}
+        return {**sums, **{name: 1 - sums["flops"] / flops for name, flops in shares.items()}}
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -17,12 +17,12 @@ from bypath.checkpoint.tokenizer import token_spellings
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError
 from bypath.serve.answer import Answer
-from bypath.serve.driver import Driver
 from bypath.serve.forms import ChatForm, CompletionForm
 from bypath.serve.guard import MOST_BODY_BYTES, Guard
 from bypath.serve.intake import Intake
+from bypath.serve.jobs import Jobs
 from bypath.serve.metrics import Metrics
-from bypath.serve.protocol import MOST_CHOICES, ChatAsked, CompletionAsked
+from bypath.serve.protocol import MOST_CHOICES, ChatRequest, CompletionRequest
 from bypath.serve.refusals import Refusal, refuse
 
 REFUSALS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "An error in OpenAI's form."}}
@@ -30,14 +30,14 @@ REFUSALS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "An error in
 
 def build_app(runtime: Runtime, names: Sequence[str], api_key: str | None, most_queued: int) -> FastAPI:
     """The model answers to all of `names`, and shows the first."""
-    intake, driver = Intake(runtime, most_queued), Driver(runtime.scheduler, most_queued)
+    intake, jobs = Intake(runtime, most_queued), Jobs(runtime, most_queued)
     metrics, spellings = Metrics(runtime.scheduler), token_spellings(intake.tokenizer)
     limits = {"context": intake.context, "body_bytes": MOST_BODY_BYTES, "n": MOST_CHOICES, "queue": most_queued}
     card = {"id": names[0], "object": "model", "created": int(time.time()), "owned_by": "bypath", "limits": limits}
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with driver.running():
+        with jobs.running():
             yield
 
     # FastAPI's own pages would load scripts from the internet.
@@ -53,21 +53,21 @@ def build_app(runtime: Runtime, names: Sequence[str], api_key: str | None, most_
             raise Refusal(404, f"The only model here is {names[0]!r}. Ask for that.", "model", "model_not_found")
 
     @app.post("/v1/chat/completions")
-    async def chat(asked: ChatAsked) -> Response:
-        check_model(asked.model)
-        replies = await run_in_threadpool(intake.chat, asked)
-        return Answer(asked, replies, ChatForm(names[0], spellings, asked.logprobs), runtime, driver, metrics)
+    async def chat(body: ChatRequest) -> Response:
+        check_model(body.model)
+        choices = await run_in_threadpool(intake.chat, body)
+        return Answer(body, choices, ChatForm(names[0], spellings, body.logprobs), runtime, jobs, metrics)
 
     @app.post("/v1/completions")
-    async def complete(asked: CompletionAsked) -> Response:
-        check_model(asked.model)
-        replies = await run_in_threadpool(intake.completion, asked)
-        form = CompletionForm(names[0], spellings, asked.logprobs is not None)
-        if asked.echo:
+    async def complete(body: CompletionRequest) -> Response:
+        check_model(body.model)
+        choices = await run_in_threadpool(intake.completion, body)
+        form = CompletionForm(names[0], spellings, body.logprobs is not None)
+        if body.echo:
             decode = partial(intake.tokenizer.decode, skip_special_tokens=False)
-            texts = [each if isinstance(each, str) else decode(each) for each in asked.prompts()]
-            form.echoes = [text for text in texts for _ in range(asked.n)]
-        return Answer(asked, replies, form, runtime, driver, metrics)
+            texts = [each if isinstance(each, str) else decode(each) for each in body.prompts()]
+            form.echoes = [text for text in texts for _ in range(body.n)]
+        return Answer(body, choices, form, runtime, jobs, metrics)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:

@@ -5,10 +5,11 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from bypath.engine.reply import Delta, Odds
+from bypath.engine.request import TokenLogprob
+from bypath.engine.text import Delta
 
 Json = dict[str, Any]
-LEAST_LOG_PROB = -9999.0  # OpenAI's stand-in for minus infinity
+LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
 
 
 class Form:
@@ -16,21 +17,21 @@ class Form:
 
     def __init__(self, model: str, spellings: Sequence[bytes], logprobs: bool) -> None:
         self.head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self.spellings, self.logprobs = spellings, logprobs
+        self.spellings, self.wants_logprobs = spellings, logprobs
 
     def body(self, choices: list[Json], streams: bool) -> Json:
         return self.head | {"object": self.chunk if streams else self.whole, "choices": choices}
 
     def choice(self, index: int, deltas: list[Delta], reason: str | None, streams: bool, first: bool) -> Json:
-        odds = [each for delta in deltas for each in delta.odds]
+        scored = [each for delta in deltas for each in delta.logprobs]
         text = self.text(index, "".join(delta.text for delta in deltas), streams, first)
-        logprobs = self.odds(odds) if self.logprobs else None
+        logprobs = self.logprobs(scored) if self.wants_logprobs else None
         return {"index": index, **text, "logprobs": logprobs, "finish_reason": reason}
 
     def text(self, index: int, text: str, streams: bool, first: bool) -> Json:
         raise NotImplementedError
 
-    def odds(self, odds: list[Odds]) -> Json:
+    def logprobs(self, scored: list[tuple[int, TokenLogprob]]) -> Json:
         raise NotImplementedError
 
     def spelling(self, token: int) -> bytes:
@@ -48,15 +49,15 @@ class ChatForm(Form):
             return {"message": {"role": "assistant", "content": text, "refusal": None}}
         return {"delta": ({"role": "assistant"} if first else {}) | ({"content": text} if text or first else {})}
 
-    def odds(self, odds: list[Odds]) -> Json:
+    def logprobs(self, scored: list[tuple[int, TokenLogprob]]) -> Json:
         content = [
-            self._entry(each.token, each.log_prob) | {"top_logprobs": [self._entry(*other) for other in each.best]}
-            for each in odds
+            self._entry(each.token, each.logprob) | {"top_logprobs": [self._entry(*other) for other in each.top]}
+            for _, each in scored
         ]
         return {"content": content, "refusal": None}
 
-    def _entry(self, token: int, log_prob: float) -> Json:
-        return {"token": self.name(token), "logprob": max(LEAST_LOG_PROB, log_prob), "bytes": [*self.spelling(token)]}
+    def _entry(self, token: int, logprob: float) -> Json:
+        return {"token": self.name(token), "logprob": max(LEAST_LOGPROB, logprob), "bytes": [*self.spelling(token)]}
 
 
 class CompletionForm(Form):
@@ -66,11 +67,11 @@ class CompletionForm(Form):
     def text(self, index: int, text: str, streams: bool, first: bool) -> Json:
         return {"text": self.echoes[index] + text if first and self.echoes else text}
 
-    def odds(self, odds: list[Odds]) -> Json:
-        tops = [[*each.best, (each.token, each.log_prob)] for each in odds]
+    def logprobs(self, scored: list[tuple[int, TokenLogprob]]) -> Json:
+        tops = [[*each.top, (each.token, each.logprob)] for _, each in scored]
         return {
-            "tokens": [self.name(each.token) for each in odds],
-            "token_logprobs": [max(LEAST_LOG_PROB, each.log_prob) for each in odds],
-            "top_logprobs": [{self.name(token): max(LEAST_LOG_PROB, value) for token, value in top} for top in tops],
-            "text_offset": [each.offset for each in odds],
+            "tokens": [self.name(each.token) for _, each in scored],
+            "token_logprobs": [max(LEAST_LOGPROB, each.logprob) for _, each in scored],
+            "top_logprobs": [{self.name(token): max(LEAST_LOGPROB, value) for token, value in top} for top in tops],
+            "text_offset": [offset for offset, _ in scored],
         }

@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-MOST_CHOICES, MOST_STOPS, MOST_ALTERNATIVES = 16, 16, 20
+MOST_CHOICES, MOST_STOPS, MOST_TOP_LOGPROBS = 16, 16, 20
 
 StopString = Annotated[str, Field(max_length=1024)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Limit = Annotated[int, Field(ge=1, le=2**31)]
-Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
 Ids = Annotated[list[int], Field(fail_fast=True)]
 
 
@@ -29,7 +29,7 @@ class StreamOptions(Strict):
     include_obfuscation: Literal[False] = False
 
 
-class Asked(Strict):
+class SamplingRequest(Strict):
     """What both endpoints take. An unset sampling field follows the model's generation_config.json."""
 
     model: str | None = None
@@ -49,13 +49,14 @@ class Asked(Strict):
 
     # Not OpenAI's, but common among other servers.
     top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     ignore_eos: bool = False
 
 
-class CompletionAsked(Asked):
+class CompletionRequest(SamplingRequest):
     prompt: str | Ids | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Ids], Field(fail_fast=True)]
-    logprobs: Alternatives | None = None
+    logprobs: TopLogprobs | None = None
     echo: bool = False
     best_of: int | None = None
     suffix: Literal[""] = ""
@@ -90,11 +91,11 @@ class TextFormat(Strict):
     type: Literal["text"]
 
 
-class ChatAsked(Asked):
+class ChatRequest(SamplingRequest):
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     chat_template_kwargs: dict[str, Any] = {}
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: TopLogprobs = 0
 
     # These change nothing, since the answer is always text and nothing is stored.
     tools: list[Any] = []

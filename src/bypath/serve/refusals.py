@@ -39,6 +39,12 @@ def failure() -> Refusal:
     return Refusal(500, "The request failed inside the server. Its log has the cause.")
 
 
+def failure_of(error: Exception) -> Refusal:
+    """For a request that the engine failed."""
+    log_failure(error)
+    return failure()
+
+
 def log_failure(error: BaseException) -> None:
     log.error(f"A request failed with {type(error).__name__}:\n{''.join(traceback.format_tb(error.__traceback__))}")
 

@@ -7,7 +7,6 @@ import socket
 
 import uvicorn
 
-from bypath.engine.recent import Recent
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError, check_integer
 from bypath.serve.app import build_app
@@ -15,8 +14,6 @@ from bypath.serve.guard import MOST_BODY_BYTES
 from bypath.serve.protocol import MOST_CHOICES
 
 log = logging.getLogger("bypath")
-
-PACE_SECONDS = 0.2
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -30,10 +27,7 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(
-    listener: socket.socket, runtime: Runtime, names: list[str], api_key: str | None, most_queued: int, chats: int
-) -> None:
-    runtime.scheduler.recent, runtime.scheduler.pace = Recent(chats), PACE_SECONDS
+def serve(listener: socket.socket, runtime: Runtime, names: list[str], api_key: str | None, most_queued: int) -> None:
     app = build_app(runtime, names, api_key, most_queued)
     host, port, *_ = listener.getsockname()
     if api_key is None and not ipaddress.ip_address(host).is_loopback:

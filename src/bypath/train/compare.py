@@ -16,14 +16,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from bypath.backends.cpu.kernels.isa import ISA
 from bypath.data.corpus import PROMPT_TOKENS
-from bypath.engine.kernels.isa import ISA
 from bypath.engine.runtime import Runtime
-from bypath.engine.workers import usable_cores
 from bypath.errors import UsageError, check_integer
 from bypath.evaluate.scoring import WINDOW_TOKENS, score_text
 from bypath.evaluate.speed import time_requests
 from bypath.evaluate.verdict import summarise
+from bypath.machine import usable_cores
 from bypath.train.hardware import find_hardware
 from bypath.train.loop import Run
 from bypath.train.run_folder import RunFolder

@@ -45,7 +45,7 @@ class Run:
         self.steps = math.ceil(self.settings.tokens / self.step_tokens) if self.settings.tokens else self.settings.steps
         config = self.setup.config
         self.step_flops = (
-            3 * self.step_tokens * config.shape().flops_per_token(batches.row_length, config.depth_capacity)
+            3 * self.step_tokens * config.spec().flops_per_token(batches.row_length, config.depth_capacity)
         )
         model = self.setup.new_model()
         if self.hardware.device.type == "cpu" and batches.row_length <= EAGER_ROW_LENGTH:

@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from bypath.checkpoint.formats import import_config
+from bypath.checkpoint.arch import import_config
 from bypath.checkpoint.source import find_folder, weight_files
 from bypath.config import BypathConfig
 from bypath.errors import UsageError, check_choice
@@ -83,16 +83,15 @@ def model_fields(config: BypathConfig) -> dict[str, Any]:
 
 def resolve(settings: Settings, config: BypathConfig) -> Settings:
     """Fill in every choice that shapes the result, so that a replay does not depend on defaults."""
-    shape, pretrained = config.shape(), bool(settings.start_from)
-    active = shape.vocab * shape.hidden + sum(
-        shape.block_weights(layer) for layer in range(shape.layers) if not shape.dropped[layer]
-    )
+    spec, pretrained = config.spec(), bool(settings.start_from)
+    blocks = sum(spec.block_weights(index) for index, layer in enumerate(spec.layers) if not layer.dropped)
+    active = spec.vocab * spec.hidden + blocks
     row_length = settings.row_length or min(config.max_position_embeddings, 512 if pretrained else 2048)
     if row_length > config.max_position_embeddings:
         raise UsageError(f"row_length {row_length} is past max_position_embeddings, {config.max_position_embeddings}.")
     if config.has_plan() and row_length <= config.plan_prefix:
         raise UsageError(f"row_length must exceed plan_prefix, {config.plan_prefix}, or no token would be scored.")
-    width = shape.hidden / 128
+    width = spec.hidden / 128
     defaults: dict[str, Any] = {
         "row_length": row_length,
         "batch_rows": 8 if pretrained else 4 * 2 ** math.floor(1.5 * math.log2(max(width, 1))),

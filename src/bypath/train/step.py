@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bypath.errors import UsageError
 from bypath.model.causal_lm import BypathForCausalLM
-from bypath.model.experts import expert_counts
+from bypath.model.ffn.sequence_moe import expert_counts
 from bypath.model.losses import IGNORED
 from bypath.model.tracking import Seen, advance
 from bypath.train.batches import Batch

@@ -37,7 +37,7 @@ def twin_settings(names: Sequence[str], shared: Settings) -> dict[str, Settings]
         depth = model_config(routed("depth"))
         row_length = resolve(shared, dense).row_length
         assert row_length
-        shape = dense_of_cost(dense, depth.shape().flops_per_token(row_length, depth.depth_capacity), row_length)
+        shape = dense_of_cost(dense, depth.spec().flops_per_token(row_length, depth.depth_capacity), row_length)
         return replace(shared, routing="dense", model=plain | shape)
 
     twins = {name: control() if name == "control" else routed(name) for name in ("dense", *(names or USUAL_TWINS))}
@@ -51,7 +51,7 @@ def dense_of_cost(dense: BypathConfig, flops: float, row_length: int) -> dict[st
 
     def cost(layers: int, width: int = dense.intermediate_size) -> float:
         config = BypathConfig(**model_fields(dense) | {"num_hidden_layers": layers, "intermediate_size": width})
-        return config.shape().flops_per_token(row_length, 1)
+        return config.spec().flops_per_token(row_length, 1)
 
     layers = max(1, 1 + round((flops - cost(1)) / (cost(2) - cost(1))))
     steps = (flops - cost(layers, 0)) / (cost(layers, WIDTH_STEP) - cost(layers, 0))

@@ -9,7 +9,7 @@ import torch
 from bypath.data.corpus import PROMPT_TOKENS
 from bypath.errors import UsageError
 from bypath.model.causal_lm import BypathForCausalLM
-from bypath.model.experts import expert_counts
+from bypath.model.ffn.sequence_moe import expert_counts
 from bypath.model.losses import IGNORED
 from bypath.train.batches import Batch, cut_rows
 from bypath.train.hardware import Hardware

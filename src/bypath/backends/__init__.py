@@ -1,0 +1,1 @@
+"""The devices, a folder each. Each implements the protocol in `engine/backend.py`."""

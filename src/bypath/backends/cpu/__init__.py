@@ -1,0 +1,1 @@
+"""The native backend: packed weights, an expert cache, and kernels compiled by Numba. A warm start needs no torch."""

@@ -1,0 +1,70 @@
+"""Experts that each token chooses in each layer. kernels/routing.py chooses, and keeps a sticky request's plan."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from bypath.backends.cpu.ffn.base import ExpertFfn, FfnState
+from bypath.backends.cpu.formats import weight_format
+from bypath.backends.cpu.native import lazy_zeros
+from bypath.spec import FfnSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from bypath.backends.cpu.layout import Layout
+    from bypath.backends.cpu.pack import Packer
+    from bypath.backends.cpu.store import PackedModel
+
+KIND = "token_moe"
+
+
+class TokenMoe(ExpertFfn):
+    attribute = "moe"
+
+    def __init__(self, layout: "Layout", spec: FfnSpec) -> None:
+        super().__init__(layout, spec)
+        self.index = len(layout.ffns(KIND))
+        # Rounding the router would change which experts run, and not only what they give.
+        self.router = layout.matrix(weight_format("f32"), spec.experts, layout.spec.hidden)
+        self.bias = layout.floats(spec.experts)
+        self.decode_bytes += self.router.size
+
+    def pack(self, packer: "Packer", prefix: str, gain: "Tensor") -> None:
+        super().pack(packer, prefix, gain)
+        packer.put_matrix(self.router, packer.read(f"{prefix}moe.router.weight"))
+        packer.put_if_stored(self.bias, f"{prefix}moe.router.balance_bias")
+
+    def fields(self) -> dict[str, Any]:
+        router = {"has_router": True, "router": self.router, "router_bias": self.bias, "router_index": self.index}
+        return super().fields() | router
+
+
+class Choices(FfnState):
+    """The plan follows from the choices so far, so only they need to be copied or cut."""
+
+    def __init__(self, model: "PackedModel", prompt: list[int], capacity: int, stickiness: float) -> None:
+        spec = model.spec
+        self.layers = list(spec.ffns(KIND))
+        choices, plans = (capacity, len(self.layers), spec.top_k(KIND)), (len(self.layers), spec.experts(KIND))
+        self.experts, self.weights = lazy_zeros(choices, np.int64), lazy_zeros(choices, np.float32)
+        self.stickiness = stickiness
+        self.exact_tokens = len(prompt) if stickiness else capacity
+        self._plan, self._worth = np.zeros(plans, np.int64), np.zeros(plans, np.float32)
+        self._clock = np.zeros(len(self.layers), np.int64)
+
+    def fields(self) -> dict[str, Any]:
+        plan = {"stickiness": self.stickiness, "plan": self._plan, "plan_worth": self._worth, "plan_clock": self._clock}
+        return {"choices": self.experts, "choice_weights": self.weights, **plan}
+
+    def reusable(self, source: Self, tokens: int) -> int:
+        return min(tokens, source.exact_tokens)
+
+    def copy(self, source: Self, tokens: int) -> None:
+        self.experts[:tokens], self.weights[:tokens] = source.experts[:tokens], source.weights[:tokens]
+
+    def truncate(self, tokens: int) -> None:
+        self._clock[self._clock > tokens] = 0  # the kernel then makes the plan again
+
+
+FFN, STATE = TokenMoe, Choices

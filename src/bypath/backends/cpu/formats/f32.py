@@ -1,0 +1,33 @@
+"""Unquantised weights. A tile is the 16 floats of column 0, then those of column 1, and so on."""
+
+from typing import TYPE_CHECKING
+
+from llvmlite import ir
+
+from bypath.backends.cpu.formats.base import FloatFormat, to_bytes
+from bypath.backends.cpu.kernels.isa import FLOATS, I64
+from bypath.backends.cpu.kernels.memory import read
+from bypath.backends.cpu.sizes import BLOCK, LANES
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Float32(FloatFormat):
+    name = fine = "f32"
+    tile_block_bytes, row_block_bytes = 4 * LANES * BLOCK, 4 * BLOCK
+
+    def encode_tiles(self, tiles: "Tensor", gain: "Tensor | None") -> "Tensor":
+        return to_bytes(tiles.mT)
+
+    def encode_rows(self, rows: "Tensor") -> tuple["Tensor", "Tensor"]:
+        return rows.new_ones(len(rows), 1), to_bytes(rows)
+
+    def read_column(self, builder: ir.IRBuilder, tile: ir.Value, column: ir.Value) -> ir.Value:
+        return read(builder, tile, FLOATS, builder.mul(column, I64(4 * LANES)))
+
+    def read_row_block(self, builder: ir.IRBuilder, block: ir.Value) -> list[ir.Value]:
+        return [read(builder, block, FLOATS, 4 * LANES * half) for half in range(2)]
+
+
+FORMAT = Float32()

@@ -1,0 +1,115 @@
+"""The compiled step and the routines of each weight format, from the cache if they are there.
+
+Numba's cache notices changes to one file only, so its folder is named after all the kernels' sources and the target.
+"""
+
+import hashlib
+import logging
+import pickle
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+
+from bypath.backends.cpu.formats.base import WeightFormat
+from bypath.backends.cpu.kernels import forward, rows, tiles
+from bypath.backends.cpu.kernels.isa import ISA, TARGET
+from bypath.backends.cpu.kernels.matmul import routine_type
+from bypath.backends.cpu.kernels.memory import OPTIONS
+from bypath.files import atomic_file, cache_folder, make_writable
+
+log = logging.getLogger("bypath")
+
+EMITTERS: dict[str, Callable[..., Any]] = {
+    "multiply": tiles.emit_multiply,
+    "read_row": tiles.emit_read_row,
+    "row_dot": rows.emit_row_dot,
+    "add_row": rows.emit_add_row,
+}
+DAMAGE = (OSError, EOFError, pickle.UnpicklingError)  # a damaged cache, or a full disk
+
+
+def native_step() -> Callable[[int, int], None]:
+    with global_compiler_lock:
+        return _load_step()
+
+
+def format_routines(weights: WeightFormat) -> dict[str, int]:
+    """The addresses of a format's routines, by their fields in structs.Format."""
+    with global_compiler_lock:
+        library = _load_routines(weights)
+        return {name: library.get_pointer_to_function(f"bypath_{weights.name}_{name}") for name in _routines(weights)}
+
+
+@cache
+def _source_digest() -> str:
+    here = Path(__file__).parent
+    paths = sorted([*here.glob("*.py"), *here.with_name("formats").glob("*.py"), here.with_name("sizes.py")])
+    return hashlib.sha256(repr(([path.read_bytes() for path in paths], TARGET, numba.__version__)).encode()).hexdigest()
+
+
+def _folder() -> Path:
+    return cache_folder("kernels") / f"{ISA.name}-{_source_digest()[:16]}"
+
+
+@cache
+def _load_step() -> Callable[[int, int], None]:
+    folder = _folder()
+    if not any(folder.glob("*/*.nbc")):
+        log.info(f"Compiling the engine for {ISA.name}. This takes some seconds, once.")
+    if not make_writable(folder):
+        return _compile_step(None)
+    try:
+        return _compile_step(folder)
+    except DAMAGE:
+        shutil.rmtree(folder, ignore_errors=True)
+        return _compile_step(None)
+
+
+def _compile_step(folder: Path | None) -> Callable[[int, int], None]:
+    function = numba.njit(nogil=True, **OPTIONS)(forward.enter)
+    if folder is not None:
+        # The setting is global, and read only here; other users of Numba in this process get theirs back.
+        theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        try:
+            function.enable_caching()
+        finally:
+            numba.config.CACHE_DIR = theirs
+    return function.compile("void(int64, int64)")
+
+
+def _routines(weights: WeightFormat) -> list[str]:
+    return ["multiply"] if isinstance(weights, tiles.Float16) else list(EMITTERS)
+
+
+@cache
+def _load_routines(weights: WeightFormat) -> Any:
+    """A library of Numba's own code generator, so that its target is the step's."""
+    codegen, path = cpu_target.target_context.codegen(), _folder() / f"{weights.name}.routines"
+    with suppress(*DAMAGE):
+        checksum, _, stored = path.read_bytes().partition(b" ")
+        if hashlib.sha256(stored).hexdigest().encode() == checksum:
+            return codegen.unserialize_library(pickle.loads(stored))
+
+    library = codegen.create_library(f"bypath_{weights.name}")
+    library.enable_object_caching()
+    module = library.create_ir_module(weights.name)
+    for name in _routines(weights):
+        function = ir.Function(module, routine_type(name), f"bypath_{weights.name}_{name}")
+        builder = ir.IRBuilder(function.append_basic_block())
+        result = EMITTERS[name](builder, weights, *function.args)
+        builder.ret_void() if result is None else builder.ret(result)
+    library.add_ir_module(module)
+    library.finalize()
+    if make_writable(path.parent):
+        stored = pickle.dumps(library.serialize_using_object_code())
+        with suppress(OSError), atomic_file(path) as draft:
+            draft.write_bytes(hashlib.sha256(stored).hexdigest().encode() + b" " + stored)
+    return library

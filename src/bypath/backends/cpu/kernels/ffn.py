@@ -1,0 +1,162 @@
+"""SwiGLUs over groups of tokens. Tokens that chose the same expert share the read of its weights.
+
+A layer's groups come in a fixed order: the dense FFN, the experts by index, the pool. They are added into the residual
+stream in that order, so that neither batching nor the order in which experts arrive from disk can change a result.
+"""
+
+import math
+
+from numba import float32
+
+from bypath.backends.cpu.kernels.matmul import multiply
+from bypath.backends.cpu.kernels.memory import Address, as_bytes, bytes_at, kernel
+from bypath.backends.cpu.kernels.operands import store_operand
+from bypath.backends.cpu.kernels.pools import record_activations, record_input
+from bypath.backends.cpu.kernels.residual import dot
+from bypath.backends.cpu.kernels.vectors import Lanes, exp, filled, load, store, unzip
+from bypath.backends.cpu.sizes import BLOCK, LANES
+
+TILES_PER_BLOCK = 2 * BLOCK // LANES  # gate and up rows for one block of the inner width
+
+
+@kernel
+def make_groups(step: Address, layer: Address) -> bool:
+    """List the layer's groups. Return whether all their weights are in memory."""
+    step.group_count = step.groups_done = step.planned_count = 0
+    if layer.has_dense:
+        group = _add_group(step, layer.dense, -1, 0)
+        for index in range(step.active_count):
+            number, weight = step.active[index], float32(1)
+            if layer.has_dense_gate:
+                score = dot(step.normed + number * step.width, layer.dense_gate, step.width)
+                weight /= float32(1) + math.exp(-score)
+            _join(group, number, weight)
+    is_resident = _group_experts(step, layer) if layer.experts else True
+    if layer.has_pool:
+        _group_pool(step, layer)
+
+    inner = step.inner
+    for index in range(step.group_count):
+        group = step.groups[index]
+        group.inner, inner = inner, inner + group.count * group.swiglu.operand_bytes
+    return is_resident
+
+
+@kernel
+def _group_experts(step: Address, layer: Address) -> bool:
+    group_of = step.group_of  # first each expert's count of tokens, then the index of its group
+    for expert in range(layer.experts):
+        group_of[expert] = 0
+    for index in range(step.active_count):
+        for choice in range(layer.top_k):
+            group_of[step.tokens[step.active[index]].experts[choice]] += 1
+
+    is_resident, members = True, step.active_count  # the dense FFN's come first
+    for expert in range(layer.experts):
+        count = group_of[expert]
+        if count:
+            group_of[expert] = step.group_count
+            _add_group(step, layer.expert, layer.first_expert + expert, members)
+            is_resident &= step.expert_addresses[layer.first_expert + expert] != 0
+            members += count
+    for index in range(step.active_count):
+        token = step.tokens[step.active[index]]
+        for choice in range(layer.top_k):
+            _join(step.groups[group_of[token.experts[choice]]], step.active[index], token.expert_weights[choice])
+    return is_resident
+
+
+@kernel
+def _group_pool(step: Address, layer: Address) -> None:
+    """A prompt's token runs the whole pool as one more group; a later one reads its plan's neurons."""
+    group = _add_group(step, layer.pool.whole, -1, step.active_count * (1 + layer.top_k))
+    group.is_pool = 1
+    for index in range(step.active_count):
+        number = step.active[index]
+        if step.tokens[number].position < step.tokens[number].sequence.prompt_length:
+            _join(group, number, float32(1))
+            record_input(step, layer, number)
+        else:
+            step.planned[step.planned_count] = number
+            step.planned_count += 1
+    if not group.count:
+        step.group_count -= 1
+
+
+@kernel
+def _add_group(step: Address, swiglu: Address, expert: int, first_member: int) -> Address:
+    group = step.groups[step.group_count]
+    group.swiglu, group.expert, group.base = swiglu, expert, step.weights
+    group.is_pool = group.expanded = group.count = 0
+    group.tokens, group.weights = step.group_tokens + first_member, step.group_weights + first_member
+    step.group_count += 1
+    return group
+
+
+@kernel
+def _join(group: Address, token: int, weight: float) -> None:
+    group.tokens[group.count], group.weights[group.count] = token, weight
+    group.count, group.first_token = group.count + 1, group.tokens[0]
+
+
+@kernel
+def select_groups(step: Address, to_expand: bool) -> tuple[int, int]:
+    """Select what can run now. Return the groups' inner blocks, and the sum of their tokens times their blocks.
+
+    Any group in memory can be expanded. Only those before the first missing one can be contracted.
+    """
+    count = blocks = work = 0
+    for index in range(step.groups_done, step.group_count):
+        group = step.groups[index]
+        if group.expert >= 0:
+            if not step.expert_addresses[group.expert]:
+                if to_expand:
+                    continue
+                break
+            group.base = bytes_at(step.expert_addresses[group.expert])
+        if not (to_expand and group.expanded):
+            own_blocks, group.expanded, step.selection[count] = group.swiglu.down.columns // BLOCK, 1, index
+            count, blocks, work = count + 1, blocks + own_blocks, work + group.count * own_blocks
+    step.selection_count = count
+    return blocks, work
+
+
+@kernel
+def _swiglu(tiles: Address) -> Lanes:
+    gate, up = unzip(load(tiles), load(tiles + LANES))
+    return gate / (exp(gate * -1) + 1) * up
+
+
+@kernel
+def expand(step: Address, layer: Address, first: int, last: int, scratch: Address) -> None:
+    """Inner blocks `first` to `last`, counted through the selected groups: gate, up, activation and quantising."""
+    stride = 2 * BLOCK
+    outputs = (as_bytes(scratch.floats), 4 * stride, step.counting)
+    for index in range(step.selection_count):
+        group = step.groups[step.selection[index]]
+        gate_up, down = group.swiglu.gate_up, group.swiglu.down
+        inputs, blocks = (step.operands, step.operand_stride, group.tokens), down.columns // BLOCK
+        for block in range(max(first, 0), min(last, blocks)):
+            start = block * TILES_PER_BLOCK
+            tiles = min(TILES_PER_BLOCK, gate_up.tiles - start)
+            multiply(gate_up, group.base, start, start + tiles, inputs, outputs, group.count, False)
+            for member in range(group.count):
+                row, weight = scratch.floats + member * stride, group.weights[member]
+                for padding in range(tiles, TILES_PER_BLOCK):
+                    store(row + padding * LANES, filled(0))
+                low, high = _swiglu(row) * weight, _swiglu(row + BLOCK) * weight
+                store_operand(down.format, group.inner + member * group.swiglu.operand_bytes, block, low, high)
+                if group.is_pool:
+                    record_activations(layer, step.tokens[group.tokens[member]], block * BLOCK, low)
+                    record_activations(layer, step.tokens[group.tokens[member]], block * BLOCK + LANES, high)
+        first, last = first - blocks, last - blocks
+
+
+@kernel
+def contract(step: Address, first: int, last: int) -> None:
+    """Tiles `first` to `last` of the selected groups' down projections, added into the residual stream."""
+    for index in range(step.selection_count):
+        group = step.groups[step.selection[index]]
+        inputs = (group.inner, group.swiglu.operand_bytes, step.counting)
+        outputs = (as_bytes(step.hidden + first * LANES), 4 * step.width, group.tokens)
+        multiply(group.swiglu.down, group.base, first, last, inputs, outputs, group.count, True)

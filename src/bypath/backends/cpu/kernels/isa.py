@@ -1,0 +1,176 @@
+"""All that differs between instruction sets: the integer dot product, and float16.
+
+The choice follows Numba's own target, so NUMBA_CPU_NAME and NUMBA_CPU_FEATURES force it.
+Every instruction set gives the same integers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+
+from bypath.backends.cpu.sizes import LANES
+
+I8, I16, I32, I64, FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+INTS, FLOATS = ir.VectorType(I32, LANES), ir.VectorType(FLOAT, LANES)
+HALVES = ir.VectorType(I16, LANES)  # float16, held as integers
+SHORTS, BYTES = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 4 * LANES)
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def lanewise(builder: ir.IRBuilder, name: str, *arguments: ir.Value) -> ir.Value:
+    """One of LLVM's float intrinsics, such as fabs or fmuladd."""
+    vector = arguments[0].type
+    return call(builder, f"llvm.{name}.v{vector.count}f32", vector, *arguments)
+
+
+def pick(builder: ir.IRBuilder, vector: ir.Value, lanes: Sequence[int], second: ir.Value | None = None) -> ir.Value:
+    return builder.shuffle_vector(vector, second or vector, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def splat(builder: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> ir.Value:
+    single = builder.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, I32(0))
+    return pick(builder, single, [0] * lanes)
+
+
+def constant(vector: ir.VectorType, value: float) -> ir.Constant:
+    return vector([value] * vector.count)
+
+
+def larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def prefetch(builder: ir.IRBuilder, address: ir.Value, offset: ir.Value, level: int = 1) -> None:
+    # Any address will do: a prefetch neither faults nor makes a page resident.
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(address, [offset]), I32(0), I32(4 - level), I32(1))
+
+
+def _in_registers(builder: ir.IRBuilder, count: int, name: str, result: ir.VectorType, *vectors: ir.Value) -> ir.Value:
+    """Apply a machine instruction to each of the `count` registers that a 64-byte vector takes."""
+    parts = []
+    for register in range(count):
+        lanes = [range(register * v.type.count // count, (register + 1) * v.type.count // count) for v in vectors]
+        arguments = [pick(builder, vector, own) for vector, own in zip(vectors, lanes)]
+        parts.append(call(builder, name, ir.VectorType(result.element, result.count // count), *arguments))
+    while len(parts) > 1:
+        parts = [pick(builder, a, range(2 * a.type.count), b) for a, b in zip(parts[::2], parts[1::2])]
+    return parts[0]
+
+
+@dataclass(frozen=True)
+class Plain:
+    """A block's 16 sums: `start`, then `add` for each four columns, then `finish`."""
+
+    name: str
+    registers: int  # that one vector takes
+    has_float16: bool = True
+
+    def correction(self, builder: ir.IRBuilder, halves: ir.Value) -> ir.Value:
+        """One 32-bit word for `start`, from the two sums that cancel the weights' zero point in each half block."""
+        return builder.add(*(builder.extract_element(halves, I32(half)) for half in range(2)))
+
+    def start(self, builder: ir.IRBuilder, correction: ir.Value) -> ir.Value:
+        return splat(builder, correction)
+
+    def add(
+        self, builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value, zero_point: int
+    ) -> ir.Value:
+        """Each lane gains the product of four unsigned `weights` and four signed `inputs`."""
+        wide = ir.VectorType(I16, BYTES.count)
+        products = builder.mul(builder.zext(weights, wide), builder.sext(inputs, wide))
+        words = [
+            builder.bitcast(
+                pick(builder, products, [4 * lane + half + i for lane in range(LANES) for i in (0, 1)]), INTS
+            )
+            for half in (0, 2)
+        ]
+        for word in words:
+            for top in (word, builder.shl(word, constant(INTS, 16))):
+                sums = builder.add(sums, builder.ashr(top, constant(INTS, 16)))
+        return sums
+
+    def finish(self, builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
+        return sums
+
+    def widen(self, builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+        """float16, given as 16-bit integers, to float32."""
+        if self.has_float16:
+            return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+        # Without hardware LLVM would call a runtime library that Numba does not link.
+        moved = builder.and_(builder.shl(builder.sext(bits, INTS), constant(INTS, 13)), constant(INTS, 0x8FFFE000))
+        return builder.fmul(builder.bitcast(moved, FLOATS), constant(FLOATS, 2.0**112))
+
+    def narrow(self, builder: ir.IRBuilder, floats: ir.Value) -> ir.Value:
+        """The inverse of `widen`, for values within float16's range."""
+        shorts = ir.VectorType(I16, LANES)
+        if self.has_float16:
+            return builder.bitcast(builder.fptrunc(floats, ir.VectorType(ir.HalfType(), LANES)), shorts)
+        bits = builder.bitcast(builder.fmul(floats, constant(FLOATS, 2.0**-112)), INTS)
+        odd = builder.and_(builder.lshr(bits, constant(INTS, 13)), constant(INTS, 1))
+        rounded = builder.lshr(builder.add(builder.add(bits, constant(INTS, 0xFFF)), odd), constant(INTS, 13))
+        sign = builder.and_(builder.lshr(bits, constant(INTS, 16)), constant(INTS, 0x8000))
+        return builder.trunc(builder.or_(rounded, sign), shorts)
+
+
+class Avx2(Plain):
+    """Sums stay in 16 bits for a block, which halves the multiplies. They may wrap; `sizes` bounds where they end."""
+
+    def correction(self, builder: ir.IRBuilder, halves: ir.Value) -> ir.Value:
+        return builder.bitcast(builder.trunc(halves, ir.VectorType(I16, 2)), I32)
+
+    def start(self, builder: ir.IRBuilder, correction: ir.Value) -> ir.Value:
+        return builder.bitcast(splat(builder, correction), SHORTS)
+
+    def add(
+        self, builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value, zero_point: int
+    ) -> ir.Value:
+        return builder.add(sums, _in_registers(builder, 2, "llvm.x86.avx2.pmadd.ub.sw", SHORTS, weights, inputs))
+
+    def finish(self, builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
+        return _in_registers(builder, 2, "llvm.x86.avx2.pmadd.wd", INTS, sums, constant(SHORTS, 1))
+
+
+class Vnni(Plain):
+    def add(
+        self, builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value, zero_point: int
+    ) -> ir.Value:
+        # LLVM 22 takes these as bytes, and upgrades this older spelling when it reads the module.
+        words = (builder.bitcast(weights, INTS), builder.bitcast(inputs, INTS))
+        name = f"llvm.x86.avx512.vpdpbusd.{512 // self.registers}"
+        return _in_registers(builder, self.registers, name, INTS, sums, *words)
+
+
+class ArmDot(Plain):
+    """`sdot` takes signed weights, so their zero point comes off first and nothing is left to cancel."""
+
+    def start(self, builder: ir.IRBuilder, correction: ir.Value) -> ir.Value:
+        return constant(INTS, 0)
+
+    def add(
+        self, builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value, zero_point: int
+    ) -> ir.Value:
+        signed = builder.add(weights, constant(BYTES, -zero_point))
+        return _in_registers(builder, 4, "llvm.aarch64.neon.sdot.v4i32.v16i8", INTS, sums, signed, inputs)
+
+
+def choose(triple: str, features: str) -> Plain:
+    have = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    if triple.startswith(("aarch64", "arm64")):
+        # LLVM lists no features on Apple's chips, all of which have the dot product.
+        return ArmDot("arm-dot", 4) if "dotprod" in have or "apple" in triple else Plain("plain", 4)
+    if not {"avx2", "f16c"} <= have:
+        return Plain("plain", 4, has_float16="f16c" in have)
+    if {"avx512vnni", "avx512bw"} <= have:
+        return Vnni("avx512-vnni", 1)
+    return Vnni("avx-vnni", 2) if "avxvnni" in have else Avx2("avx2", 2)
+
+
+TARGET = cpu_target.target_context.codegen().magic_tuple()  # triple, CPU name, features
+ISA = choose(TARGET[0], TARGET[2])

@@ -1,0 +1,144 @@
+"""Which experts each token runs, as model/ffn/token_moe.py defines it, and what the expert cache should keep."""
+
+import math
+
+from numba import float32
+
+from bypath.backends.cpu.kernels.matmul import multiply
+from bypath.backends.cpu.kernels.memory import Address, as_bytes, kernel
+from bypath.backends.cpu.sizes import LANES
+from bypath.spec import ALWAYS_RUN, BONUS_DEVIATIONS, PLAN_DECAY
+
+USE_DECAY, RECENT_USE_DECAY, PLANNED_DECAY = 0.98, 0.3, 0.9  # for each token
+LEAST_WORTH = 1e-9  # added at each decay, since subnormal floats are slow
+TAKEN = -math.inf
+
+
+@kernel
+def score_experts(step: Address, layer: Address, first: int, last: int, scratch: Address) -> None:
+    """The exact top-k of the active tokens `first` to `last`."""
+    numbers, stride, ranking = step.active + first, layer.router.tiles * LANES, scratch.floats
+    inputs, outputs = (
+        (as_bytes(step.normed), 4 * step.width, numbers),
+        (as_bytes(step.router_logits), 4 * stride, numbers),
+    )
+    multiply(layer.router, step.weights, 0, layer.router.tiles, inputs, outputs, last - first, False)
+    for index in range(last - first):
+        token, logits = step.tokens[numbers[index]], step.router_logits + numbers[index] * stride
+        record = _record(step, layer, token.position)
+        token.experts, token.expert_weights = token.sequence.choices + record, token.sequence.choice_weights + record
+        peak = logits[0]
+        for expert in range(layer.experts):
+            ranking[expert], peak = logits[expert] + layer.router_bias[expert], max(peak, logits[expert])
+        _take_best(layer, ranking, token.experts, 0)
+        total = float32(0)
+        for at in range(layer.top_k if step.normalise_top_k else layer.experts):
+            total += math.exp(logits[token.experts[at] if step.normalise_top_k else at] - peak)
+        for choice in range(layer.top_k):
+            token.expert_weights[choice] = math.exp(logits[token.experts[choice]] - peak) / total
+
+
+@kernel
+def settle_experts(step: Address, layer: Address) -> None:
+    """Give each active token its final experts. Tokens go in order, since a sticky one changes its successor's plan."""
+    use = step.expert_use[layer.first_expert]
+    for index in range(step.active_count):
+        token = step.tokens[step.active[index]]
+        sequence = token.sequence
+        for expert in range(layer.experts):
+            use[expert].uses = _faded(use[expert].uses, USE_DECAY)
+            use[expert].recent_uses = _faded(use[expert].recent_uses, RECENT_USE_DECAY)
+            use[expert].planned = _faded(use[expert].planned, PLANNED_DECAY)
+        if not layer.has_router:
+            token.experts, token.expert_weights = sequence.experts, sequence.expert_weights
+        elif sequence.stickiness and token.position >= sequence.prompt_length:
+            plan = _plan_at(step, layer, sequence, token.position)
+            _prefer_plan(step, layer, step.active[index], plan)
+            plan = _plan_at(step, layer, sequence, token.position + 1)
+            for expert in range(layer.experts):
+                use[expert].planned = max(use[expert].planned, float32(plan[expert]))
+        for choice in range(layer.top_k):
+            use[token.experts[choice]].uses += float32(1)
+            use[token.experts[choice]].recent_uses += float32(1)
+
+
+@kernel
+def _faded(value: float, decay: float) -> float:
+    return value * float32(decay) + float32(LEAST_WORTH)
+
+
+@kernel
+def _record(step: Address, layer: Address, position: int) -> int:
+    """Where a token's choices in this layer start in its sequence's."""
+    return (position * step.router_count + layer.router_index) * layer.top_k
+
+
+@kernel
+def _take_best(layer: Address, ranking: Address, chosen: Address, first: int) -> None:
+    """Fill `chosen` from `first` on. The lower index wins a tie."""
+    for choice in range(first, layer.top_k):
+        best = 0
+        for expert in range(1, layer.experts):
+            if ranking[expert] > ranking[best]:
+                best = expert
+        chosen[choice], ranking[best] = best, TAKEN
+
+
+@kernel
+def _prefer_plan(step: Address, layer: Address, number: int, plan: Address) -> None:
+    token, ranking = step.tokens[number], step.scratch.floats
+    logits = step.router_logits + number * layer.router.tiles * LANES
+    mean = variance = 0.0
+    for expert in range(layer.experts):
+        mean += logits[expert] / layer.experts
+    for expert in range(layer.experts):
+        variance += (logits[expert] - mean) ** 2 / layer.experts
+    bonus = float32(token.sequence.stickiness * BONUS_DEVIATIONS * math.sqrt(variance))
+    kept = min(ALWAYS_RUN, layer.top_k - 1)
+    for expert in range(layer.experts):
+        ranking[expert] = logits[expert] + layer.router_bias[expert] + (bonus if plan[expert] else float32(0))
+    for choice in range(kept):
+        ranking[token.experts[choice]] = TAKEN
+    # Weights keep the exact choice's normalisation, so an expert that stays keeps its weight.
+    first_logit, first_weight = logits[token.experts[0]], token.expert_weights[0]
+    _take_best(layer, ranking, token.experts, kept)
+    for choice in range(kept, layer.top_k):
+        token.expert_weights[choice] = first_weight * math.exp(logits[token.experts[choice]] - first_logit)
+
+
+@kernel
+def _plan_at(step: Address, layer: Address, sequence: Address, position: int) -> Address:
+    """Bring the layer's plan up to the choices of all tokens before `position`, and return its members."""
+    index = layer.router_index
+    plan, worth = sequence.plan + index * layer.experts, sequence.plan_worth + index * layer.experts
+    if not sequence.plan_clock[index]:
+        for expert in range(layer.experts):
+            plan[expert], worth[expert] = 1, 0
+    for earlier in range(sequence.plan_clock[index], position):
+        record = _record(step, layer, earlier)
+        chosen, weights = sequence.choices + record, sequence.choice_weights + record
+        for expert in range(layer.experts):
+            worth[expert] = _faded(worth[expert], PLAN_DECAY)
+        for choice in range(layer.top_k):
+            worth[chosen[choice]] += weights[choice]
+            plan[chosen[choice]] = 2  # these leave last
+        if earlier >= sequence.prompt_length - 1:
+            _shrink(layer, plan, worth, sequence.plan_size)
+        for choice in range(layer.top_k):
+            plan[chosen[choice]] = min(plan[chosen[choice]], 1)
+    sequence.plan_clock[index] = position
+    return plan
+
+
+@kernel
+def _shrink(layer: Address, plan: Address, worth: Address, size: int) -> None:
+    """Drop the members of least worth. The higher index loses a tie."""
+    members = 0
+    for expert in range(layer.experts):
+        members += plan[expert] > 0
+    for _ in range(members - size):
+        worst = -1
+        for expert in range(layer.experts):
+            if plan[expert] and (worst < 0 or (plan[expert], worth[expert]) <= (plan[worst], worth[worst])):
+                worst = expert
+        plan[worst] = 0

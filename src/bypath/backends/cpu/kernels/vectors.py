@@ -1,0 +1,130 @@
+"""Sixteen float32 lanes as one value in a kernel. LLVM splits it over whatever registers the CPU has."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from llvmlite import ir
+from numba import boolean, float32, int64, none, types
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from bypath.backends.cpu.kernels.isa import FLOATS, I32, INTS, ISA, constant, lanewise, larger, pick, splat
+from bypath.backends.cpu.kernels.memory import BytePointer, FloatPointer, primitive, read, write
+from bypath.backends.cpu.sizes import LANES
+
+FLOAT16_MAX = 65504.0
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+Lanes = Any  # a Vector, inside a kernel
+
+
+class _Vector(types.Type):
+    pass
+
+
+Vector = _Vector("Vector")
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, FLOATS)
+
+
+def _define_operator(symbol: Any, instruction: str) -> None:
+    """The right side may be a vector or a number."""
+    type_callable(symbol)(lambda context: lambda left, right: Vector if left == Vector else None)
+
+    @lower_builtin(symbol, _Vector, types.Any)
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        (left, right), kind = values, signature.args[1]
+        right = right if kind == Vector else splat(builder, context.cast(builder, right, kind, float32))
+        return getattr(builder, instruction)(left, right)
+
+
+for _symbol, _instruction in (
+    (operator.add, "fadd"),
+    (operator.sub, "fsub"),
+    (operator.mul, "fmul"),
+    (operator.truediv, "fdiv"),
+):
+    _define_operator(_symbol, _instruction)
+
+
+def fold(builder: ir.IRBuilder, combine: Callable[..., ir.Value], vector: ir.Value, lanes: int = 1) -> ir.Value:
+    """Combine the two halves of a vector until `lanes` are left: the same order on every CPU."""
+    while (half := vector.type.count // 2) >= lanes:
+        vector = combine(pick(builder, vector, range(half)), pick(builder, vector, range(half, 2 * half)))
+    return vector
+
+
+filled = primitive(Vector, float32)(splat)
+maximum = primitive(Vector, Vector, Vector)(larger)
+
+
+@primitive(Vector, FloatPointer)
+def load(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return read(builder, address, FLOATS)
+
+
+@primitive(none, FloatPointer, Vector)
+def store(builder: ir.IRBuilder, address: ir.Value, vector: ir.Value) -> None:
+    write(builder, vector, address)
+
+
+@primitive(none, BytePointer, int64, Vector)
+def scatter_float16(builder: ir.IRBuilder, address: ir.Value, stride: ir.Value, vector: ir.Value) -> None:
+    """Store the lanes, which must fit float16, `stride` bytes apart."""
+    bits = ISA.narrow(builder, vector)
+    for lane in range(LANES):
+        write(builder, builder.extract_element(bits, I32(lane)), address, builder.mul(stride, stride.type(lane)))
+
+
+@primitive(float32, Vector)
+def total(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    return builder.extract_element(fold(builder, builder.fadd, vector), I32(0))
+
+
+@primitive(float32, Vector)
+def largest(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    return builder.extract_element(fold(builder, partial(larger, builder), vector), I32(0))
+
+
+@primitive(boolean, Vector)
+def fits_float16(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    fitting = builder.fcmp_ordered("<=", lanewise(builder, "fabs", vector), constant(FLOATS, FLOAT16_MAX))
+    return builder.extract_element(fold(builder, builder.and_, fitting), I32(0))
+
+
+@primitive(Vector, Vector, int64, float32)
+def first_lanes(builder: ir.IRBuilder, vector: ir.Value, count: ir.Value, rest: ir.Value) -> ir.Value:
+    kept = builder.icmp_signed("<", INTS(list(range(LANES))), splat(builder, builder.trunc(count, I32)))
+    return builder.select(kept, vector, splat(builder, rest))
+
+
+@primitive(types.UniTuple(Vector, 2), Vector, Vector)
+def unzip(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    """The two low halves as one vector, and the two high halves as another."""
+    pair = ir.ArrayType(FLOATS, 2)(ir.Undefined)
+    for half in range(2):
+        lanes = [LANES * which + LANES // 2 * half + lane for which in range(2) for lane in range(LANES // 2)]
+        pair = builder.insert_value(pair, pick(builder, first, lanes, second), half)
+    return pair
+
+
+@primitive(Vector, Vector)
+def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """2 ** n times a series in what is left. Arguments are held within 60 of 0, so no product goes subnormal."""
+    number, fma = partial(constant, FLOATS), partial(lanewise, builder, "fmuladd")
+    x = larger(builder, x, number(-60.0))
+    x = builder.select(builder.fcmp_ordered("<", x, number(60.0)), x, number(60.0))
+    shifted = fma(x, number(1 / math.log(2)), number(ROUNDER))
+    power = builder.fsub(shifted, number(ROUNDER))
+    coarse = 355 / 512  # of ln 2, so short that its products are exact
+    rest = fma(power, number(coarse - math.log(2)), fma(power, number(-coarse), x))
+    series = number(1 / math.factorial(6))
+    for degree in reversed(range(6)):
+        series = fma(series, rest, number(1 / math.factorial(degree)))
+    exponent = builder.shl(builder.bitcast(shifted, INTS), constant(INTS, 23))
+    return builder.bitcast(builder.add(builder.bitcast(series, INTS), exponent), FLOATS)

@@ -1,0 +1,74 @@
+"""Where everything lies in a packed model. That follows from the spec and the format, so the file does not store it.
+
+What every token may need comes first, and is memory-mapped. The experts follow, each one aligned run of bytes, which
+the expert cache reads whole.
+"""
+
+from typing import Any
+
+from bypath.backends.cpu.ffn import ffn_module
+from bypath.backends.cpu.formats import weight_format
+from bypath.backends.cpu.placement import Floats, Region, Swiglu
+from bypath.backends.cpu.sizes import BLOCK, DISK_BLOCK, round_up
+from bypath.spec import QUANTILES, FfnSpec, LayerSpec, ModelSpec
+
+
+class Layout(Region):
+    def __init__(self, spec: ModelSpec, weights: str) -> None:
+        super().__init__()
+        self.spec, self.format = spec, weight_format(weights)
+        self.fine_format = weight_format(self.format.fine)
+        self.width = round_up(spec.hidden, BLOCK)
+        self.head_dim = round_up(spec.head_dim, BLOCK)
+        self.qkv_width = (spec.heads + 2 * spec.kv_heads) * self.head_dim
+        self.tables: dict[str, Floats] = {}  # that the FFNs of several layers share
+        self.expert_count = self.expert_bytes = 0  # over all layers; of one
+        self.layers: list[LayerLayout] = []
+        for layer in spec.layers:
+            self.layers.append(LayerLayout(self, layer))
+
+        self.frequencies, self.final_gain = self.floats(self.head_dim // 2), self.floats(self.width)
+        self.head = self.matrix(self.fine_format, spec.vocab, spec.hidden)
+        self.embedding = self.head if spec.tied else self.matrix(self.fine_format, spec.vocab, spec.hidden)
+        self.resident_bytes = round_up(self.size, DISK_BLOCK)
+        self.size = self.expert_offset(self.expert_count)
+
+    def add_experts(self, ffn: FfnSpec) -> tuple[int, Swiglu]:
+        """Return the index of the first, and where the matrices lie within each."""
+        slot, first = Region(), self.expert_count
+        swiglu = slot.swiglu(self.format, self.spec.hidden, ffn.width)
+        self.expert_count += ffn.experts
+        self.expert_bytes = max(self.expert_bytes, round_up(slot.size, DISK_BLOCK))
+        return first, swiglu
+
+    def expert_offset(self, index: int) -> int:
+        return self.resident_bytes + index * self.expert_bytes
+
+    def ffns(self, kind: str) -> dict[int, Any]:
+        """Those that are placed so far, by the index of their layer."""
+        return {index: layer.ffns[kind] for index, layer in enumerate(self.layers) if kind in layer.ffns}
+
+
+class LayerLayout:
+    def __init__(self, layout: Layout, layer: LayerSpec) -> None:
+        spec, present = layout.spec, not layer.dropped
+        self.spec = layer
+        self.threshold, self.quantiles = layout.floats(1), layout.floats(QUANTILES)
+        widths = dict.fromkeys(("depth_router", "input_gain", "ffn_gain", "output_bias", "bypass_bias"), layout.width)
+        widths |= {"qk_gain": (spec.heads + spec.kv_heads) * layout.head_dim, "qkv_bias": layout.qkv_width}
+        self.vectors = {name: layout.floats(width) for name, width in widths.items()}  # by field of structs.Layer
+        self.qkv = layout.matrix(layout.format, present * layout.qkv_width, spec.hidden)
+        self.output = layout.matrix(layout.format, present * layout.width, spec.heads * layout.head_dim)
+        self.ffns = {ffn.kind: ffn_module(ffn.kind).FFN(layout, ffn) for ffn in layer.ffns if present}
+        self.bypass = layout.row_table(layout.fine_format, layer.bypass_rank, 2, spec.hidden)
+
+    @property
+    def decode_bytes(self) -> int:
+        """What a decoding token reads if it runs the block."""
+        return self.qkv.size + self.output.size + sum(ffn.decode_bytes for ffn in self.ffns.values())
+
+    def fields(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {"qkv": self.qkv, "output": self.output, "bypass": self.bypass, **self.vectors}
+        for ffn in self.ffns.values():
+            fields |= ffn.fields()
+        return fields | {"routed": self.spec.routed, "dropped": self.spec.dropped}

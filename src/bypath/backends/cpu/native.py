@@ -1,0 +1,55 @@
+"""Memory that native code reads: arrays that are resident only once touched, and structs filled in by name."""
+
+import math
+import mmap
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from bypath.backends.cpu.formats.base import WeightFormat
+from bypath.backends.cpu.kernels.compiled import format_routines
+from bypath.backends.cpu.kernels.memory import Struct
+from bypath.backends.cpu.placement import Floats
+
+
+def lazy_zeros(shape: int | tuple[int, ...], dtype: Any = np.float32, huge_pages: bool = False) -> np.ndarray:
+    """On pages of their own, and so aligned. Huge pages are faster to read, but make untouched room resident too."""
+    count = shape if isinstance(shape, int) else math.prod(shape)
+    memory = mmap.mmap(-1, max(1, count * np.dtype(dtype).itemsize), flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # not Linux, or a kernel built without them
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, dtype, count).reshape(shape)
+
+
+class Structs:
+    """Builds structs, and keeps alive all that they point to, since native code holds only addresses."""
+
+    def __init__(self, weights_address: int) -> None:
+        self._weights_address = weights_address
+        self._kept: list[np.ndarray] = []
+        self._formats: dict[WeightFormat, int] = {}
+
+    def build(self, struct: Struct, *items: dict[str, Any]) -> np.ndarray:
+        """An array with one struct for each dict of fields. A name that the struct lacks is an error."""
+        array = np.zeros(len(items), struct.dtype)
+        for index, fields in enumerate(items):
+            for name, value in fields.items():
+                array[name][index] = self._stored(struct.fields[name], value)
+        self._kept.append(array)
+        return array
+
+    def _stored(self, kind: Any, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            self._kept.append(value)
+            return value.ctypes.data
+        if isinstance(value, Floats):
+            return self._weights_address + value.offset
+        if isinstance(value, WeightFormat):
+            if value not in self._formats:
+                self._formats[value] = self._stored(kind, format_routines(value) | {"zero_point": value.zero_point})
+            return self._formats[value]
+        if isinstance(kind, Struct):
+            items = value if isinstance(value, list) else [value]
+            return self.build(kind, *(each if isinstance(each, dict) else each.fields() for each in items)).ctypes.data
+        return value

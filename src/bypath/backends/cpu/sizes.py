@@ -1,0 +1,16 @@
+"""The sizes that packing and the kernels share."""
+
+LANES = 16  # floats in a vector, and rows in a tile
+BLOCK = 32  # columns that are quantised together
+LINE = 64  # bytes in a cache line
+DISK_BLOCK = 4096  # a read that bypasses the page cache must be aligned to this
+
+# A block of activations: 32 bytes, their float32 scale, and the sum that cancels the weights' zero point.
+OPERAND_BLOCK_BYTES = BLOCK + 8
+# AVX2 sums half a block in 16 bits. If no half block of weights or activations is longer than 181, no such sum can pass
+# 181 * 181 < 2 ** 15. Rounding adds at most 2 to a length.
+HALF_BLOCK_LENGTH = 179
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

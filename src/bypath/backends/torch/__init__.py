@@ -1,0 +1,1 @@
+"""The torch model behind the engine: for CUDA, MPS, and any CPU that the kernels do not cover."""

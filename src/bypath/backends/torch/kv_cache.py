@@ -1,0 +1,128 @@
+"""A paged KV cache. Each layer has a pool of pages, and a sequence has a page table in it.
+
+Layers that every token runs have the same lengths, so they share one table and the index tensors made from it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bypath.model.attention import Attend
+from bypath.model.segments import Segments
+
+PAGE_SLOTS = 16
+GROWTH = 1.25
+
+
+class PageTable:
+    def __init__(self) -> None:
+        self.pages: list[int] = []
+        self.length = 0  # in slots
+
+
+class PagePool:
+    """The keys and values of the layers that share page tables."""
+
+    def __init__(self, layers: list[int], like: Tensor) -> None:
+        """`like` is an empty [2, 0, kv_heads, head_dim], of the right type and on the right device."""
+        self.stored = dict.fromkeys(layers, like)  # by layer: [keys | values, slots, kv_heads, head_dim]
+        self.device, self._pages = like.device, 0
+        self._free: list[int] = []
+
+    def resize(self, table: PageTable, length: int) -> None:
+        pages = -(-length // PAGE_SLOTS)
+        if (missing := pages - len(table.pages) - len(self._free)) > 0:
+            self._grow(max(self._pages + missing, int(self._pages * GROWTH)))
+        table.pages, spare, table.length = table.pages[:pages], table.pages[pages:], length
+        self._free += spare
+        table.pages += [self._free.pop() for _ in range(pages - len(table.pages))]
+
+    def slots(self, tables: Sequence[PageTable]) -> Tensor:
+        """[tables, the longest's length], on the host. Past its own length, a row repeats its last slot."""
+        width = max(len(table.pages) for table in tables)
+        pages = torch.tensor([table.pages + [0] * (width - len(table.pages)) for table in tables], dtype=torch.int64)
+        lengths = torch.tensor([table.length for table in tables])
+        places = torch.arange(int(lengths.max())).minimum(lengths[:, None] - 1)
+        return pages.gather(1, places // PAGE_SLOTS) * PAGE_SLOTS + places % PAGE_SLOTS
+
+    def copy(self, source: PageTable, target: PageTable, length: int) -> None:
+        self.resize(target, length)
+        if length:
+            theirs, ours = self.slots([source, target])[:, :length].to(self.device)
+            for stored in self.stored.values():
+                stored[:, ours] = stored[:, theirs]
+
+    def _grow(self, pages: int) -> None:
+        for layer, stored in self.stored.items():  # one at a time, so that memory never holds all of them twice
+            self.stored[layer] = F.pad(stored, (0, 0, 0, 0, 0, max(0, pages * PAGE_SLOTS - stored.shape[1])))
+        self._pages, before = pages, self._pages
+        self._free += range(before, pages)
+
+
+class _Indices(NamedTuple):
+    written: Tensor  # [tokens] the slot of each new token
+    decoding: Tensor | None  # the tokens that are alone in their chunk
+    decoding_slots: Tensor | None  # [those, longest]
+    visible: Tensor | None  # the same shape; None if all are equally long
+    prefills: list[tuple[slice, Tensor]]  # each longer chunk's tokens, and all its sequence's slots
+
+
+class StepCache:
+    """A pool as one step sees it. The first layer to use it extends the tables, for all the layers that share them."""
+
+    def __init__(self, pool: PagePool, tables: list[PageTable]) -> None:
+        self.pool, self._tables = pool, tables
+        self._indices: _Indices | None = None
+
+    def indices(self, lengths: list[int]) -> _Indices:
+        if self._indices is None:
+            self._indices = self._extend(lengths)
+        return self._indices
+
+    def _extend(self, lengths: list[int]) -> _Indices:
+        def on_device(tensor: Tensor) -> Tensor:
+            return tensor.to(self.pool.device, non_blocking=True)
+
+        counts, tables = zip(*((count, table) for count, table in zip(lengths, self._tables) if count))
+        for count, table in zip(counts, tables):
+            self.pool.resize(table, table.length + count)
+        slots, ends = self.pool.slots(tables), torch.tensor(counts).cumsum(0)
+        written = torch.cat(
+            [row[table.length - count : table.length] for row, table, count in zip(slots, tables, counts)]
+        )
+        prefills = [
+            (slice(end - count, end), on_device(row[: table.length]))
+            for row, table, count, end in zip(slots, tables, counts, ends.tolist())
+            if count > 1
+        ]
+        if not (rows := [row for row, count in enumerate(counts) if count == 1]):
+            return _Indices(on_device(written), None, None, None, prefills)
+        held = torch.tensor([tables[row].length for row in rows])
+        visible = torch.arange(int(held.max())) < held[:, None]
+        decoding = (on_device(ends[rows] - 1), on_device(slots[rows, : visible.shape[1]]))
+        return _Indices(on_device(written), *decoding, None if visible.all() else on_device(visible), prefills)
+
+
+class LayerCache(NamedTuple):
+    """The model's `KvCache`, for one layer and one step."""
+
+    step: StepCache
+    layer: int
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, attend: Attend) -> Tensor:
+        indices = self.step.indices(segments.lengths)
+        stored = self.step.pool.stored[self.layer]
+        stored[:, indices.written] = torch.stack([k, v])
+        mixed = torch.empty_like(q)
+        for tokens, slots in indices.prefills:
+            mixed[tokens] = attend(q[None, tokens], *stored[:, None, slots])[0]
+        if indices.decoding is not None:
+            # All decoding requests in one call. The query heads that share a KV head stand where a row's tokens would.
+            keys, values = stored[:, indices.decoding_slots].transpose(2, 3)  # [requests, kv_heads, slots, head_dim]
+            queries = q[indices.decoding].unflatten(1, (keys.shape[1], -1))
+            mask = None if indices.visible is None else indices.visible[:, None, None]
+            mixed[indices.decoding] = F.scaled_dot_product_attention(queries, keys, values, mask).flatten(1, 2)
+        return mixed

@@ -1,0 +1,86 @@
+"""One request's state on the torch backend: its page tables, its plan, and a record of its routes."""
+
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bypath.backends.torch.kv_cache import PagePool, PageTable
+from bypath.model.ffn.neuron_pool import NeuronPlan
+from bypath.model.ffn.token_moe import StickyPlan
+from bypath.model.planning import AnyPlan
+from bypath.spec import ModelSpec
+
+
+class Sequence:
+    boundary = None  # the plan is made before the first chunk
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        pools: list[PagePool],
+        plan: AnyPlan | None,
+        prompt_length: int,
+        longest: int,
+        stickiness: float,
+    ) -> None:
+        self.spec, self.plan, self.prompt_length, self.stickiness = spec, plan, prompt_length, stickiness
+        self.computed = 0
+        self.tables = {pool: PageTable() for pool in pools}
+        # Where a layer has a router: each token's score and whether it ran, or its experts and their weights.
+        self.depth = {layer: torch.zeros(longest, 2) for layer in spec.routed_layers}
+        self.choices = {layer: torch.zeros(longest, 2 * ffn.top_k) for layer, ffn in spec.ffns("token_moe").items()}
+        self.sticky_plans: dict[int, StickyPlan] = {}
+        self._replay_sticky_plans()
+
+    @property
+    def kv_lengths(self) -> np.ndarray:
+        lengths = np.zeros(len(self.spec.layers), np.int64)
+        for pool, table in self.tables.items():
+            lengths[list(pool.stored)] = table.length
+        return lengths
+
+    def ran(self, layer: int, tokens: int) -> int:
+        """How many of the first `tokens` ran the layer."""
+        if layer in self.depth:
+            return int(self.depth[layer][:tokens, 1].sum())
+        return 0 if self.spec.layers[layer].dropped else tokens
+
+    def chosen(self, layer: int) -> tuple[Tensor, Tensor]:
+        """[tokens, top_k] experts and weights."""
+        experts, weights = self.choices[layer][: self.computed].chunk(2, 1)
+        return experts.long(), weights
+
+    def copy_prefix(self, source: Self, tokens: int) -> int:
+        if source.stickiness or isinstance(source.plan, NeuronPlan):  # only its prompt ran under no plan
+            tokens = min(tokens, source.prompt_length)
+        elif (
+            self.plan is not None
+            and source.plan is not None
+            and not all(map(torch.equal, self.plan[:2], source.plan[:2]))
+        ):
+            return 0
+        for ours, theirs in ((self.depth, source.depth), (self.choices, source.choices)):
+            for layer, record in ours.items():
+                record[:tokens] = theirs[layer][:tokens]
+        for pool, table in self.tables.items():
+            pool.copy(source.tables[pool], table, self.ran(min(pool.stored), tokens))
+        self.computed = tokens
+        self._replay_sticky_plans()
+        return tokens
+
+    def truncate(self, tokens: int) -> None:
+        self.computed = min(tokens, self.computed)
+        for pool, table in self.tables.items():
+            pool.resize(table, self.ran(min(pool.stored), self.computed))
+        self._replay_sticky_plans()
+
+    def _replay_sticky_plans(self) -> None:
+        """A plan follows from the choices so far."""
+        for layer, ffn in self.spec.ffns("token_moe").items() if self.stickiness else ():
+            plan = self.sticky_plans[layer] = StickyPlan(
+                ffn, self.spec.plan_size(None), self.stickiness, self.prompt_length
+            )
+            for experts, weights in zip(*self.chosen(layer)):
+                plan.update(experts, weights)

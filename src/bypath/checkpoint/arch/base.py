@@ -1,0 +1,125 @@
+"""What an architecture must say: its settings as a BypathConfig, and where it stores each of our tensors."""
+
+import re
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers import AutoConfig
+
+from bypath.config import BypathConfig
+from bypath.errors import UsageError, check_integer
+
+SHAPE_FIELDS = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
+SAME_NAME_FIELDS = (
+    *SHAPE_FIELDS,
+    *("intermediate_size", "num_key_value_heads", "head_dim", "max_position_embeddings", "rms_norm_eps"),
+    *("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor", "initializer_range"),
+    *("tie_word_embeddings", "use_cache", "pad_token_id", "bos_token_id", "eos_token_id"),
+)
+# Each stock feature that the decoder lacks, with the values that leave it off.
+FEATURES_OFF: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "mlp_bias": (False,),
+    "attention_dropout": (0,),
+    "use_sliding_window": (False,),
+    "clip_qkv": (),
+    "quantization_config": (),
+    "per_layer_config": ({},),
+}
+MOST_LAYERS, MOST_EXPERTS = 1024, 4096  # far past any real model, so that a mistyped config is refused at once
+EXPERT_BANK = re.compile(r"(model\.layers\.\d+)\.(?:moe|experts)\.(gate|up|down)_proj")
+
+
+class Slice(NamedTuple):
+    """A stored tensor, or a part of one."""
+
+    name: str
+    shape: list[int]  # of the whole stored tensor
+    part: tuple[int | slice, ...] = ()
+
+
+class Architecture:
+    """The defaults describe a model whose settings and tensors are named as Llama's are."""
+
+    renamed_fields: dict[str, str] = {}  # from their settings to ours
+    renamed_tensors: tuple[tuple[str, str], ...] = ()  # patterns from our names to theirs, applied in order
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        if missing := [name for name in SHAPE_FIELDS if name not in settings]:
+            raise UsageError(f"config.json lacks {', '.join(missing)}.")
+        for name in SHAPE_FIELDS:
+            check_integer(name, settings[name], most=MOST_LAYERS if name == "num_hidden_layers" else 2**24)
+        try:
+            self.settings = self.complete(settings)
+            self.config = BypathConfig(**self.fields())
+        except UsageError:
+            raise
+        except Exception as error:  # transformers' validators raise classes of their own
+            raise UsageError(f"config.json is not a valid {settings['model_type']} config: {error}") from error
+        experts = max(self.config.num_experts, self.config.num_token_experts)
+        check_integer("The number of experts", experts, least=0, most=MOST_EXPERTS)
+
+    def complete(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """The settings with their defaults filled in."""
+        refuse_missing_features(settings)
+        stock = AutoConfig.for_model(**settings)
+        # A config may answer to a name that it does not store.
+        return stock.to_dict() | {name: getattr(stock, name) for name in self.renamed_fields}
+
+    def fields(self) -> dict[str, Any]:
+        """The arguments of BypathConfig."""
+        settings = self.settings
+        if missing := [name for name in self.renamed_fields if name not in settings]:
+            raise UsageError(f"config.json lacks {', '.join(missing)}.")
+        fields = {name: settings[name] for name in SAME_NAME_FIELDS if settings.get(name) is not None}
+        fields.setdefault("num_key_value_heads", fields["num_attention_heads"])
+        fields.setdefault("head_dim", fields["hidden_size"] // fields["num_attention_heads"])
+        biased = bool(settings.get("attention_bias"))
+        fields |= {"qk_norm": False, "qkv_bias": biased, "output_bias": biased}
+        return fields | {ours: settings[theirs] for theirs, ours in self.renamed_fields.items()}
+
+    def stored_name(self, name: str) -> str:
+        for pattern, replacement in self.renamed_tensors:
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    def locate(self, name: str, shape: list[int], stored: Container[str]) -> list[Slice]:
+        """Where our tensor `name` lies: in one slice, in one for each expert of a bank, or in none if it is zero."""
+        if EXPERT_BANK.fullmatch(name):
+            return [Slice(self.stored_name(name), shape, (expert,)) for expert in range(shape[0])]
+        return [Slice(self.stored_name(name), shape)]
+
+    def to_ours(self, name: str, tensor: Tensor) -> Tensor:
+        """From the values in a slice to ours."""
+        return tensor
+
+
+class TokenMoeArchitecture(Architecture):
+    """A stock MoE. Its experts are a tensor each, as published, or fused into two, as transformers holds them."""
+
+    renamed_tensors: tuple[tuple[str, str], ...] = ((r"\.moe\.router\.", ".mlp.gate."),)
+    separate_experts = "mlp.experts.{expert}.{projection}.weight"
+    projections = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
+    fused_experts = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+
+    def locate(self, name: str, shape: list[int], stored: Container[str]) -> list[Slice]:
+        if not (bank := EXPERT_BANK.fullmatch(name)):
+            return super().locate(name, shape, stored)
+        (layer, projection), (experts, rows, columns) = bank.groups(), shape
+        gate_up, down = (f"{layer}.{each}" for each in self.fused_experts)
+        if self.separate_experts and gate_up not in stored:
+            pattern, theirs = f"{layer}.{self.separate_experts}", self.projections[projection]
+            return [Slice(pattern.format(expert=each, projection=theirs), shape[1:]) for each in range(experts)]
+        if projection == "down":
+            return [Slice(down, shape, (expert,)) for expert in range(experts)]
+        half = slice(0, rows) if projection == "gate" else slice(rows, 2 * rows)
+        return [Slice(gate_up, [experts, 2 * rows, columns], (expert, half)) for expert in range(experts)]
+
+
+def refuse_missing_features(settings: dict[str, Any]) -> None:
+    for name, off in FEATURES_OFF.items():
+        if settings.get(name) not in (None, *off):
+            raise UsageError(f"This model sets {name} to {settings[name]!r}, which Bypath does not support.")
+    if unknown := set(settings.get("layer_types") or ()) - {"full_attention"}:
+        raise UsageError(f"This model has layers of type {', '.join(sorted(unknown))}, which Bypath does not support.")

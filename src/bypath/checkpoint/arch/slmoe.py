@@ -1,0 +1,61 @@
+"""The SLMoE reference format: experts for a whole sequence, and no shared FFN."""
+
+import math
+import re
+from typing import Any
+
+from torch import Tensor
+
+from bypath.checkpoint.arch.base import Architecture, refuse_missing_features
+
+ROTATED = re.compile(r"\.[qk]_(proj|norm)\.")
+
+
+class Slmoe(Architecture):
+    renamed_fields = {
+        "num_experts": "num_experts",
+        "num_experts_per_sequence": "experts_per_plan",
+        "expert_intermediate_size": "expert_intermediate_size",
+        "expert_output_scale": "expert_output_scale",
+        "router_prefix_length": "plan_prefix",
+        "router_jitter_noise": "plan_jitter",
+        "router_aux_loss_coeff": "balance_loss_weight",
+        "router_z_loss_coeff": "z_loss_weight",
+    }
+    renamed_tensors = (
+        (r"^model\.embed_tokens", "transformer.wte"),
+        (r"^model\.norm", "transformer.ln_f"),
+        (r"^model\.planner\.weight", "router.proj.weight"),
+        (r"^model\.planner", "router"),
+        (r"^model\.layers", "transformer.h"),
+        (r"_layernorm", "_norm"),
+        (r"self_attn", "attention"),
+        (r"experts\.(\w+)_proj", r"experts.\1_weight"),
+    )
+
+    def complete(self, settings: dict[str, Any]) -> dict[str, Any]:
+        refuse_missing_features(settings)
+        return settings
+
+    def fields(self) -> dict[str, Any]:
+        return super().fields() | {
+            "qk_norm": True,
+            "intermediate_size": 0,
+            "embedding_scale": math.sqrt(self.settings["hidden_size"]),
+            "scale_residual_init": True,
+            "freeze_pad_embedding": False,
+        }
+
+    def to_ours(self, name: str, tensor: Tensor) -> Tensor:
+        """SLMoE rotates features (2j, 2j + 1), where we rotate (j, j + head_dim / 2)."""
+        if not ROTATED.search(name):
+            return tensor
+        return tensor.unflatten(0, (-1, self.config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+    def to_theirs(self, name: str, tensor: Tensor) -> Tensor:
+        if not ROTATED.search(name):
+            return tensor
+        return tensor.unflatten(0, (-1, 2, self.config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+
+
+ARCHITECTURE = Slmoe

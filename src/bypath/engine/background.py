@@ -1,0 +1,51 @@
+"""A thread that waits on the engine for callers that cannot, such as an event loop."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from bypath.engine.request import Request
+from bypath.engine.runtime import Runtime
+
+PACE_SECONDS = 0.2  # callers who watch a stream notice a longer stall
+
+
+class Background:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime, self.scheduler = runtime, runtime.scheduler
+        self._work, self._stopped = threading.Event(), False
+
+    @contextmanager
+    def running(self, between_steps: Callable[[], None]) -> Iterator[None]:
+        """`between_steps` is called on the thread, whenever a request may have moved."""
+        self.scheduler.pace = PACE_SECONDS
+        thread = threading.Thread(target=self._run, args=(between_steps,), name="bypath-engine", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._stopped = True
+            self._work.set()
+            thread.join()
+
+    @contextmanager
+    def submitted(self, requests: Sequence[Request]) -> Iterator[None]:
+        """As `Runtime.submitted`, but the requests run by themselves."""
+        with self.runtime.submitted(requests):
+            self._work.set()
+            yield
+
+    def _run(self, between_steps: Callable[[], None]) -> None:
+        def is_done() -> bool:
+            is_idle = not self.scheduler.running and not self.scheduler.waiting
+            between_steps()
+            return self._stopped or is_idle
+
+        while self._work.wait() and not self._stopped:
+            self._work.clear()
+            try:
+                self.runtime.run_until(is_done)
+            except Exception as error:  # no single request is to blame, and nobody must wait for ever
+                for request in self.scheduler.waiting.copy():
+                    request.fail(error)
+                between_steps()

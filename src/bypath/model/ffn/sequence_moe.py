@@ -1,0 +1,112 @@
+"""Experts chosen once for each document: the planner that chooses, and the bank that runs a plan.
+
+A plan is data. The bank does not know how it was made.
+"""
+
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bypath.config import BypathConfig
+from bypath.model.ffn.base import ExpertBank, FfnOutput
+from bypath.model.layers import RMSNorm, Router
+from bypath.model.segments import Segments, is_uniform, owners
+from bypath.spec import FfnSpec
+
+
+class Plan(NamedTuple):
+    experts: Tensor  # [documents, experts_per_plan], best first
+    weights: Tensor  # [documents, experts_per_plan], summing to 1
+    logits: Tensor  # [documents, num_experts]
+    prefix: Tensor  # [documents] the plan depends on no token after this many
+
+    def take(self, documents: Tensor) -> Self:
+        return type(self)(*(part[documents.to(part.device)] for part in self))
+
+
+class Planner(Router):
+    """Chooses from the mean of up to `plan_prefix` normed embeddings."""
+
+    balance_bias: Tensor | None
+
+    def __init__(self, config: BypathConfig) -> None:
+        super().__init__(config.num_experts, config.hidden_size)
+        self.config = config
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        bias = torch.empty(config.num_experts, dtype=torch.float32) if config.balance_bias_rate else None
+        self.register_buffer("balance_bias", bias)
+
+    def forward(self, embeds: Tensor, segments: Segments, plan_tokens: Tensor | int | None = None) -> Plan:
+        """`plan_tokens` says how many leading tokens of each document the plan may read."""
+        window = self.config.plan_prefix
+        sizes = segments.sizes()
+        prefix = sizes.clamp(max=window if plan_tokens is None else plan_tokens)
+        if self.config.plan_reads == "first":
+            prefix = prefix.clamp(max=window)
+        starts = sizes.cumsum(0) - sizes
+        ranks = prefix[:, None] - 1 - torch.arange(window, device=embeds.device)  # [documents, window]
+        # Where a prefix is shorter than the window, the rest reads a row of zeros.
+        places = torch.where(ranks >= 0, starts[:, None] + ranks, len(embeds))
+        read = self.norm(F.pad(embeds, (0, 0, 0, 1))[places].float())
+        summary = read.sum(1) / prefix.clamp(1, window)[:, None]
+        if self.training and self.config.plan_jitter:
+            summary = summary * (1 + self.config.plan_jitter * (2 * torch.rand_like(summary) - 1))
+
+        logits = self.score(summary)
+        ranking = logits if self.balance_bias is None else logits + self.balance_bias
+        experts = ranking.argsort(dim=-1, descending=True, stable=True)[:, : self.config.experts_per_plan]
+        return Plan(experts, logits.gather(1, experts).softmax(-1), logits, prefix)
+
+    @torch.no_grad()
+    def rebalance(self, counts: Tensor) -> None:
+        """Favour the experts that one optimizer step chose less than the mean, and hold back the others."""
+        if self.balance_bias is not None:
+            self.balance_bias += self.config.balance_bias_rate * (counts.mean() - counts).sign()
+
+
+class SequenceMoe(ExpertBank):
+    attribute = "experts"
+
+    def __init__(self, config: BypathConfig, spec: FfnSpec) -> None:
+        super().__init__(config, spec)
+        self.scale = config.expert_output_scale
+
+    def forward(self, x: Tensor, segments: Segments, experts: Tensor, weights: Tensor) -> FfnOutput:
+        """Row i of `experts` and of `weights` is the plan of document i."""
+        lengths, weights = segments.lengths, (weights * self.scale).to(x.dtype)
+        # Gathering copies weights for each plan, which only pays when many tokens then share them.
+        if is_uniform(lengths) and (self.training or lengths[0] >= self.gate_proj.shape[1]):
+            return FfnOutput(self._by_plan(x, experts.to(x.device), weights))
+        return FfnOutput(self.run(x, experts[owners(lengths, experts.device)], weights[owners(lengths, x.device)]))
+
+    def _by_plan(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        """Each plan as one dense FFN: static shapes, three batched products."""
+        plans, chosen, hidden = len(experts), experts.flatten(), x.shape[1]
+        gate = self.gate_proj.index_select(0, chosen).view(plans, -1, hidden)  # [plans, width, hidden]
+        up = self.up_proj.index_select(0, chosen).view(plans, -1, hidden)
+        down = (self.down_proj.index_select(0, chosen) * weights.view(-1, 1, 1)).mT.reshape(plans, -1, hidden)
+        rows = x.view(plans, -1, hidden)
+        return ((F.silu(rows @ gate.mT) * (rows @ up.mT)) @ down).flatten(0, 1)
+
+
+def expert_counts(plan: Plan) -> Tensor:
+    """[num_experts] how many documents chose each; an empty document has no say."""
+    votes = torch.zeros_like(plan.logits).scatter(1, plan.experts, 1.0)
+    return (votes * (plan.prefix > 0)[:, None]).sum(0).detach()
+
+
+def balance_loss(plan: Plan) -> Tensor:
+    """1 when the documents use the experts evenly, and more when they agree."""
+    counts, present = expert_counts(plan), plan.prefix > 0
+    probabilities = (plan.logits.softmax(-1) * present[:, None]).sum(0) / present.sum().clamp(min=1)
+    return len(counts) * (counts / counts.sum().clamp(min=1) * probabilities).sum()
+
+
+def z_loss(plan: Plan) -> Tensor:
+    """[documents] a penalty that keeps the planner's logits small."""
+    return plan.logits.logsumexp(-1).square()
+
+
+FFN = SequenceMoe

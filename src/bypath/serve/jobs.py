@@ -1,0 +1,60 @@
+"""The HTTP requests under way: a limit on their number, and waking each on the event loop when it has news."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from bypath.engine.background import Background
+from bypath.engine.runtime import Runtime
+from bypath.engine.text import TextGeneration
+from bypath.serve.refusals import Refusal
+
+
+@dataclass(eq=False)
+class Job:
+    """The choices of one HTTP request."""
+
+    choices: list[TextGeneration]
+    streams: bool
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def has_news(self) -> bool:
+        if self.streams:
+            return any(choice.has_deltas or choice.finish_reason for choice in self.choices)
+        return all(choice.finish_reason for choice in self.choices)
+
+
+class Jobs:
+    def __init__(self, runtime: Runtime, most_queued: int) -> None:
+        self.engine, self.most_queued = Background(runtime), most_queued
+        self._jobs: set[Job] = set()  # only the event loop changes it
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        loop = asyncio.get_running_loop()
+
+        def announce() -> None:
+            if jobs := [job for job in list(self._jobs) if job.has_news()]:
+                loop.call_soon_threadsafe(_wake, jobs)
+
+        with self.engine.running(announce):
+            yield
+
+    @contextmanager
+    def submitted(self, job: Job) -> Iterator[None]:
+        """Whatever is unfinished when the block ends is cancelled."""
+        unfinished = sum(not choice.finish_reason for each in self._jobs for choice in each.choices)
+        if unfinished + len(job.choices) > self.most_queued:
+            raise Refusal(429, f"The queue of {self.most_queued} is full. Try again shortly.", code="queue_full")
+        self._jobs.add(job)
+        try:
+            with self.engine.submitted(job.choices):
+                yield
+        finally:
+            self._jobs.remove(job)
+
+
+def _wake(jobs: list[Job]) -> None:
+    for job in jobs:
+        job.news.set()

@@ -1,0 +1,163 @@
+"""The one description of a model that needs no torch, and what the model costs to run.
+
+A multiply and an add are two FLOPs. Only matrix products count: norms, rotations and softmax do not.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from bypath.errors import UsageError, check_number
+
+PRIOR_TOKENS = 24  # a converted model plans as if this many tokens of its calibration text came with each prompt
+QUANTILES = 129  # that a depth router keeps of its scores
+# The stickiness rule; docs/experts.md explains it.
+ALWAYS_RUN = 2  # a token's best experts, whatever the plan
+BONUS_DEVIATIONS = 4.5  # a stickiness of 1 lifts the plan's experts by this many deviations of the token's logits
+PLAN_DECAY = 0.98  # what a plan remembers of a token fades by this with each later one
+
+
+@dataclass(frozen=True)
+class FfnSpec:
+    """One term of a layer's FFN: a token runs `top_k` of its `experts`, each a SwiGLU of `width` neurons.
+
+    A dense FFN is one expert of one. The experts of a neuron pool are single neurons.
+    """
+
+    kind: str  # the name of its file in model/ffn/ and in backends/cpu/ffn/
+    width: int
+    experts: int = 1
+    top_k: int = 1
+    router_rows: int = 0  # every token is scored against these
+    correction_rank: int | None = None  # of the linear map that, with an offset, stands in for the idle experts
+
+    def rows(self, whole: bool = False) -> int:
+        """How many rows of the hidden size a token reads. With `whole`, every expert runs and nothing stands in."""
+        if whole:
+            return 3 * self.width * self.experts + self.router_rows
+        stand_in = 0 if self.correction_rank is None else 2 * self.correction_rank + 1
+        return 3 * self.width * self.top_k + self.router_rows + stand_in
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    ffns: tuple[FfnSpec, ...]  # their outputs are summed
+    routed: bool = False  # a depth router chooses the tokens that run it
+    dropped: bool = False  # no token runs it
+    bypass_rank: int = 0  # of the linear map that a token takes when it skips the layer
+
+    def ffn(self, kind: str) -> FfnSpec | None:
+        return next((ffn for ffn in self.ffns if ffn.kind == kind), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    vocab: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    layers: tuple[LayerSpec, ...]
+    context: int  # the most tokens in a sequence
+    tied: bool  # the head is the embedding
+    qk_norm: str | None  # "head" norms each head's query and key, and "token" all of a token's heads together
+    attention_bias: bool
+    norm_eps: float
+    embedding_scale: float
+    depth_gate: str
+    plan_prefix: int
+    plan_reads: str
+    expert_scale: float  # on the weights of a plan's experts
+    normalise_top_k: bool  # whether the weights of a token's experts sum to 1
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`."""
+        layers = (layer | {"ffns": tuple(FfnSpec(**ffn) for ffn in layer["ffns"])} for layer in fields["layers"])
+        fields = fields | {"layers": tuple(LayerSpec(**layer) for layer in layers)}
+        return cls(**fields)
+
+    @property
+    def routed_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if layer.routed]
+
+    def ffns(self, kind: str) -> dict[int, FfnSpec]:
+        """By the index of their layer."""
+        return {index: ffn for index, layer in enumerate(self.layers) if (ffn := layer.ffn(kind))}
+
+    def experts(self, kind: str) -> int:
+        """The most that an FFN of this kind has; 0 if the model has none."""
+        return max((ffn.experts for ffn in self.ffns(kind).values()), default=0)
+
+    def top_k(self, kind: str) -> int:
+        return max((ffn.top_k for ffn in self.ffns(kind).values()), default=0)
+
+    def plan_size(self, expert_slots: int | None) -> int:
+        """How many of a layer's token-routed experts a plan holds: its part of the slots, or else half of them."""
+        layers = len(self.ffns("token_moe"))
+        return expert_slots // layers if expert_slots and layers else self.experts("token_moe") // 2
+
+    def ffn_weights(self, layer: int, whole: bool = False) -> int:
+        return self.hidden * sum(ffn.rows(whole) for ffn in self.layers[layer].ffns)
+
+    def block_weights(self, layer: int, whole: bool = False) -> int:
+        return 2 * self.hidden * (self.heads + self.kv_heads) * self.head_dim + self.ffn_weights(layer, whole)
+
+    def weights_used(self, tokens: int, ran: Sequence[float], prompt_ran: Sequence[float] = ()) -> float:
+        """By the layers, summed over `tokens`, of which layer i ran `ran[i]`. A prompt runs the whole of a pool."""
+        blocks = sum(count * self.block_weights(layer) for layer, count in enumerate(ran))
+        routers = self.hidden * tokens * len(self.routed_layers)
+        bypasses = sum((tokens - count) * 2 * self.hidden * layer.bypass_rank for layer, count in zip(self.layers, ran))
+        pools = sum(
+            count * (self.ffn_weights(layer, whole=True) - self.ffn_weights(layer))
+            for layer, count in enumerate(prompt_ran)
+        )
+        return blocks + routers + bypasses + pools
+
+    def flops(self, tokens: int, ran: Sequence[float], predictions: int, prompt_ran: Sequence[float] = ()) -> float:
+        """For one sequence."""
+        return 2 * self.weights_used(tokens, ran, prompt_ran) + self._attention_and_head(ran, predictions)
+
+    def dense_flops(self, tokens: int, predictions: int) -> float:
+        """For the same sequence with nothing skipped: every block and every expert."""
+        blocks = sum(self.block_weights(layer, whole=True) for layer in range(len(self.layers)))
+        return 2 * tokens * blocks + self._attention_and_head([tokens] * len(self.layers), predictions)
+
+    def twin_weights(self) -> int:
+        """In the layers of the dense twin, whose FFNs are as wide as the experts that a token runs here.
+
+        A converted model's twin is the model that it was made from.
+        """
+        rows = sum(
+            3 * ffn.width * (ffn.top_k if ffn.correction_rank is None else ffn.experts)
+            for layer in self.layers
+            for ffn in layer.ffns
+        )
+        return self.hidden * (rows + 2 * len(self.layers) * (self.heads + self.kv_heads) * self.head_dim)
+
+    def twin_flops(self, tokens: int, predictions: int) -> float:
+        """For the same sequence in the dense twin, which is the model that a user would otherwise run."""
+        return 2 * tokens * self.twin_weights() + self._attention_and_head([tokens] * len(self.layers), predictions)
+
+    def flops_per_token(self, context: int, capacity: float) -> float:
+        """The mean over a full context in which each routed layer runs its capacity."""
+        ran = [0 if layer.dropped else context * (capacity if layer.routed else 1) for layer in self.layers]
+        return self.flops(context, ran, context) / context
+
+    def _attention_and_head(self, ran: Sequence[float], predictions: int) -> float:
+        attention = sum(2 * self.heads * self.head_dim * count * (count + 1) for count in ran)
+        return attention + 2 * predictions * self.hidden * self.vocab
+
+
+def threshold_for_share(quantiles: np.ndarray | None, share: float) -> float:
+    """The score that `share` of tokens pass, given evenly spaced quantiles of a router's scores."""
+    check_number("share", share, most=1)
+    if quantiles is None or quantiles[0] == quantiles[-1]:
+        raise UsageError(
+            "Another share needs depth routers that were trained with depth_tracking; this model has none."
+        )
+    if share in (0, 1):
+        return np.inf if share == 0 else -np.inf
+    return float(np.interp(1 - share, np.linspace(0, 1, len(quantiles)), quantiles))

@@ -1,0 +1,73 @@
+"""Every instruction set: run against the others if this CPU has it, and compiled for its target if not."""
+
+import json
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+from llvmlite import ir
+from support import new_model, run_python
+
+from bypath.backends.cpu.formats import weight_format
+from bypath.backends.cpu.kernels import isa, tiles
+from bypath.backends.cpu.kernels.memory import ADDRESS
+
+AVX2 = "+avx,+avx2,+fma,+f16c"
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+TARGETS = {
+    "plain": (X86, "", "pmullw"),
+    "avx2": (X86, AVX2, "vpmaddubsw"),
+    "avx-vnni": (X86, AVX2 + ",+avxvnni", "vpdpbusd"),
+    "avx512-vnni": (X86, AVX2 + ",+avx512f,+avx512bw,+avx512vl,+avx512vnni", "vpdpbusd"),
+    "arm-dot": (ARM, "+neon,+dotprod", "sdot"),
+}
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_dot_product_compiles_to_its_instruction(name, weights):
+    triple, features, instruction = TARGETS[name]
+    chosen, module = isa.choose(triple, features), ir.Module()
+    assert chosen.name == name
+    function = ir.Function(module, ir.FunctionType(isa.FLOATS, [ADDRESS, isa.I64, ADDRESS]), "sums")
+    builder, (tile, columns, inputs) = ir.IRBuilder(function.append_basic_block()), function.args
+    builder.ret(
+        *tiles.integer_sums(builder, chosen, weight_format(weights), tiles.Tile(tile, columns, tile, columns), [inputs])
+    )
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(triple).create_target_machine(features=features)
+    assert instruction in machine.emit_assembly(llvm.parse_assembly(str(module)))
+
+
+@pytest.fixture(scope="module")
+def scores_under(tmp_path_factory):
+    """Weights of one size and sign, and like inputs, are the worst case for sums held in 16 bits."""
+    folders = [str(tmp_path_factory.mktemp("model")) for _ in range(2)]
+    model = new_model("both", initializer_range=0.08)
+    model.save_pretrained(folders[0])
+    for parameter in model.parameters():
+        parameter.data = 0.02 + 0.02 * parameter.data
+    model.save_pretrained(folders[1])
+    script = f"""
+        import json, bypath
+        from bypath.backends.cpu.kernels.isa import ISA
+        engines = [bypath.Engine(folder, weights) for folder in {folders} for weights in ("f32", "int8", "int4")]
+        print(json.dumps([ISA.name, [engine.score([1, 2, 3], range(4, 44)) for engine in engines]]))
+    """
+    native = json.loads(run_python(script))[1]
+    return lambda **environment: (*json.loads(run_python(script, **environment)), native)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_each_instruction_set_agrees_with_the_native_one(scores_under, name):
+    triple, features, _ = TARGETS[name]
+    have = llvm.get_host_cpu_features().flatten().split(",")
+    if features and not (isa.TARGET[0].startswith(triple[:6]) and set(features.split(",")) <= set(have)):
+        pytest.skip(f"this CPU has no {name}")
+    used, scores, native = scores_under(NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=features)
+    assert used == name
+    # The integers are equal. Without a fused multiply-add floats round otherwise, which can move a quantised input.
+    errors = np.abs(np.array(scores) - native).mean(1).reshape(2, 3)
+    assert errors[:, 0].max() < 1e-5
+    assert errors.max() < (1e-5 if "fma" in features else 5e-3)

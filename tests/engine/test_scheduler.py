@@ -1,0 +1,119 @@
+"""The scheduler against a fake backend, whose next token is the sum of all tokens so far."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from bypath.engine.backend import Usage
+from bypath.engine.request import Generation, Scoring
+from bypath.engine.scheduler import MOST_RUNNING, Scheduler
+
+VOCAB, POISON = 50, 49
+
+
+class State:
+    def __init__(self, boundary):
+        self.tokens, self.boundary = [], boundary
+
+    computed = property(lambda self: len(self.tokens))
+    kv_lengths = property(lambda self: np.array([len(self.tokens)]))
+
+
+class FakeBackend:
+    spec, slot_bytes = SimpleNamespace(layers=[None]), 1
+
+    def __init__(self, cache_bytes=10**6, step_tokens=16, step_predictions=16, plans_after_prompt=False):
+        self.cache_bytes, self.step_tokens, self.step_predictions = cache_bytes, step_tokens, step_predictions
+        self.plans_after_prompt, self.live, self.steps, self.peak = plans_after_prompt, set(), [], 0
+
+    def allocate(self, prompt, longest, stickiness):
+        if prompt == [POISON]:
+            raise MemoryError
+        self.live.add(state := State(len(prompt) if self.plans_after_prompt else None))
+        return state
+
+    def step(self, chunks):
+        self.steps.append([len(chunk.ids) for chunk in chunks])
+        assert sum(self.steps[-1]) <= self.step_tokens and {chunk.state for chunk in chunks} <= self.live
+        following = []
+        for state, ids, predictions in chunks:
+            state.tokens += ids
+            following += (np.cumsum(state.tokens) % POISON)[len(state.tokens) - predictions :].tolist()
+            if POISON in ids:
+                raise OSError("a bad sector")
+        self.peak = max(self.peak, sum(state.computed for state in self.live))
+        return np.eye(VOCAB, dtype=np.float32)[following]
+
+    def copy_prefix(self, source, target, tokens):
+        assert source in self.live
+        target.tokens = source.tokens[:tokens]
+        return tokens
+
+    def free(self, state):
+        self.live.remove(state)
+
+    def stats(self, state):
+        return Usage([state.computed])
+
+
+def expected(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(sum(tokens) % POISON)
+    return tokens
+
+
+def drain(scheduler, prompts, count=10):
+    requests = [Generation(prompt, count, lambda logits: int(logits.argmax())) for prompt in prompts]
+    scheduler.waiting.extend(requests)
+    while scheduler.running or scheduler.waiting:
+        scheduler.step()
+    return requests
+
+
+def test_decoding_goes_first_and_prefill_fills_the_step():
+    backend = FakeBackend()
+    drain(Scheduler(backend), [[1], [2] * 40], 5)
+    assert backend.steps == [[1, 15], [1, 15], [1, 10], [1, 1], [1, 1], [1], [1]]
+    assert not backend.live
+
+
+def test_preemption_keeps_the_budget_and_changes_no_token():
+    backend, prompts = FakeBackend(cache_bytes=60), [[first, 2, 3] for first in range(8)]
+    requests = drain(Scheduler(backend, cached_prefixes=4), prompts, 30)
+    assert [request.tokens for request in requests] == [expected(prompt, 30) for prompt in prompts]
+    assert 50 < backend.peak <= 60 and sum(map(sum, backend.steps)) > 8 * 32
+
+
+def test_no_more_than_the_most_run_at_once():
+    backend = FakeBackend(step_tokens=500, step_predictions=500)
+    drain(Scheduler(backend), [[1]] * (MOST_RUNNING + 5), 2)
+    assert [len(step) for step in backend.steps] == [MOST_RUNNING, MOST_RUNNING, 5, 5]
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"), [({"step_predictions": 4}, [8, 4, 1]), ({"plans_after_prompt": True}, [5, 8])]
+)
+def test_a_chunk_stops_at_the_limit_on_logits_and_at_a_boundary(options, steps):
+    scheduler, request = Scheduler(backend := FakeBackend(**options)), Scoring([1] * 5, expected([1] * 5, 9)[5:])
+    scheduler.waiting.append(request)
+    while not request.finish_reason:
+        scheduler.step()
+    assert ([step for (step,) in backend.steps], request.is_greedy) == (steps, True)
+
+
+def test_the_prefix_cache_saves_prefill_and_frees_what_it_drops():
+    scheduler = Scheduler(backend := FakeBackend(), cached_prefixes=2)
+    for first in range(4):
+        drain(scheduler, [[first] * 12])
+    (hit,), (miss,) = drain(scheduler, [[3] * 12 + [7]]), drain(scheduler, [[0] * 12 + [7]])
+    assert (hit.cached_tokens, miss.cached_tokens, len(backend.live)) == (12, 0, 2)
+    assert hit.tokens == expected(hit.prompt, 10)
+
+
+def test_an_error_fails_only_the_requests_that_it_touches():
+    scheduler = Scheduler(backend := FakeBackend(), cached_prefixes=2)
+    unallocated, broken, fine = drain(scheduler, [[POISON], [POISON] * 16, [1, 2]])
+    assert (type(unallocated.error), type(broken.error)) == (MemoryError, OSError)
+    assert (fine.tokens, len(backend.live)) == (expected([1, 2], 10), 1)
