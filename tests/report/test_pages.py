@@ -65,6 +65,7 @@ def test_the_comparison_page(text_file, tmp_path, command, visit):
     page = visit(tmp_path / "study" / "comparison.html")
     assert data.name in page.locator("details").text_content()
     assert (page.locator("figure").count(), page.locator("figure polyline").count()) == (4, 8)
+    assert "a verdict needs 3 seeds" in page.locator("h1 + p").text_content()
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import json
 from dataclasses import replace
+from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import bypath
 from bypath.errors import UsageError
+from bypath.train.hardware import Hardware, find_hardware
 from bypath.train.optimizer import Muon
 from bypath.train.recipes import model_config
 from bypath.train.settings import Settings, gather_settings
@@ -108,8 +111,38 @@ def test_it_trains_without_a_compiler(text_file, tmp_path, monkeypatch):
     assert tiny_run(text_file, tmp_path, steps=2, compile=True).train()["steps"] == 2
 
 
+def test_a_compiler_that_fails_leaves_an_eager_run(text_file, tmp_path, monkeypatch):
+    def broken(graph, inputs):
+        raise RuntimeError("the compiler is out of order")
+
+    eager = tiny_run(text_file, tmp_path / "eager", routing="dense", steps=2).train()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
+    run = tiny_run(text_file, tmp_path / "broken", routing="dense", steps=2, compile=True)
+    assert run.train()["causal_loss"] == eager["causal_loss"]
+
+
+def test_the_micro_batch_fits_the_device_and_running_out_names_the_remedy(text_file, tmp_path, monkeypatch):
+    run = tiny_run(text_file, tmp_path, routing="dense", steps=1)
+    stepper, batch = run.stepper, run.setup.batches.at(0)
+    stepper.hardware = replace(run.hardware, device=torch.device("meta"))
+    monkeypatch.setattr(Hardware, "memory", lambda self: 2_300_000)  # the weights, and two rows of the four
+    monkeypatch.setattr(Hardware, "autocast", Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(UsageError, match=r"at micro_rows=2\. Try --set micro_rows=1"):
+        stepper.backward(batch)
+
+
+def test_launched_processes_that_cannot_join_are_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr("bypath.train.hardware.PartialState", lambda cpu: Mock(num_processes=1))
+    with pytest.raises(UsageError, match="cannot train together"):
+        find_hardware(Settings())
+
+
 def test_each_budget_is_kept(text_file, tmp_path):
     assert tiny_run(text_file, tmp_path / "tokens", tokens=1000).train()["steps"] == 4  # of 256 tokens
+    run = tiny_run(text_file, tmp_path / "epochs", epochs=2)
+    assert run.steps * 256 == pytest.approx(2 * len(run.setup.corpus.train), abs=256)
+    assert 1e9 <= tiny_run(text_file, tmp_path / "flops", flops=1e9).train()["flops"] < 1e9 + run.step_flops
     assert tiny_run(text_file, tmp_path / "minutes", minutes=0.005).train()["seconds"] >= 0.3
 
 

@@ -75,6 +75,22 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_state(text_file, tmp_path
     assert tiny_run(text_file, tmp_path, resume=True, steps=9).train()["resumed_from_step"] == 4
 
 
+def test_a_run_that_diverges_fails_and_saves_nothing(command, text_file, tmp_path):
+    flags = tiny_flags(text_file, steps=4, learning_rate=100, muon_learning_rate=100)
+    assert "diverged" in command("train", *flags, "--out", tmp_path, status=2).err
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_a_larger_budget_extends_a_finished_run(trained, text_file, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "run")
+    with pytest.raises(UsageError, match="Give a larger one"):
+        tiny_run(text_file, folder, resume=True, steps=60)
+    before = tiny_run(text_file, folder, resume=True).train()  # with no budget, the stored one holds
+    after = tiny_run(text_file, folder, resume=True, tokens=160 * 256).train()
+    assert (before["steps"], after["resumed_from_step"], after["steps"]) == (80, 80, 160)
+    assert after["causal_loss"] < before["causal_loss"]
+
+
 def test_resume_refuses_other_data_or_settings(trained, text_file, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "run")
     (tmp_path / "other.txt").write_text(prose(1500, seed=1), encoding="utf-8")
@@ -87,10 +103,23 @@ def test_resume_refuses_other_data_or_settings(trained, text_file, tmp_path):
 
 
 def test_resume_starts_afresh_without_a_whole_checkpoint(text_file, tmp_path):
-    (tmp_path / "training").mkdir()
+    stopped = tiny_run(text_file, tmp_path, steps=2)
+    stopped.folder.begin(stopped.settings, {}, stopped.clock)
     draft_in(tmp_path / "training").write_bytes(b"half")
     (tmp_path / "training" / "metrics.jsonl").write_text('{"step": 10}\n{"ste')
     assert tiny_run(text_file, tmp_path, resume=True, steps=2).train()["resumed_from_step"] == 0
+
+
+@pytest.mark.parametrize("resume", [False, True])
+@pytest.mark.parametrize(
+    "name", ["training/run.json", "training/metrics.jsonl", "training/state.safetensors", "chat_template.jinja"]
+)
+def test_a_users_file_in_the_folder_is_never_replaced(text_file, tmp_path, name, resume):
+    (tmp_path / "training").mkdir()
+    (tmp_path / name).write_text('{"mine": 1}')
+    with pytest.raises(UsageError, match="another --out"):
+        tiny_run(text_file, tmp_path, resume, steps=1).train()
+    assert (tmp_path / name).read_text() == '{"mine": 1}'
 
 
 def test_the_record_replays_the_run(trained, tmp_path):

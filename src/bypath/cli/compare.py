@@ -16,11 +16,17 @@ def compare(
     data: options.Data = None,
     columns: options.Columns = None,
     minutes: Annotated[float | None, Option(help="Training time for each model. Default: 6.")] = None,
-    seeds: Annotated[int, Option(help="Models of each twin. Several show the spread.")] = 1,
+    steps: Annotated[int | None, Option(help="Or this many steps for each model.")] = None,
+    tokens: Annotated[int | None, Option(help="Or this many tokens.")] = None,
+    epochs: Annotated[float | None, Option(help="Or this many passes over the data.")] = None,
+    flops: Annotated[float | None, Option(help="Or this many FLOPs, such as 1e15.")] = None,
+    seeds: Annotated[int, Option(help="Models of each twin. A verdict needs three.")] = 1,
     twins: Annotated[list[str] | None, Option("--twin", help=TWIN_HELP)] = None,
+    sweep: Annotated[str | None, Option(metavar="KEY=A,B,C", help="A twin for each value of a setting.")] = None,
     size: options.Size = None,
     tokenizer: options.Tokenizer = None,
     jobs: Annotated[int, Option(help="Models that train at once, sharing the cores equally.")] = 1,
+    threads: Annotated[int | None, Option(help="For each model. Default: its share of the cores.")] = None,
     resume: Annotated[bool, Option("--resume", help="Keep what --out already holds, and train the rest.")] = False,
     config: options.Config = None,
     assignments: options.Assignments = None,
@@ -31,16 +37,14 @@ def compare(
     from bypath.report import comparison
     from bypath.train.compare import compare
     from bypath.train.settings import gather_settings
-    from bypath.train.twins import twin_settings
+    from bypath.train.twins import swept_twins, twin_settings
 
-    flags = {"data": data, "columns": columns, "minutes": minutes, "size": size, "tokenizer": tokenizer}
-    shared = gather_settings(config, assignments or [], {**flags, "device": device})
-    figures = compare(twin_settings(twins or [], shared), seeds, jobs, out, resume)
+    flags = {"data": data, "columns": columns, "size": size, "tokenizer": tokenizer, "device": device}
+    budget = {"minutes": minutes, "steps": steps, "tokens": tokens, "epochs": epochs, "flops": flops}
+    shared = gather_settings(config, assignments or [], {**flags, **budget})
+    chosen = twin_settings(twins or [], shared) if sweep is None else swept_twins(twins or [], shared, sweep)
+    figures = compare(chosen, seeds, jobs, out, resume, threads)
     write_json(out / "comparison.json", figures)
     with atomic_file(out / "comparison.html") as draft:
         draft.write_text(comparison.page(figures), encoding="utf-8", errors="replace")
-
-    rows = comparison.table(figures)
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-    options.report(figures, as_json, [*lines, "", *comparison.notes(figures), f"Plots: {out / 'comparison.html'}"])
+    options.report(figures, as_json, [*comparison.lines(figures), f"Plots: {out / 'comparison.html'}"])

@@ -19,9 +19,11 @@ def train(
     steps: Annotated[int | None, Option(help="Train for this many steps.")] = None,
     tokens: Annotated[int | None, Option(help="Train on this many tokens. Default: 20 for each parameter.")] = None,
     minutes: Annotated[float | None, Option(help="Train for this long, counting steps only.")] = None,
+    epochs: Annotated[float | None, Option(help="Train for this many passes over the data.")] = None,
+    flops: Annotated[float | None, Option(help="Train for this many FLOPs, such as 1e15.")] = None,
     save_every: Annotated[int | None, Option(help="Steps between checkpoints. Default: five minutes' worth.")] = None,
     seed: Annotated[int | None, Option(help="Default: 0.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Continue the run in --out, if it has a checkpoint.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in --out. A larger budget extends it.")] = False,
     config: options.Config = None,
     assignments: options.Assignments = None,
     device: options.Device = None,
@@ -32,7 +34,7 @@ def train(
     from bypath.train.settings import gather_settings
 
     flags = {"data": data, "columns": columns, "routing": routing, "size": size, "start_from": start_from}
-    budget = {"steps": steps, "tokens": tokens, "minutes": minutes}
+    budget = {"steps": steps, "tokens": tokens, "minutes": minutes, "epochs": epochs, "flops": flops}
     others = {"tokenizer": tokenizer, "save_every": save_every, "seed": seed, "device": device}
     run = Run(gather_settings(config, assignments or [], {**flags, **budget, **others}), out, resume)
     figures = run.train()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-TICKS = 5
+TICKS = 4  # about as many labels as a phone has room for
 PREFIXES = " kMGTPEZ"
 
 Points = Sequence[tuple[float, float]]

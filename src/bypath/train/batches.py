@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Self
 
 import numpy as np
 import torch
@@ -18,8 +19,18 @@ class Batch:
     prefixes: Tensor  # [rows] how many tokens each row's plan reads
     leads: Tensor | None = None  # [rows, prefix] the text before each row, if the plans read that and not the row
 
-    def part(self, rows: slice, device: torch.device) -> "Batch":
-        return Batch(**{name: tensor[rows].to(device) for name, tensor in vars(self).items() if tensor is not None})
+    def part(self, rows: slice, device: torch.device) -> Self:
+        return type(self)(
+            **{name: tensor[rows].to(device) for name, tensor in vars(self).items() if tensor is not None}
+        )
+
+    def model_inputs(self) -> dict[str, Tensor | None]:
+        return {
+            "input_ids": self.inputs,
+            "shift_labels": self.targets,
+            "plan_tokens": self.prefixes,
+            "lead_ids": self.leads,
+        }
 
 
 @dataclass(frozen=True)
@@ -39,9 +50,17 @@ class Batches:
                 f"{self.rows * self.row_length:,}. Add text, or lower batch_rows or row_length with --set."
             )
 
+    @property
+    def steps_per_epoch(self) -> float:
+        return self._rows_per_epoch / self.rows
+
+    @property
+    def _rows_per_epoch(self) -> int:
+        return max(1, (len(self.tokens) - 1) // self.row_length - 1)
+
     def at(self, step: int) -> Batch:
         """Each epoch cuts the stream into rows at a new offset, and takes them in a new order."""
-        count = max(1, (len(self.tokens) - 1) // self.row_length - 1)
+        count = self._rows_per_epoch
         slack = len(self.tokens) - count * self.row_length
         starts = np.empty(self.rows, np.int64)
         for row, number in enumerate(range(step * self.rows, (step + 1) * self.rows)):

@@ -17,10 +17,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bypath.errors import UsageError
 from bypath.model.causal_lm import BypathForCausalLM
+from bypath.model.devices import find_device
 from bypath.train.settings import Settings
 
 log = logging.getLogger("bypath")
 
+MOST_GRAPHS = 64
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
@@ -39,6 +41,12 @@ class Hardware:
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def memory(self) -> int:
+        """The bytes of a device that is not the CPU."""
+        if self.device.type == "mps":
+            return torch.mps.recommended_max_memory()
+        return torch.get_device_module(self.device).get_device_properties(self.device).total_memory
 
     def total(self, tensor: Tensor) -> Tensor:
         """The sum over all processes."""
@@ -62,8 +70,13 @@ class Hardware:
 
 def find_hardware(settings: Settings) -> Hardware:
     device, rank, world = _device(settings.device), 0, 1
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if (launched := int(os.environ.get("WORLD_SIZE", 1))) > 1:
         group = PartialState(cpu=device.type == "cpu")
+        if group.num_processes != launched:  # as on a Mac's GPU, where each would train alone into the one folder
+            raise UsageError(
+                f"{launched} processes were launched, but they cannot train together on {device.type}. "
+                "Run without a launcher, or add --device cpu."
+            )
         device, rank, world = group.device, group.process_index, group.num_processes
     if device.type == "cpu":
         device = torch.device("cpu")
@@ -90,25 +103,20 @@ def compile_blocks(model: BypathForCausalLM, device: torch.device) -> bool:
     if device.type not in ("cpu", "cuda") or not shutil.which(os.environ.get("CXX", "c++")):
         log.info("Training without torch.compile, which needs a C++ compiler and a CPU or CUDA device.")
         return False
+    # Every shape of block that this process trains needs a graph, and past the limit torch would stop compiling.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_GRAPHS)
     for block in model.model.layers:
         block.compile(dynamic=False)
     return True
 
 
 def _device(name: str | None) -> torch.device:
-    found = torch.accelerator.current_accelerator(check_available=True)
     if name is None:
+        found = torch.accelerator.current_accelerator(check_available=True)
         if found is None and shutil.which("nvidia-smi"):
             log.warning(f"There seems to be an NVIDIA GPU, but torch {torch.__version__} cannot use it. Using the CPU.")
         return found or torch.device("cpu")
-    try:
-        device = torch.device(name)
-    except RuntimeError as error:
-        raise UsageError(f"{name!r} is not a device. Try cpu, cuda or mps.") from error
-    usable = found is not None and device.type == found.type and (device.index or 0) < torch.accelerator.device_count()
-    if device.type != "cpu" and not usable:
-        raise UsageError(f"torch {torch.__version__} finds no device {name} here. Use --device cpu.")
-    return device
+    return find_device(name)
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -7,24 +7,27 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch._dynamo.exc import TorchDynamoException
 
 from bypath.checkpoint.tokenizer import read_tokenizer, token_bytes
 from bypath.errors import UsageError
 from bypath.train.hardware import compile_blocks, find_hardware
 from bypath.train.monitor import Monitor
-from bypath.train.optimizer import rate_factor
+from bypath.train.optimizer import describe_optimizer, rate_factor
 from bypath.train.run_folder import Clock, RunFolder
 from bypath.train.settings import Settings
 from bypath.train.setup import set_up
 from bypath.train.step import Stepper
-from bypath.train.validation import routing_warnings, validate, validation_batch
+from bypath.train.validation import routing_warnings, validate
 
 log = logging.getLogger("bypath")
 
 EAGER_ROW_LENGTH = 1024  # past this, keeping the attention weights costs too much memory
+REWARM_STEPS = 32
+DIVERGED = 1.25  # times the loss of guessing, or the first loss if that is higher
 SAVE_SECONDS = 300  # without --save-every
 COMPILE_MINUTES, COMPILE_FLOPS = 4, 2e13  # a shorter run does not earn back its compilation
 
@@ -34,19 +37,16 @@ class Run:
         self.folder = RunFolder(out)
         self.folder.check_free(resume)
         self.hardware = find_hardware(settings)
-        self.setup = set_up(settings)
+        self.setup = set_up(self.folder.with_stored_recipe(settings))
         self.settings, corpus, batches = self.setup.settings, self.setup.corpus, self.setup.batches
-        self.clock = self.folder.read_clock(self.settings, corpus.hashes)
+        self.clock = self.folder.read_clock(self.setup)
         self.resumed_from = self.clock.step
-        self.held_out = validation_batch(corpus.held_out, settings.validation_rows, batches.row_length)
+        self.held_out = self.setup.held_out
         self.token_bytes = token_bytes(read_tokenizer(corpus.tokenizer_folder))
 
-        self.step_tokens = batches.rows * batches.row_length
-        self.steps = math.ceil(self.settings.tokens / self.step_tokens) if self.settings.tokens else self.settings.steps
-        config = self.setup.config
-        self.step_flops = (
-            3 * self.step_tokens * config.spec().flops_per_token(batches.row_length, config.depth_capacity)
-        )
+        self.step_tokens, self.step_flops = self.setup.step_tokens, self.setup.step_flops
+        self.steps = self.setup.steps(self.settings)
+        self.first_loss = 0.0
         model = self.setup.new_model()
         if self.hardware.device.type == "cpu" and batches.row_length <= EAGER_ROW_LENGTH:
             model.set_attn_implementation("eager")
@@ -63,6 +63,8 @@ class Run:
             f"Training {budget['total']:,} parameters ({budget['expected_active_training']:,.0f} active) "
             f"on {len(self.setup.corpus.train):,} tokens: {self.hardware}."
         )
+        if self.settings.start_from:
+            log.info(describe_optimizer(self.settings, self.resumed_from > 0))
         monitor = Monitor(self.folder, self.settings, self.hardware.rank > 0, show_bar)
         self.warm_up()
         self.hardware.barrier()
@@ -99,7 +101,10 @@ class Run:
         clock, started = self.clock, time.perf_counter()
         torch.manual_seed(hash((self.settings.seed, clock.step, self.hardware.rank)))
         ahead = self._progress(Clock(clock.step + 1, clock.seconds * (1 + 1 / max(clock.step, 1))))
-        loss = self.stepper.step(self.setup.batches.at(clock.step), rate_factor(progress, ahead, self.settings))
+        rate = rate_factor(progress, ahead, self.settings)
+        if clock.extended_at:  # the rate had fallen, and must not leap back
+            rate *= min(1.0, (clock.step + 1 - clock.extended_at) / REWARM_STEPS)
+        loss = self.stepper.step(self.setup.batches.at(clock.step), rate)
         self._require_finite(loss)
         # Summed, so that every process sees the same time and the same signal, and so stops at the same step.
         seconds, signalled = self.hardware.total(torch.tensor([time.perf_counter() - started, len(signals)])).tolist()
@@ -111,7 +116,11 @@ class Run:
         """Validate first, so that a broken model never replaces a checkpoint."""
         figures = validate(self.stepper.model, self.held_out, self.token_bytes, self.hardware)
         self.stepper.release()
-        self._require_finite(figures["causal_loss"])
+        self._require_finite(loss := figures["causal_loss"])
+        if loss > DIVERGED * max(math.log(self.setup.config.vocab_size), self.first_loss):
+            self._give_up(f"Training diverged: the held-out loss, {loss:.3g}, is worse than guessing")
+        if self.settings.start_from and loss > 2 * self.first_loss + 1:
+            log.warning(f"The loss has risen from {self.first_loss:.2f} to {loss:.2f}. Lower the learning rates.")
         # Routers move fast at first, and a threshold that lags then is no cause for alarm.
         settled = self._progress(self.clock) >= 0.5
         monitor.validated(
@@ -131,10 +140,18 @@ class Run:
                 if self.steps
                 else (self.settings.minutes or 0) >= COMPILE_MINUTES
             )
-        if wanted and self._progress(self.clock) < 1 and compile_blocks(self.stepper.model, self.hardware.device):
+        stepper, batch = self.stepper, self.setup.batches.at(self.clock.step)
+        if wanted and self._progress(self.clock) < 1 and compile_blocks(stepper.model, self.hardware.device):
             log.info("Compiling the blocks. This takes about a minute the first time; --set compile=false skips it.")
-        self.stepper.backward(self.setup.batches.at(self.clock.step))
-        self.stepper.model.zero_grad()
+            stepper.compiled = True
+        try:
+            loss, _ = stepper.backward(batch)
+        except TorchDynamoException as error:
+            log.warning(f"Training without torch.compile, which failed: {str(error).strip().splitlines()[0]}")
+            stepper.compiled = False
+            loss, _ = stepper.backward(batch)
+        self.first_loss = loss.item()
+        stepper.model.zero_grad()
 
     def _progress(self, clock: Clock) -> float:
         return min(1.0, clock.step / self.steps if self.steps else clock.seconds / (60 * (self.settings.minutes or 0)))
@@ -150,8 +167,11 @@ class Run:
 
     def _require_finite(self, loss: float) -> None:
         if not math.isfinite(loss):
-            kept = "The last checkpoint is kept" if self.folder.state.is_file() else "Nothing was saved yet"
-            raise UsageError(f"The loss is not finite after step {self.clock.step}. {kept}. Lower the learning rates.")
+            self._give_up("The loss is not finite")
+
+    def _give_up(self, reason: str) -> NoReturn:
+        kept = "The last checkpoint is kept" if self.folder.state.is_file() else "Nothing was saved yet"
+        raise UsageError(f"{reason} after step {self.clock.step}. {kept}. Lower the learning rates.")
 
 
 @contextmanager

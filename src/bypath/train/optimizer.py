@@ -90,6 +90,13 @@ def build_optimizers(model: BypathForCausalLM, settings: Settings, dtype: torch.
     return optimizers
 
 
+def describe_optimizer(settings: Settings, resumed: bool) -> str:
+    adamw = f"AdamW at a peak rate of {settings.learning_rate:g}"
+    used = adamw if settings.optimizer == "adamw" else f"Muon at {settings.muon_learning_rate:g}, and {adamw}"
+    state = "with its stored state" if resumed else "with fresh state"
+    return f"The optimizer is {used}, {state}. --set optimizer=muon or adamw chooses."
+
+
 def rate_factor(start: float, end: float, settings: Settings) -> float:
     """For a step that runs from share `start` of the budget to `end`: warm up, hold, then fall to 0."""
     rising = end / settings.warmup_share if settings.warmup_share else 1.0

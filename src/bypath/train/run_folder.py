@@ -5,7 +5,7 @@ All that a resume needs is one file, replaced atomically. A kill at any moment l
 
 import json
 import platform
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 import bypath
-from bypath.checkpoint.save import save_model
+from bypath.checkpoint.save import MODEL_FILES, save_model
 from bypath.errors import UsageError
-from bypath.files import atomic_file, make_writable, remove_drafts, write_json
-from bypath.train.settings import RECORD_KEY, Settings
+from bypath.files import atomic_file, make_writable, read_json, refuse_to_replace, remove_drafts, write_json
+from bypath.train.settings import BUDGETS, RECORD_KEY, Settings
+from bypath.train.setup import Setup
 from bypath.train.sharding import placed_like, whole
 from bypath.train.step import Stepper
 
@@ -35,6 +36,7 @@ FREE_ON_RESUME = {
 class Clock:
     step: int = 0
     seconds: float = 0.0  # spent in steps
+    extended_at: int = 0  # the step at which the budget last grew
 
 
 class RunFolder:
@@ -57,33 +59,75 @@ class RunFolder:
             [*self.folder.glob("*config.json"), *self.folder.glob("*.safetensors"), *self.folder.glob("tokenizer.json")]
         ):
             raise UsageError(f"{self.folder} already holds a model. Choose another --out; --from continues a model.")
+        else:
+            # A run that was stopped before its first save leaves its record, which comes before its metrics.
+            own = [] if self._holds_record() else [path.name for path in (self.record, self.metrics)]
+            refuse_to_replace(self.folder, [*MODEL_FILES, *(f"training/{name}" for name in own)])
 
-    def read_clock(self, settings: Settings, hashes: dict[str, str]) -> Clock:
-        """Where the stored run stands, if it is this very run; the start, if none is stored."""
+    def _holds_record(self) -> bool:
+        try:
+            return "bypath" in read_json(self.record)[RECORD_KEY]["versions"]
+        except (UsageError, KeyError, TypeError):
+            return False
+
+    def with_stored_recipe(self, settings: Settings) -> Settings:
+        """What `settings` leave open is as the stored run had it, whatever today's defaults are."""
+        if not self.state.is_file():
+            return settings
+        stored = Settings.from_flat(self._stored()["settings"])
+        if any(getattr(settings, key) not in (None, getattr(stored, key)) for key in ("routing", "size")):
+            return settings  # another model altogether, which read_clock refuses
+        has_budget = any(getattr(settings, name) is not None for name in BUDGETS)
+        given = FREE_ON_RESUME | set(BUDGETS if has_budget else ())
+        open_ = {key: getattr(stored, key) for key, value in vars(settings).items() if value is None}
+        kept = {key: value for key, value in open_.items() if key not in given}
+        return replace(settings, **kept, model=stored.model | settings.model)
+
+    def read_clock(self, setup: Setup) -> Clock:
+        """Where the stored run stands, if it is this very run, or this one with a smaller budget. Else the start."""
         if not self.state.is_file():
             return Clock()
-        try:
-            with safe_open(self.state, "pt") as state:
-                stored = json.loads(state.metadata()["run"])
-        except SafetensorError as error:
-            raise UsageError(f"{self.state} is damaged ({error}). --from continues from the model alone.") from error
-        if stored["version"] > STATE_VERSION:
-            raise UsageError(f"{self.state} has version {stored['version']}; upgrade Bypath to resume it.")
-        if stored["hashes"] != list(hashes.values()):
+        stored = self._stored()
+        if stored["hashes"] != list(setup.corpus.hashes.values()):
             raise UsageError(
                 "The data or the tokenizer has changed since this run began. Restore it, or start a new run."
             )
-        now = settings.flat()
+        now = setup.settings.flat()
         changes = [
             f"{key} was {was!r} and is {now.get(key)!r}"
             for key, was in stored["settings"].items()
-            if key not in FREE_ON_RESUME and now.get(key) != was
+            if key not in FREE_ON_RESUME and key not in BUDGETS and now.get(key) != was
         ]
         if changes:
             raise UsageError(
-                f"The settings have changed since this run began: {'; '.join(changes)}. Use --config {self.record}."
+                f"The settings have changed since this run began: {'; '.join(changes)}. Give the old values to go on, "
+                f"or start a new run from this model with --from {self.folder} and another --out."
             )
-        return Clock(**stored["clock"])
+        clock, before = Clock(**stored["clock"]), Settings.from_flat(stored["settings"])
+        if all(getattr(before, name) == now[name] for name in BUDGETS):
+            return clock
+        steps, minutes = setup.steps(setup.settings), setup.settings.minutes or 0
+        if steps is not None and steps == setup.steps(before):
+            return clock
+        if (steps <= clock.step) if steps else (60 * minutes <= clock.seconds):
+            raise UsageError(
+                f"The run in {self.folder} has taken {clock.step:,} steps in {clock.seconds / 60:.2g} minutes, "
+                "which uses up this budget. Give a larger one to extend it."
+            )
+        return replace(clock, extended_at=clock.step)
+
+    def _stored(self) -> dict[str, Any]:
+        try:
+            with safe_open(self.state, "pt") as state:
+                stored = json.loads((state.metadata() or {})["run"])
+        except (SafetensorError, KeyError) as error:
+            raise UsageError(
+                f"{self.state} is damaged, or is not a run's state ({error}). "
+                "Choose another --out; --from continues from a model alone."
+            ) from error
+        if stored["version"] > STATE_VERSION:
+            raise UsageError(f"{self.state} has version {stored['version']}; upgrade Bypath to resume it.")
+        return stored
 
     def begin(self, settings: Settings, hashes: dict[str, str], clock: Clock) -> None:
         if not make_writable(self.record.parent):

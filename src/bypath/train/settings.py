@@ -12,7 +12,7 @@ from bypath.data.corpus import HELD_OUT_SHARE
 from bypath.errors import UsageError, check_choice, check_integer, check_number
 from bypath.files import read_json
 
-BUDGETS = ("steps", "tokens", "minutes")
+BUDGETS = ("steps", "tokens", "minutes", "epochs", "flops")
 COUNTS = ("steps", "tokens", "batch_rows", "micro_rows", "row_length", "save_every", "routed_period", "hub_characters")
 MODEL_KEYS = [name for name in BypathConfig.__annotations__ if name != "format_version"]
 RECORD_KEY = "provenance"  # what a run's own record adds to its settings
@@ -31,6 +31,8 @@ class Settings:
     steps: int | None = None
     tokens: int | None = None
     minutes: float | None = None
+    epochs: float | None = None
+    flops: float | None = None
     seed: int = 0
     held_out_share: float = HELD_OUT_SHARE
     hub_characters: int | None = None
@@ -73,7 +75,7 @@ class Settings:
         for name in COUNTS:
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), least=2 if name == "row_length" else 1)
-        for name in ("minutes", "learning_rate", "muon_learning_rate", "routed_rate"):
+        for name in ("minutes", "epochs", "flops", "learning_rate", "muon_learning_rate", "routed_rate"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), positive=True)
         for name in ("weight_decay", "warmup_share", "decay_share"):
@@ -90,7 +92,7 @@ class Settings:
         check_choice("precision", self.precision or "float32", ("float32", "bfloat16"))
         check_choice("parallel", self.parallel, ("ddp", "fsdp"))
         if sum(getattr(self, name) is not None for name in BUDGETS) > 1:
-            raise UsageError("Give only one of --steps, --tokens and --minutes.")
+            raise UsageError("Give only one of --steps, --tokens, --minutes, --epochs and --flops.")
         if self.start_from and (self.routing or self.size or self.tokenizer):
             raise UsageError("--from keeps the model's own routing, size and tokenizer. Leave those options out.")
 
@@ -129,7 +131,12 @@ def _parse_assignment(assignment: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in assignment.partition("="))
     if not equals:
         raise UsageError(f"--set takes KEY=VALUE, not {assignment!r}.")
+    return key, parse_value(text)
+
+
+def parse_value(text: str) -> Any:
+    """JSON, or else the text itself."""
     try:
-        return key, json.loads(text.lower() if text in ("True", "False") else text)
+        return json.loads(text.lower() if text in ("True", "False") else text)
     except ValueError:
-        return key, text
+        return text

@@ -1,5 +1,6 @@
 """Everything before the first step: the corpus, the model that fits its tokenizer, and the resolved settings."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,9 +14,10 @@ from bypath.data.corpus import Corpus, Survey, prepare, survey
 from bypath.data.sources import HUB_CHARACTERS, find_sources
 from bypath.errors import UsageError
 from bypath.model.causal_lm import BypathForCausalLM
-from bypath.train.batches import Batches
+from bypath.train.batches import Batch, Batches
 from bypath.train.recipes import model_config, model_fields, resolve
 from bypath.train.settings import Settings
+from bypath.train.validation import validation_batch
 
 CHARACTERS_PER_TOKEN, TOKENS_PER_MINUTE = 5, 4_000_000
 
@@ -27,6 +29,23 @@ class Setup:
     text: Survey
     corpus: Corpus
     batches: Batches
+    held_out: Batch
+
+    @property
+    def step_tokens(self) -> int:
+        return self.batches.rows * self.batches.row_length
+
+    @property
+    def step_flops(self) -> float:
+        return self.step_tokens * training_flops(self.config, self.batches.row_length)
+
+    def steps(self, settings: Settings) -> int | None:
+        """The budget of `settings`, unless that is in minutes."""
+        per_step = {"tokens": self.step_tokens, "flops": self.step_flops, "epochs": 1 / self.batches.steps_per_epoch}
+        for name, spent in per_step.items():
+            if budget := getattr(settings, name):
+                return max(1, math.ceil(round(budget / spent, 6)))
+        return settings.steps
 
     def new_model(self) -> BypathForCausalLM:
         if self.settings.start_from:
@@ -41,7 +60,7 @@ class Setup:
 def set_up(settings: Settings) -> Setup:
     """Settings are checked before the data is read, which can take long."""
     config = model_config(settings)
-    characters = _hub_characters(resolve(settings, config))
+    characters = _hub_characters(resolve(settings, config), config)
     settings = replace(settings, hub_characters=characters)
     source = settings.start_from or settings.tokenizer
     tokenizer = None if source is None else find_folder(source, patterns=TOKENIZER_FILES)
@@ -58,12 +77,19 @@ def set_up(settings: Settings) -> Setup:
     prefix = config.plan_prefix if config.has_plan() else 1
     plans = (prefix, settings.short_prefix_share or 0, bool(settings.plan_from_lead))
     batches = Batches(corpus.train, settings.batch_rows, settings.row_length, settings.seed, *plans)
-    return Setup(settings, config, found, corpus, batches)
+    held_out = validation_batch(corpus.held_out, settings.validation_rows, settings.row_length)
+    return Setup(settings, config, found, corpus, batches, held_out)
 
 
-def _hub_characters(settings: Settings) -> int:
+def training_flops(config: BypathConfig, row_length: int) -> float:
+    """For one token: a forward pass, and a backward pass of twice its cost."""
+    return 3 * config.spec().flops_per_token(row_length, config.depth_capacity)
+
+
+def _hub_characters(settings: Settings, config: BypathConfig) -> int:
     """How much of a hub data set to stream: enough that the budget repeats no text."""
     assert settings.batch_rows and settings.row_length
     by_steps = (settings.steps or 0) * settings.batch_rows * settings.row_length
-    tokens = settings.tokens or by_steps or int((settings.minutes or 0) * TOKENS_PER_MINUTE)
+    by_flops = int((settings.flops or 0) / training_flops(config, settings.row_length))
+    tokens = settings.tokens or by_steps or by_flops or int((settings.minutes or 0) * TOKENS_PER_MINUTE)
     return settings.hub_characters or max(HUB_CHARACTERS, CHARACTERS_PER_TOKEN * tokens)

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,8 +21,9 @@ from bypath.train.optimizer import build_optimizers
 from bypath.train.settings import Settings
 from bypath.train.sharding import whole
 
-MICRO_ACTIVATIONS = {"cpu": 2**21}  # tokens x hidden x layers in a micro-batch
-LARGE_MICRO_ACTIVATIONS = 2**28
+CPU_MICRO_ACTIVATIONS = 2**21  # tokens x hidden x layers in a micro-batch
+BYTES_PER_ACTIVATION = 160  # about what a backward pass keeps for each of those, with room to spare
+BYTES_PER_PARAMETER = 16  # the weight, its gradient and the optimizer's state
 
 
 class Stepper:
@@ -29,6 +31,7 @@ class Stepper:
         self.model, self.settings, self.hardware = model, settings, hardware
         self.caller: Any = spread(model.to(hardware.device).train(), hardware, settings.parallel)
         self.optimizers = build_optimizers(model, settings, hardware.dtype)
+        self.compiled = False
 
     def step(self, batch: Batch, rate_factor: float) -> float:
         """Return the cross-entropy. If it or the gradient is not finite, change nothing and return NaN."""
@@ -46,6 +49,18 @@ class Stepper:
 
     def backward(self, batch: Batch) -> tuple[Tensor, Seen]:
         """Leave the whole batch's gradients. Return its cross-entropy, and what the routers saw."""
+        try:
+            with torch.compiler.set_stance("default" if self.compiled else "force_eager"):
+                return self._backward(batch)
+        except torch.OutOfMemoryError as error:
+            rows = len(self._micro_batches(batch)[0].inputs)
+            fewer = f"--set micro_rows={rows // 2}" if rows > 1 else "a shorter row_length"
+            raise UsageError(
+                f"{self.hardware.device} ran out of memory at micro_rows={rows}. "
+                f"Try {fewer}, --set checkpointing=true, or a smaller --size."
+            ) from error
+
+    def _backward(self, batch: Batch) -> tuple[Tensor, Seen]:
         hardware = self.hardware
         # The processes' gradients are averaged, so each divides by its share of the targets.
         targets = (batch.targets != IGNORED).sum().clamp(min=1).to(hardware.device) / hardware.world
@@ -59,10 +74,7 @@ class Stepper:
             with self.caller.no_sync() if waits else nullcontext():
                 with hardware.autocast():
                     out = self.caller(
-                        input_ids=part.inputs,
-                        shift_labels=part.targets,
-                        plan_tokens=part.prefixes,
-                        lead_ids=part.leads,
+                        **part.model_inputs(),
                         num_items_in_batch=targets,
                         return_logits=False,
                         track=False,  # `step` does it, also for compiled and skipped steps
@@ -82,14 +94,20 @@ class Stepper:
         if uneven:
             raise UsageError(f"batch_rows, {len(batch.inputs)}, must be a multiple of the {hardware.world} processes.")
         activations = batch.inputs.shape[1] * config.hidden_size * config.num_hidden_layers
-        most = (
-            self.settings.micro_rows
-            or MICRO_ACTIVATIONS.get(hardware.device.type, LARGE_MICRO_ACTIVATIONS) // activations
-        )
+        most = self.settings.micro_rows or self._micro_activations // activations
         # Equal parts, so that one compiled graph serves them all.
         size = max(size for size in range(1, max(most, 1) + 1) if rows % size == 0)
         starts = range(hardware.rank * rows, (hardware.rank + 1) * rows, size)
         return [batch.part(slice(start, start + size), hardware.device) for start in starts]
+
+    @cached_property
+    def _micro_activations(self) -> int:
+        """A CPU is quickest with what fits its caches, and any other device with what fills its memory."""
+        if self.hardware.device.type == "cpu":
+            return CPU_MICRO_ACTIVATIONS
+        shards = self.hardware.world if self.settings.parallel == "fsdp" else 1
+        left = self.hardware.memory() - BYTES_PER_PARAMETER * self.model.num_parameters() // shards
+        return left // BYTES_PER_ACTIVATION
 
     def release(self) -> None:
         """After a forward with no backward, a sharded model still holds its root's weights whole."""

@@ -1,5 +1,6 @@
 """The twins of a comparison: one dense shape, each routing on top of it, and a dense control as cheap as `depth`."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 from bypath.config import BypathConfig
 from bypath.errors import UsageError, check_choice
 from bypath.train.recipes import ROUTINGS, model_config, model_fields, resolve, routing_fields
-from bypath.train.settings import BUDGETS, Settings
+from bypath.train.settings import BUDGETS, Settings, parse_value
 
 TWINS = (*ROUTINGS, "control")
 USUAL_TWINS = ("dense", "control", "depth", "experts")
 MINUTES = 6.0
 DEPTH_KEYS, EXPERT_KEYS = ("depth_",), ("num_experts", "expert", "plan_", "balance_", "z_loss")  # how they start
 WIDTH_STEP = 16
+SHARED_KEYS = ("data", "columns", "held_out_share", "hub_characters", "seed")  # twins must agree on these
 
 
 def twin_settings(names: Sequence[str], shared: Settings) -> dict[str, Settings]:
@@ -43,6 +45,28 @@ def twin_settings(names: Sequence[str], shared: Settings) -> dict[str, Settings]
     twins = {name: control() if name == "control" else routed(name) for name in ("dense", *(names or USUAL_TWINS))}
     for settings in twins.values():  # so that a mistake shows now, and not after the first twin has trained
         resolve(settings, model_config(settings))
+    return twins
+
+
+def swept_twins(names: Sequence[str], shared: Settings, sweep: str) -> dict[str, Settings]:
+    """A twin for each value of `KEY=A,B,C`, in place of each twin that the key reaches. Plain `dense` stays."""
+    key, _, listed = (part.strip() for part in sweep.partition("="))
+    values = [value.strip() for value in re.split(r",(?![^\[]*\])", listed) if value.strip()]  # a list is one value
+    if not values:
+        raise UsageError(f"--sweep takes KEY=A,B,C, not {sweep!r}.")
+    if key in SHARED_KEYS:
+        raise UsageError(f"Twins share their {key}, so --sweep cannot change it.")
+    plain = twin_settings(names, shared)
+    others = {name: value for name, value in shared.flat().items() if key not in BUDGETS or name not in BUDGETS}
+    variants = {value: twin_settings(names, Settings.from_flat(others | {key: parse_value(value)})) for value in values}
+    twins = {"dense": plain["dense"]}
+    for name, settings in plain.items():
+        if any(variant[name].flat() != settings.flat() for variant in variants.values()):
+            twins |= {f"{name} {key}={value}": variant[name] for value, variant in variants.items()}
+        else:
+            twins[name] = settings
+    if twins.keys() == plain.keys():
+        raise UsageError(f"{key} changes none of these twins: {', '.join(plain)}. Add one that has it with --twin.")
     return twins
 
 

@@ -8,6 +8,7 @@ import torch
 
 from bypath.data.corpus import PROMPT_TOKENS
 from bypath.errors import UsageError
+from bypath.evaluate.verdict import is_off_capacity
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.model.ffn.sequence_moe import expert_counts
 from bypath.model.losses import IGNORED
@@ -16,7 +17,6 @@ from bypath.train.hardware import Hardware
 
 ROWS_AT_ONCE = 4
 LOSS_GAP = 0.05  # nats
-SHARE_GAP = 0.2  # of the capacity
 
 
 def validation_batch(tokens: np.ndarray, rows: int, row_length: int) -> Batch:
@@ -39,13 +39,7 @@ def validate(model: BypathForCausalLM, batch: Batch, sizes: np.ndarray, hardware
         for rule in totals:
             # The threshold rule has dynamic shapes, which would compile again and again.
             with hardware.autocast(), torch.compiler.set_stance("force_eager"):
-                out = model(
-                    part.inputs,
-                    shift_labels=part.targets,
-                    plan_tokens=part.prefixes,
-                    depth_rule=rule,
-                    return_logits=False,
-                )
+                out = model(**part.model_inputs(), depth_rule=rule, return_logits=False)
             totals[rule] += (out.cross_entropy * out.scored_tokens).item()
             if rule == "threshold":
                 ran = {layer: count + int(out.routes[layer].selected.sum()) for layer, count in ran.items()}
@@ -70,7 +64,7 @@ def routing_warnings(figures: dict[str, Any], capacity: float) -> list[str]:
     warnings = [
         f"Layer {layer} runs {share:.1%} of held-out tokens, but trains on {capacity:.1%}."
         for layer, share in figures.get("realised_share", {}).items()
-        if abs(share - capacity) > SHARE_GAP * capacity
+        if is_off_capacity(share, capacity)
     ]
     if (gap := figures["causal_loss"] - figures.get("top_k_loss", math.inf)) > LOSS_GAP:
         warnings.append(f"The causal loss is {gap:.2f} above the top-k loss, which looks ahead. Trust the causal one.")
