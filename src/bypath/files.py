@@ -64,15 +64,20 @@ def digest_of(key: object) -> str:
     return hashlib.sha256(json.dumps(key).encode()).hexdigest()
 
 
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def derived_file(path: Path, write: Callable[[Path], object]) -> Path:
     """Have `write` make the file, unless it is there already and still matches the checksum stored beside it."""
     checksum = path.with_name(path.name + ".sha256")
     with suppress(OSError):
-        if checksum.read_bytes() == _sha256(path):
+        if checksum.read_bytes() == file_checksum(path).encode():
             return path
     with atomic_file(checksum) as checksum_draft, atomic_file(path) as draft:
         write(draft)
-        checksum_draft.write_bytes(_sha256(draft))
+        checksum_draft.write_text(file_checksum(draft))
     return path
 
 
@@ -159,11 +164,6 @@ def is_draft(path: Path) -> bool:
 
 def _draft_name(start: str) -> str:
     return DRAFT + start + digest_of(start)[:16]
-
-
-def _sha256(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest().encode()
 
 
 def _sync(path: Path) -> None:

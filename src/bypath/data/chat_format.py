@@ -1,6 +1,7 @@
 """How the conversations in the data are written out for a model: by its own chat template, or else by a plain one."""
 
 import json
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from bypath.checkpoint.tokenizer import read_tokenizer, special_tokens, start_id
 from bypath.data.documents import Conversation
 from bypath.errors import UsageError
 
+# Some templates write today's date. The data must not change overnight, or a run could not resume.
+FIXED_DATE = datetime(2025, 1, 1)
 END_OF_TEXT = "<|endoftext|>"  # the one special token of a tokenizer that Bypath trains
 # It uses only plain words and the end token, so a base model has no new token to learn.
 PLAIN_TEMPLATE = (
@@ -55,4 +58,6 @@ class ChatFormat:
 
     def render(self, conversation: Conversation, turns: int | None = None, ask: bool = False) -> str:
         """Its first `turns` messages, as text for a GuardedTokenizer."""
-        return self.template.render_guarded(self.controls, conversation.messages[:turns], conversation.tools, ask=ask)
+        variables = {"strftime_now": FIXED_DATE.strftime}
+        messages = conversation.messages[:turns]
+        return self.template.render_guarded(self.controls, messages, conversation.tools, variables, ask)

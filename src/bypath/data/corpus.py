@@ -14,13 +14,20 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from bypath.checkpoint.controls import guarded_tokenizer, unguarded
-from bypath.checkpoint.tokenizer import continuing, read_tokenizer, special_tokens, start_ids
+from bypath.checkpoint.tokenizer import (
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
+    continuing,
+    read_tokenizer,
+    special_tokens,
+    start_ids,
+    template_texts,
+)
 from bypath.data.bpe import write_tokenizer
 from bypath.data.sources import Piece
-from bypath.data.survey import Survey, survey
+from bypath.data.survey import Survey
+from bypath.data.survey import survey as survey
 from bypath.files import derived_file, digest_of, writable_cache
-
-__all__ = ["HELD_OUT_SHARE", "PROMPT_TOKENS", "Corpus", "Survey", "encode", "prepare", "survey"]
 
 log = logging.getLogger("bypath")
 
@@ -42,10 +49,9 @@ class Corpus:
 
 def prepare(found: Survey, tokenizer_folder: Path | None, vocab_size: int, held_out_share: float) -> Corpus:
     """Train a tokenizer unless one is given, and tokenize. Both results are cached."""
-    tokenizer_folder = tokenizer_folder or trained_tokenizer(found, vocab_size, held_out_share)
+    tokenizer_folder = tokenizer_for(found, tokenizer_folder, vocab_size, held_out_share)
     tokenizer = read_tokenizer(tokenizer_folder)
-    separator = tokenizer.token_to_id(special_tokens(tokenizer_folder).get("eos_token", ""))
-    tokenizer_hash = digest_of([tokenizer.to_str(), separator])
+    separator, tokenizer_hash = identify_tokenizer(tokenizer, tokenizer_folder)
     dtype = np.min_scalar_type(max(tokenizer.get_vocab().values()))
 
     def write_stream(held_out: bool, path: Path) -> None:
@@ -65,10 +71,28 @@ def prepare(found: Survey, tokenizer_folder: Path | None, vocab_size: int, held_
     return Corpus(streams[0], streams[1], tokenizer_folder, separator, hashes | {"tokenizer": tokenizer_hash})
 
 
-def trained_tokenizer(found: Survey, vocab_size: int, held_out_share: float) -> Path:
-    folder = writable_cache("tokens") / digest_of([LAYOUT, found.hashes, held_out_share, vocab_size])
-    write_tokenizer(_sample(found, held_out_share), vocab_size, found.chats, folder)
+def tokenizer_for(found: Survey, given: Path | None, vocab_size: int, held_out_share: float) -> Path:
+    """The folder whose tokenizer files the model is saved with. It has a chat template if the data has chats."""
+    if given is None:
+        folder = writable_cache("tokens") / digest_of([LAYOUT, found.hashes, held_out_share, vocab_size])
+        write_tokenizer(_sample(found, held_out_share), vocab_size, found.chats, folder)
+        return folder
+    if not found.chats or template_texts(given):
+        return given
+    log.info("The model has no chat template, so it gets a plain one.")
+    files = {name: (given / name).read_bytes() for name in TOKENIZER_FILES if (given / name).is_file()}
+    files[TEMPLATE_FILES["default"]] = found.sources[0].chat_format.template.text.encode()
+    folder = writable_cache("tokens") / digest_of([repr(files)])
+    folder.mkdir(exist_ok=True)
+    for name, content in files.items():
+        derived_file(folder / name, partial(Path.write_bytes, data=content))
     return folder
+
+
+def identify_tokenizer(tokenizer: Tokenizer, folder: Path) -> tuple[int | None, str]:
+    """The id of its end token, and a hash of all that decides its ids."""
+    separator = tokenizer.token_to_id(special_tokens(folder).get("eos_token", ""))
+    return separator, digest_of([tokenizer.to_str(), separator])
 
 
 def mapped(path: Path, dtype: np.dtype, write: Callable[[Path], None]) -> np.ndarray:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from bypath.checkpoint.chat import USUAL_ROLES
 from bypath.checkpoint.messages import Message, standard_message
 from bypath.data.tally import NotDataError, Tally, some
 from bypath.data.text import tidy
@@ -83,6 +84,9 @@ def documents(name: str, records: Iterator[Record], columns: Columns, tally: Tal
             tally.skip("with no text", place)
         else:
             tally.records += 1
+            for message in document.messages if isinstance(document, Conversation) else ():
+                if message["role"] not in USUAL_ROLES:
+                    tally.odd_roles.setdefault(message["role"], place)
             yield place, document
     if sample and not found:
         raise NotDataError(f"{name} has no column {columns}. Pick from {some(tally.columns.values())} with --column.")
@@ -124,6 +128,8 @@ def _pair(fields: dict[str, Any], ask: str, answer: str) -> Document:
     else:
         parts = [asked, *(fields.get(column) for column in CONTEXT_COLUMNS if ask == "instruction")]
         messages = [{"role": "user", "content": "\n\n".join(filter(None, map(_text, parts)))}]
+    if answered in (None, "", []) or not any(message["content"] for message in messages):
+        return ""
     if isinstance(answered, list):
         return _conversation(fields, [*messages, *map(_message, answered)])
     return _conversation(fields, [*messages, {"role": "assistant", "content": _text(answered)}])

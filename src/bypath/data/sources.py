@@ -68,9 +68,9 @@ class TextSource:
             if isinstance(document, str):
                 yield from _pieces(text.chunks_of(document), is_chat=False)
                 continue
-            template = self.chat_format.template  # a model with none is no fault of this record
+            _ = self.chat_format.template  # a model with none is no fault of this record
             try:
-                rendered = template.render_guarded(self.chat_format.controls, *document)
+                rendered = self.chat_format.render(document)
             except UsageError as error:
                 tally.records -= 1
                 tally.skip("that the chat template refuses", f"{place}. {error}")

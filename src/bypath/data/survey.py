@@ -5,10 +5,11 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from bypath.checkpoint.chat import USUAL_ROLES
 from bypath.checkpoint.controls import unguarded
 from bypath.data.documents import check_named_columns
 from bypath.data.sources import Piece, TextSource
-from bypath.data.tally import Tally, counted
+from bypath.data.tally import Tally, counted, some
 from bypath.errors import UsageError
 
 log = logging.getLogger("bypath")
@@ -68,6 +69,11 @@ def _report(found: Survey, total: Tally, not_data: list[str]) -> None:
         log.warning(message)
     for message in _first_few(total.notes):
         log.info(message)
+    if roles := total.odd_roles:
+        log.warning(
+            f"Some messages have an unusual role, and do not count as answers: {some(map(repr, roles))} "
+            f"(first: {next(iter(roles.values()))}). The usual ones are {', '.join(USUAL_ROLES)}."
+        )
     tables = sum(source.is_table for source in found.sources)
     parts = [counted(len(found.sources) - tables, "text file")] if len(found.sources) > tables else []
     parts += [f"{counted(total.records, 'record')} of {counted(tables, 'table')}"] if tables else []

@@ -20,6 +20,7 @@ class Tally:
     examples: dict[str, str] = field(default_factory=dict)  # the first place at which each reason held
     notes: list[str] = field(default_factory=list)
     columns: dict[str, str] = field(default_factory=dict)  # by key, as the file spells them
+    odd_roles: dict[str, str] = field(default_factory=dict)  # the first place of each
     not_data: str | None = None  # why the whole file is skipped
 
     def skip(self, reason: str, place: str, count: int = 1) -> None:
@@ -30,6 +31,7 @@ class Tally:
         self.records += other.records
         for reason, count in other.skipped.items():
             self.skip(reason, other.examples[reason], count)
+        self.odd_roles = other.odd_roles | self.odd_roles
         self.notes += other.notes
         self.columns |= other.columns
 

@@ -14,6 +14,7 @@ from torch._dynamo.exc import TorchDynamoException
 
 from bypath.checkpoint.tokenizer import read_tokenizer, token_bytes
 from bypath.errors import UsageError
+from bypath.train.conversations import overfitting_warning
 from bypath.train.hardware import compile_blocks, find_hardware
 from bypath.train.monitor import Monitor
 from bypath.train.optimizer import describe_optimizer, rate_factor
@@ -47,6 +48,7 @@ class Run:
         self.step_tokens, self.step_flops = self.setup.step_tokens, self.setup.step_flops
         self.steps = self.setup.steps(self.settings)
         self.first_loss = 0.0
+        self.held_out_losses: dict[int, float] = {}  # by step
         model = self.setup.new_model()
         if self.hardware.device.type == "cpu" and batches.row_length <= EAGER_ROW_LENGTH:
             model.set_attn_implementation("eager")
@@ -73,6 +75,8 @@ class Run:
 
         saved_at = clock.seconds
         with monitor, _deferred_signals() as signals:
+            if self.settings.conversations and self.settings.start_from and not clock.step:
+                self._check(monitor, save=False)  # the base model's loss, which the later ones should beat
             while (before := self._progress(clock)) < 1:
                 loss, interrupted = self._step(before, signals)
                 progress = self._progress(clock)
@@ -117,15 +121,19 @@ class Run:
         figures = validate(self.stepper.model, self.held_out, self.token_bytes, self.hardware)
         self.stepper.release()
         self._require_finite(loss := figures["causal_loss"])
+        if not self.clock.step:
+            self.first_loss = max(self.first_loss, loss)
         if loss > DIVERGED * max(math.log(self.setup.config.vocab_size), self.first_loss):
             self._give_up(f"Training diverged: the held-out loss, {loss:.3g}, is worse than guessing")
         if self.settings.start_from and loss > 2 * self.first_loss + 1:
             log.warning(f"The loss has risen from {self.first_loss:.2f} to {loss:.2f}. Lower the learning rates.")
         # Routers move fast at first, and a threshold that lags then is no cause for alarm.
         settled = self._progress(self.clock) >= 0.5
-        monitor.validated(
-            self._position() | figures, routing_warnings(figures, self.setup.config.depth_capacity) if settled else []
-        )
+        warnings = routing_warnings(figures, self.setup.config.depth_capacity) if settled else []
+        self.held_out_losses[self.clock.step] = loss
+        if self.settings.conversations:
+            warnings += overfitting_warning(self.held_out_losses)
+        monitor.validated(self._position() | figures, warnings)
         if save:
             corpus = self.setup.corpus
             self.folder.save(self.stepper, self.clock, corpus.hashes, corpus.tokenizer_folder, figures["bits_per_byte"])

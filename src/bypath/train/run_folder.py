@@ -19,7 +19,7 @@ import bypath
 from bypath.checkpoint.save import MODEL_FILES, save_model
 from bypath.errors import UsageError
 from bypath.files import atomic_file, make_writable, read_json, refuse_to_replace, remove_drafts, write_json
-from bypath.train.settings import BUDGETS, RECORD_KEY, Settings
+from bypath.train.settings import BUDGETS, OLDER_RUNS, RECORD_KEY, Settings
 from bypath.train.setup import Setup
 from bypath.train.sharding import placed_like, whole
 from bypath.train.step import Stepper
@@ -74,7 +74,7 @@ class RunFolder:
         """What `settings` leave open is as the stored run had it, whatever today's defaults are."""
         if not self.state.is_file():
             return settings
-        stored = Settings.from_flat(self._stored()["settings"])
+        stored = Settings.from_flat(OLDER_RUNS | self._stored()["settings"])
         if any(getattr(settings, key) not in (None, getattr(stored, key)) for key in ("routing", "size")):
             return settings  # another model altogether, which read_clock refuses
         has_budget = any(getattr(settings, name) is not None for name in BUDGETS)

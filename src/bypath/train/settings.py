@@ -15,6 +15,7 @@ from bypath.files import read_json
 BUDGETS = ("steps", "tokens", "minutes", "epochs", "flops")
 COUNTS = ("steps", "tokens", "batch_rows", "micro_rows", "row_length", "save_every", "routed_period", "hub_characters")
 MODEL_KEYS = [name for name in BypathConfig.__annotations__ if name != "format_version"]
+OLDER_RUNS = {"conversations": False}  # how runs went whose stored settings lack these
 RECORD_KEY = "provenance"  # what a run's own record adds to its settings
 
 
@@ -24,6 +25,7 @@ class Settings:
 
     data: Sequence[str] = ()
     columns: Sequence[str] = ()
+    conversations: bool | None = None
     tokenizer: str | None = None
     start_from: str | None = None
     routing: str | None = None
@@ -80,7 +82,7 @@ class Settings:
                 check_number(name, getattr(self, name), positive=True)
         for name in ("weight_decay", "warmup_share", "decay_share"):
             check_number(name, getattr(self, name), most=1)
-        for name in ("plan_from_lead", "checkpointing", "compile"):
+        for name in ("conversations", "plan_from_lead", "checkpointing", "compile"):
             check_choice(name, getattr(self, name) or False, (True, False))
         check_number("held_out_share", self.held_out_share, positive=True, most=0.5)
         check_number("short_prefix_share", self.short_prefix_share or 0, most=1)
@@ -115,6 +117,7 @@ class Settings:
 def gather_settings(config: Path | None, assignments: Sequence[str], flags: dict[str, Any]) -> Settings:
     """Flags win over `--set`, which wins over the `--config` file."""
     stored = read_json(config) if config else {}
+    stored = OLDER_RUNS | stored if RECORD_KEY in stored else stored
     given = dict(map(_parse_assignment, assignments)) | {
         key: value for key, value in flags.items() if value is not None
     }

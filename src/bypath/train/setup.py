@@ -7,14 +7,22 @@ import torch
 
 from bypath.checkpoint.origin import read_origin
 from bypath.checkpoint.reader import Checkpoint
-from bypath.checkpoint.source import find_folder
+from bypath.checkpoint.source import find_folder, stop_ids
 from bypath.checkpoint.tokenizer import TOKENIZER_FILES, read_tokenizer
 from bypath.config import BypathConfig
 from bypath.data.corpus import Corpus, Survey, prepare, survey
+from bypath.data.examples import prepare_examples, trains_on_answers
 from bypath.data.sources import HUB_CHARACTERS, find_sources
 from bypath.errors import UsageError
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.train.batches import Batch, Batches
+from bypath.train.conversations import (
+    ConversationBatches,
+    conversation_batches,
+    longest_example,
+    tuning_defaults,
+    turn_end_id,
+)
 from bypath.train.recipes import model_config, model_fields, resolve
 from bypath.train.settings import Settings
 from bypath.train.validation import validation_batch
@@ -28,7 +36,7 @@ class Setup:
     config: BypathConfig
     text: Survey
     corpus: Corpus
-    batches: Batches
+    batches: Batches | ConversationBatches
     held_out: Batch
 
     @property
@@ -52,6 +60,10 @@ class Setup:
             folder = find_folder(self.settings.start_from)
             model = Checkpoint(folder, self.config).model()
             model.origin = read_origin(self.settings.start_from, folder)
+            if (
+                self.settings.conversations
+            ):  # a base model's template may end turns with a token that it does not stop at
+                model.generation_config.eos_token_id = sorted({*stop_ids(folder), turn_end_id(self.corpus)})
             return model
         torch.manual_seed(self.settings.seed)
         return BypathForCausalLM(self.config)
@@ -64,14 +76,23 @@ def set_up(settings: Settings) -> Setup:
     settings = replace(settings, hub_characters=characters)
     source = settings.start_from or settings.tokenizer
     tokenizer = None if source is None else find_folder(source, patterns=TOKENIZER_FILES)
-    found = survey(find_sources(settings.data, settings.columns, tokenizer, characters))
-    corpus = prepare(found, tokenizer, config.vocab_size, settings.held_out_share)
+    found = survey(find_sources(settings.data, settings.columns, tokenizer, characters, bool(settings.conversations)))
+    if settings.conversations is None:
+        settings = replace(settings, conversations=trains_on_answers(found))
+    if settings.conversations:
+        longest = longest_example(settings, config)
+        corpus = prepare_examples(found, tokenizer, config.vocab_size, settings.held_out_share, longest)
+    else:
+        corpus = prepare(found, tokenizer, config.vocab_size, settings.held_out_share)
 
     vocab = max(read_tokenizer(corpus.tokenizer_folder).get_vocab().values()) + 1
     if not settings.start_from:
         config = BypathConfig(**model_fields(config) | {"vocab_size": vocab, "eos_token_id": corpus.separator})
     elif vocab > config.vocab_size:
         raise UsageError(f"The tokenizer of {source} has {vocab} tokens, and its model only {config.vocab_size}.")
+    if settings.conversations:
+        settings = resolve(tuning_defaults(settings, config, corpus), config)
+        return Setup(settings, config, found, corpus, *conversation_batches(settings, corpus))
     settings = resolve(settings, config)
     assert settings.batch_rows and settings.row_length
     prefix = config.plan_prefix if config.has_plan() else 1

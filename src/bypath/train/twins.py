@@ -26,6 +26,7 @@ def twin_settings(names: Sequence[str], shared: Settings) -> dict[str, Settings]
         raise UsageError("compare trains new models and sets each one's routing. Choose them with --twin.")
     if all(getattr(shared, budget) is None for budget in BUDGETS):
         shared = replace(shared, minutes=MINUTES)
+    shared = replace(shared, conversations=bool(shared.conversations))  # twins are scored on every token
     plain = {key: value for key, value in shared.model.items() if not key.startswith(DEPTH_KEYS + EXPERT_KEYS)}
     dense = model_config(replace(shared, routing="dense", model=plain))
 
