@@ -62,8 +62,8 @@ def inside(chat_model):
     """Start a server in this process. Returns its runtime and a client."""
     with ExitStack() as stack:
 
-        def start(queue=16, **options):
-            runtime, listener = Runtime(chat_model, threads=1, **options), stack.enter_context(listen("127.0.0.1", 0))
+        def start(queue=16, model=chat_model, **options):
+            runtime, listener = Runtime(model, threads=1, **options), stack.enter_context(listen("127.0.0.1", 0))
             server = uvicorn.Server(uvicorn.Config(build_app(runtime, ["tiny"], None, queue), log_config=None))
             address = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
             thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -124,7 +124,7 @@ def test_other_ways_of_asking_the_same(chat):
     expected, tools = said(chat()), [{"type": "function", "function": {"name": "weather", "parameters": {}}}]
     assert said(chat(user([{"type": "text", "text": ASKED}]))) == expected
     assert said(chat(max_tokens=None, max_completion_tokens=40)) == expected
-    assert said(chat(tools=tools, tool_choice="auto")) == expected
+    assert said(chat(tools=tools, tool_choice="none")) == expected
     assert said(chat(user(ASKED[8:]), extra_body={"chat_template_kwargs": {"opening": ASKED[:8]}})) == expected
 
 
@@ -144,7 +144,7 @@ def test_a_later_turn_reuses_the_cache_where_the_plan_allows(chat, engine):
     [
         {"tool_choice": "required"},
         {"tool_choice": {"type": "function", "function": {"name": "weather"}}},
-        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "json_schema"}},
         {"reasoning_effort": "high"},
         {"n": 17},
         {"temperature": 3},

@@ -9,10 +9,12 @@ from bypath.engine.prefix_cache import USUAL_ENTRIES
 from bypath.engine.request import Completion, Generation
 from bypath.engine.runtime import Runtime
 from bypath.engine.sampling import SamplingParams
-from bypath.engine.text import TextGeneration
+from bypath.engine.text import Delta, TextGeneration
+from bypath.engine.tools import toolset
 from bypath.errors import UsageError
 
 PROGRESS_DELAY_SECONDS = 2
+CHAT_TOKENS = 1024  # the 64 of `generate` would cut most answers short
 
 
 class Engine:
@@ -84,7 +86,7 @@ class Engine:
             for request in _with_progress(requests):
                 self._runtime.wait(request)
         return [
-            self._completion(each, each.pop_text() if isinstance(each, TextGeneration) else "") for each in requests
+            self._completion(each, each.pop_deltas() if isinstance(each, TextGeneration) else []) for each in requests
         ]
 
     def stream(
@@ -103,6 +105,30 @@ class Engine:
         if params.n != 1:
             raise UsageError("stream gives one continuation, so n must be 1. Use generate for several.")
         return self._stream(*self._runtime.text_generations(self._encoder.encode(prompt), params))
+
+    def chat(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        *,
+        tool_choice: str | dict[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        params: SamplingParams | None = None,
+        **fields: Any,
+    ) -> Completion:
+        """The assistant's next turn. The messages and the tools have OpenAI's forms, as docs/chat.md shows."""
+        if params is None:
+            fields.setdefault("max_new_tokens", CHAT_TOKENS)
+        params = _either(params, SamplingParams(**fields))
+        if params.n != 1:
+            raise UsageError("chat gives one answer, so n must be 1. Use generate with chat_prompt for several.")
+        offered = toolset(tools, tool_choice, parallel_tool_calls)
+        prompt = self._encoder.chat(messages, tools=offered.described if offered else None)
+        if (room := self._runtime.longest_request - len(prompt)) > 0:
+            params = params.cut_to(room)
+        (request,) = self._runtime.text_generations(prompt, params, offered)
+        self._runtime.finish([request])
+        return self._completion(request, request.pop_deltas())
 
     def score(self, context: Prompt, continuation: Prompt) -> list[float]:
         """The logprob of each token of `continuation`, with `context` as the prompt."""
@@ -127,17 +153,15 @@ class Engine:
         self.close()
 
     def _stream(self, request: TextGeneration) -> Generator[str, None, Completion]:
-        texts = []
+        deltas = []
         with self._runtime.submitted([request]):
-            while not request.finish_reason or request.has_deltas or request.error:
-                self._runtime.wait(request, lambda: request.has_deltas)
-                for delta in request.pop_deltas():
-                    if delta.text:
-                        texts.append(delta.text)
-                        yield delta.text
-        return self._completion(request, "".join(texts))
+            for delta in self._runtime.deltas(request):
+                deltas.append(delta)
+                if delta.text:
+                    yield delta.text
+        return self._completion(request, deltas)
 
-    def _completion(self, request: Generation, text: str) -> Completion:
+    def _completion(self, request: Generation, deltas: list[Delta]) -> Completion:
         assert request.usage is not None and request.finish_reason
         ran, tokens = request.usage.ran, len(request.tokens) - 1
         stats: dict[str, Any] = {
@@ -151,10 +175,11 @@ class Engine:
         }
         return Completion(
             token_ids=request.tokens[len(request.prompt) :],
-            text=text,
+            text="".join(delta.text for delta in deltas),
             finish_reason=request.finish_reason,
             stats=stats | self._runtime.usage(request),
             logprobs=[dict([*each.top, (each.token, each.logprob)]) for each in request.logprobs] or None,
+            tool_calls=[call for delta in deltas for call in delta.tool_calls],
         )
 
 

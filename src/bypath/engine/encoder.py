@@ -48,9 +48,11 @@ class Encoder:
         # Only the batch form lets other threads run meanwhile.
         return tokenizer.encode_batch_fast([prompt], add_special_tokens=not continues)[0].ids
 
-    def chat(self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None) -> list[int]:
-        self._check_length(self.template.render(messages, True, variables))
-        return encode_chat(self.template, self.tokenizer, messages, variables=variables)
+    def chat(
+        self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None, tools: list[Any] | None = None
+    ) -> list[int]:
+        self._check_length(self.template.render(messages, True, variables, tools))
+        return encode_chat(self.template, self.tokenizer, messages, tools, variables)
 
     def _check_length(self, text: str) -> None:
         if len(text) > 8 * self.context and len(text) > self.context * self._longest_token:

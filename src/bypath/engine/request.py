@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,11 @@ FAILED, CANCELLED = "failed", "cancelled"
 class Completion:
     token_ids: list[int]  # the new ones, with the end-of-text id if one came
     text: str  # empty for a model without a tokenizer
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop", "length" or "tool_calls"
     stats: dict[str, Any]
     # If asked for: beside each of `token_ids`, its logprob and those of the likeliest tokens, by id.
     logprobs: list[dict[int, float]] | None = None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's form, as a message takes them back
 
 
 @dataclass(frozen=True)

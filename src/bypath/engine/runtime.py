@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, TypeVar
 
 from bypath.checkpoint.source import Source, find_folder, stop_ids
 from bypath.engine.backend import BackendOptions, open_backend
 from bypath.engine.encoder import Encoder
+from bypath.engine.grammar import Constrained, GrammarCompiler, json_rule
 from bypath.engine.request import CANCELLED, Generation, Request, Scoring
 from bypath.engine.sampling import Sample, SamplingParams
 from bypath.engine.scheduler import Scheduler
-from bypath.engine.text import TextGeneration
+from bypath.engine.text import Delta, TextGeneration
+from bypath.engine.tool_calls import ToolGeneration
+from bypath.engine.tools import Toolset
 from bypath.engine.turns import Turns
 from bypath.errors import UsageError, check_integer, check_number
 
@@ -59,9 +62,13 @@ class Runtime:
         self.longest_request = min(self.context, self.scheduler.slots // len(self.spec.layers))  # within the budget
         self._turns, self._closed = Turns(self.scheduler), False
 
+    @cached_property
+    def grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.encoder.tokenizer, self.spec.vocab, self.stop_ids)
+
     def generations(self, prompt: Iterable[int], params: SamplingParams) -> list[Generation]:
         """One for each of `params.n`. They have text if the model has a tokenizer."""
-        if self.encoder.has_tokenizer or params.stop_strings:
+        if self.encoder.has_tokenizer or params.stop_strings or params.json_schema is not None:
             return list(self.text_generations(prompt, params))
         ids, params, stops = self._checked_generation(prompt, params)
         samplers = (params.sampler(ids, choice) for choice in range(params.n))
@@ -69,10 +76,17 @@ class Runtime:
             self._admissible(Generation(ids, params.max_new_tokens, each, stops, params.logprobs)) for each in samplers
         ]
 
-    def text_generations(self, prompt: Iterable[int], params: SamplingParams) -> list[TextGeneration]:
+    def text_generations(
+        self, prompt: Iterable[int], params: SamplingParams, tools: Toolset | None = None
+    ) -> list[TextGeneration]:
+        """With `tools`, the calls in the text are taken out of it."""
         ids, params, stops = self._checked_generation(prompt, params)
-        samplers = (params.sampler(ids, choice) for choice in range(params.n))
-        return [self._admissible(TextGeneration(ids, params, each, stops, self.encoder.tokenizer)) for each in samplers]
+        samplers = [params.sampler(ids, choice) for choice in range(params.n)]
+        if grammar := self._grammar(params, tools):
+            matcher = self.grammars.compile(grammar)
+            samplers = [Constrained(each, matcher) for each in samplers]
+        kind = partial(ToolGeneration, tools) if tools else TextGeneration
+        return [self._admissible(kind(ids, params, each, stops, self.encoder.tokenizer)) for each in samplers]
 
     def generation(self, prompt: Iterable[int], most: int, sample: Sample, stops: Collection[int] = ()) -> Generation:
         """Up to `most` bare tokens, chosen by any function of the logits."""
@@ -109,6 +123,12 @@ class Runtime:
         if request.error:
             raise request.error
 
+    def deltas(self, request: TextGeneration) -> Iterator[Delta]:
+        """Run a submitted request to its end, and yield its text as that is made."""
+        while not request.finish_reason or request.has_deltas or request.error:
+            self.wait(request, lambda: request.has_deltas)
+            yield from request.pop_deltas()
+
     def run_until(self, done: Callable[[], object]) -> None:
         self._turns.run_until(done, self._step)
 
@@ -128,6 +148,10 @@ class Runtime:
             "expert_loads": usage.expert_loads,
             "expert_bytes_read": usage.expert_bytes_read,
         }
+
+    def _grammar(self, params: SamplingParams, tools: Toolset | None) -> str | None:
+        answer = None if params.json_schema is None else json_rule(params.json_schema)
+        return tools.grammar(self.encoder.tokenizer, answer) if tools else answer and f"start: {answer}"
 
     def _step(self) -> None:
         if self._closed:
@@ -153,8 +177,7 @@ class Runtime:
                 f"The prompt has {len(ids):,} tokens, which fills the context of {self.context:,}. Shorten it."
             )
         check_integer("Each token id in logit_bias", max(params.logit_bias or [0]), least=0, most=self.spec.vocab - 1)
-        params = replace(params, max_new_tokens=min(params.max_new_tokens, self.context - len(ids)))
-        return ids, params, () if params.ignore_eos else self.stop_ids
+        return ids, params.cut_to(self.context - len(ids)), () if params.ignore_eos else self.stop_ids
 
     def _checked_ids(self, name: str, ids: Iterable[int]) -> list[int]:
         """A backend trusts these, and native code checks no bounds."""

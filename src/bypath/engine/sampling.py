@@ -1,9 +1,12 @@
 """Choosing the next token. Only the candidates that top-k or top-p may keep are ever sorted."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from numbers import Real
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,6 +17,10 @@ MOST_CHOICES = 4096
 MOST_PENALTY = 1e30  # so that a logit stays within float32
 
 Sample = Callable[[np.ndarray], int]  # from a row of logits to a token
+
+
+class SchemaError(UsageError):
+    """A JSON schema that cannot be enforced."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class SamplingParams:
     frequency_penalty: float = 0.0  # OpenAI's two are subtracted, and count only the tokens that were generated
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0  # transformers' divides, and counts the prompt too
+    json_schema: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         check_integer("max_new_tokens", self.max_new_tokens)
@@ -53,6 +61,8 @@ class SamplingParams:
         for token, bias in (self.logit_bias or {}).items():
             check_integer("Each token id in logit_bias", token, least=0)
             _check_penalty("Each value in logit_bias", bias)
+        if not isinstance(self.json_schema, dict | None):
+            raise SchemaError(f"json_schema must be a dict, not a {type(self.json_schema).__name__}.")
         is_list = isinstance(self.stop, Sequence) and all(isinstance(each, str) for each in self.stop)
         if self.stop is not None and not is_list:
             raise UsageError(f"stop must be a string or a list of strings, not {self.stop!r}.")
@@ -61,6 +71,17 @@ class SamplingParams:
     @property
     def stop_strings(self) -> list[str]:
         return [each for each in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if each]
+
+    @cached_property
+    def _bias(self) -> tuple[np.ndarray, np.ndarray]:
+        bias = self.logit_bias or {}
+        return np.array(list(bias), np.int64), np.array(list(bias.values()), np.float32)
+
+    def cut_to(self, tokens: int) -> Self:
+        """The same, with at most that many new tokens. `replace` would check a long logit_bias again."""
+        cut = copy.copy(self)
+        vars(cut).update(max_new_tokens=min(self.max_new_tokens, tokens))
+        return cut
 
     def sampler(self, prompt: Iterable[int], choice: int = 0) -> Sample:
         """For one of the `n` continuations of `prompt`."""
@@ -104,7 +125,8 @@ class Penalised:
     """Applies the penalties and the logit bias, and then samples."""
 
     def __init__(self, sample: Sample, params: SamplingParams, prompt: Iterable[int]) -> None:
-        self._sample, self._params, self._bias = sample, params, dict(params.logit_bias or {})
+        self._sample, self._params = sample, params
+        self._biased_ids, self._bias = params._bias
         self._generated, self._seen = Counter[int](), set(prompt)
 
     def __call__(self, logits: np.ndarray) -> int:
@@ -114,7 +136,7 @@ class Penalised:
             logits[ids] *= np.where(logits[ids] > 0, 1 / params.repetition_penalty, params.repetition_penalty)
         counts = np.array(list(self._generated.values()))
         logits[list(self._generated)] -= params.frequency_penalty * counts + params.presence_penalty
-        logits[list(self._bias)] += list(self._bias.values())
+        logits[self._biased_ids] += self._bias
         token = self._sample(logits)
         self._generated[token] += 1
         self._seen.add(token)

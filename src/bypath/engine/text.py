@@ -1,36 +1,34 @@
-"""A generation that is detokenized as it goes, and ends at a stop string."""
+"""A generation that is detokenized as it goes, and ends at a stop string or at the end of its grammar."""
 
 from collections import deque
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from bypath.engine.detokenizer import Detokenizer
+from bypath.engine.grammar import Constrained
 from bypath.engine.request import Generation, TokenLogprob
 from bypath.engine.sampling import Sample, SamplingParams
+from bypath.engine.stops import StopFilter, special_spellings
 
 
 class Delta(NamedTuple):
     text: str
     logprobs: list[tuple[int, TokenLogprob]]  # each with the number of generated characters before its token
+    tool_calls: Sequence[dict[str, Any]] = ()
 
 
 class TextGeneration(Generation):
-    """Text that may be the start of a stop string is held back, so the deltas never show one."""
-
     def __init__(
         self, prompt: list[int], params: SamplingParams, sample: Sample, stop_ids: Collection[int], tokenizer: Tokenizer
     ) -> None:
-        self._stop_strings = params.stop_strings
-        # A special token leaves no text to match, so a stop string that spells one stops at its id.
-        added = tokenizer.get_added_tokens_decoder() if self._stop_strings else {}
-        spelled = [token for token, each in added.items() if each.special and each.content in self._stop_strings]
-        super().__init__(prompt, params.max_new_tokens, sample, {*stop_ids, *spelled}, params.logprobs)
+        super().__init__(prompt, params.max_new_tokens, sample, stop_ids, params.logprobs)
         self._deltas: deque[Delta] = deque()  # another thread may take them
-        self._detokenizer = Detokenizer(tokenizer, prompt)
-        self._held, self._shown = "", 0
+        self._detokenizer, self._specials = Detokenizer(tokenizer, prompt), special_spellings(tokenizer)
+        self._stops = StopFilter(params.stop_strings)
+        self._written = self._shown = 0  # characters; the difference is held back
         self._held_logprobs: list[tuple[int, TokenLogprob]] = []
 
     @property
@@ -44,28 +42,27 @@ class TextGeneration(Generation):
         return "".join(delta.text for delta in self.pop_deltas())
 
     def take(self, logits: np.ndarray) -> str | None:
-        reason = super().take(logits)
-        if reason != "stop":
-            if self.logprobs:
-                self._held_logprobs.append((self._shown + len(self._held), self.logprobs[-1]))
-            self._held += self._detokenizer.push(self.tokens[-1])
+        reason, token = super().take(logits), self.tokens[-1]
+        if self.logprobs and reason != "stop":
+            self._held_logprobs.append((self._written, self.logprobs[-1]))
+        text = "" if reason == "stop" else self._text_of(token)
+        self._written += len(text)
+        shown = self._stops.push(text) if text else self._stops.push(self._specials.get(token, ""), is_hidden=True)
+        if isinstance(self.sample, Constrained) and self.sample.is_complete:
+            reason = "stop"
         if reason:
-            self._held += self._detokenizer.rest()
-        if found := [at for each in self._stop_strings if (at := self._held.find(each)) >= 0]:
-            self._held_logprobs = [each for each in self._held_logprobs if each[0] < self._shown + min(found)]
-            self._show(min(found), is_last=True)
-            return "stop"
-        self._show(len(self._held) if reason else self._safe_length(), is_last=bool(reason))
+            shown += self._stops.push(self._detokenizer.rest()) + self._stops.rest()
+        self._shown += len(shown)
+        keeps_all = reason and not self._stops.has_stopped
+        ready = [each for each in self._held_logprobs if keeps_all or each[0] < self._shown]
+        del self._held_logprobs[: len(ready)]
+        return self._show(Delta(shown, ready), "stop" if self._stops.has_stopped else reason)
+
+    def _text_of(self, token: int) -> str:
+        return self._detokenizer.push(token)
+
+    def _show(self, delta: Delta, reason: str | None) -> str | None:
+        """Return the reason to finish."""
+        if any(delta):
+            self._deltas.append(delta)
         return reason
-
-    def _safe_length(self) -> int:
-        starts = range(len(self._held)) if self._stop_strings else ()
-        risky = (at for at in starts if any(each.startswith(self._held[at:]) for each in self._stop_strings))
-        return next(risky, len(self._held))
-
-    def _show(self, length: int, is_last: bool) -> None:
-        self._shown += length
-        ready = [each for each in self._held_logprobs if is_last or each[0] < self._shown]
-        if length or ready:
-            self._deltas.append(Delta(self._held[:length], ready))
-        self._held, self._held_logprobs = self._held[length:], self._held_logprobs[len(ready) :]

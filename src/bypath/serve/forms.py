@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,11 +25,12 @@ class Form:
 
     def choice(self, index: int, deltas: list[Delta], reason: str | None, streams: bool, first: bool) -> Json:
         scored = [each for delta in deltas for each in delta.logprobs]
-        text = self.text(index, "".join(delta.text for delta in deltas), streams, first)
+        calls = [call for delta in deltas for call in delta.tool_calls]
+        text = self.text(index, "".join(delta.text for delta in deltas), calls, streams, first)
         logprobs = self.logprobs(scored) if self.wants_logprobs else None
         return {"index": index, **text, "logprobs": logprobs, "finish_reason": reason}
 
-    def text(self, index: int, text: str, streams: bool, first: bool) -> Json:
+    def text(self, index: int, text: str, calls: list[Json], streams: bool, first: bool) -> Json:
         raise NotImplementedError
 
     def logprobs(self, scored: list[tuple[int, TokenLogprob]]) -> Json:
@@ -44,10 +46,18 @@ class Form:
 class ChatForm(Form):
     prefix, whole, chunk = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def text(self, index: int, text: str, streams: bool, first: bool) -> Json:
+    def __init__(self, model: str, spellings: Sequence[bytes], logprobs: bool) -> None:
+        super().__init__(model, spellings, logprobs)
+        self._calls_sent = Counter[int]()  # by choice
+
+    def text(self, index: int, text: str, calls: list[Json], streams: bool, first: bool) -> Json:
         if not streams:
-            return {"message": {"role": "assistant", "content": text, "refusal": None}}
-        return {"delta": ({"role": "assistant"} if first else {}) | ({"content": text} if text or first else {})}
+            message = {"role": "assistant", "content": text, "refusal": None}
+            return {"message": message | {"content": text or None, "tool_calls": calls} if calls else message}
+        delta: Json = ({"role": "assistant"} if first else {}) | ({"content": text} if text or first else {})
+        numbered = [{"index": number} | call for number, call in enumerate(calls, self._calls_sent[index])]
+        self._calls_sent[index] += len(calls)
+        return {"delta": delta | {"tool_calls": numbered} if calls else delta}
 
     def logprobs(self, scored: list[tuple[int, TokenLogprob]]) -> Json:
         content = [
@@ -64,7 +74,7 @@ class CompletionForm(Form):
     prefix, whole, chunk = "cmpl", "text_completion", "text_completion"
     echoes: Sequence[str] = ()  # each choice's prompt, if it was asked for
 
-    def text(self, index: int, text: str, streams: bool, first: bool) -> Json:
+    def text(self, index: int, text: str, calls: list[Json], streams: bool, first: bool) -> Json:
         return {"text": self.echoes[index] + text if first and self.echoes else text}
 
     def logprobs(self, scored: list[tuple[int, TokenLogprob]]) -> Json:

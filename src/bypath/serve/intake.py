@@ -7,8 +7,9 @@ from typing import Any
 from bypath.checkpoint.source import generation_settings
 from bypath.engine.encoder import ContextError, Encoder
 from bypath.engine.runtime import Runtime
-from bypath.engine.sampling import SamplingParams
+from bypath.engine.sampling import SamplingParams, SchemaError
 from bypath.engine.text import TextGeneration
+from bypath.engine.tools import ToolChoiceError, Toolset, toolset
 from bypath.errors import UsageError
 from bypath.serve.protocol import ChatRequest, CompletionRequest, SamplingRequest
 from bypath.serve.refusals import Refusal
@@ -22,6 +23,7 @@ class Intake:
         self.context = runtime.longest_request
         self.encoder = Encoder(runtime.folder, self.context)
         self.tokenizer = self.encoder.tokenizer
+        _ = runtime.grammars  # built now, since building it holds up every thread
         stored = {name: value for name, value in generation_settings(runtime.folder).items() if value is not None}
         greedy = {"temperature": 0} if stored.get("do_sample") is False else {}
         self.defaults: dict[str, Any] = {"temperature": 1, "top_p": 1, "top_k": 0, "repetition_penalty": 1}
@@ -33,10 +35,14 @@ class Intake:
         if "messages" in body.chat_template_kwargs:
             raise Refusal(400, "chat_template_kwargs cannot replace the messages.", "chat_template_kwargs")
         self._check_count(body.n)
-        with self._blamed_on("messages"):
-            ids = self.encoder.chat([each.for_template() for each in body.messages], body.chat_template_kwargs)
-            most = self.defaults.get("max_new_tokens", self.context)
-            return self._choices(body, ids, most, body.top_logprobs if body.logprobs else None)
+        with self._blamed_on("tools"):
+            tools = toolset(body.tools, body.tool_choice, body.parallel_tool_calls)
+        with self._blamed_on("messages", "tools" if tools and not body.response_format else "response_format"):
+            messages = [each.for_template() for each in body.messages]
+            ids = self.encoder.chat(messages, body.chat_template_kwargs, tools.described if tools else None)
+            most = self.defaults.get("max_new_tokens") or self.context
+            params = self._params(body, most, body.top_logprobs if body.logprobs else None)
+            return self._choices(body, ids, params, tools)
 
     def completion(self, body: CompletionRequest) -> list[TextGeneration]:
         if body.best_of not in (None, body.n):
@@ -46,24 +52,29 @@ class Intake:
         self._check_count(body.n * len(body.prompts()))
         with self._blamed_on("prompt"):
             prompts = [self.encoder.encode(prompt) for prompt in body.prompts()]
-            return [choice for ids in prompts for choice in self._choices(body, ids, COMPLETION_TOKENS, body.logprobs)]
+            params = self._params(body, COMPLETION_TOKENS, body.logprobs)
+            return [choice for ids in prompts for choice in self._choices(body, ids, params)]
 
     def _choices(
-        self, body: SamplingRequest, prompt: Sequence[int], most: int, logprobs: int | None
+        self, body: SamplingRequest, prompt: Sequence[int], params: SamplingParams, tools: Toolset | None = None
     ) -> list[TextGeneration]:
-        runtime, limit = self.runtime, body.max_completion_tokens or body.max_tokens
+        limit = body.max_completion_tokens or body.max_tokens
         if len(prompt) + (limit or 1) > self.context:
             name = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
             raise ContextError(
                 f"A prompt of {len(prompt):,} tokens and {name} of {limit or 1:,} do not fit the context of "
                 f"{self.context:,} tokens. Shorten one of them."
             )
+        return self.runtime.text_generations(prompt, params.cut_to(self.context - len(prompt)), tools)
+
+    def _params(self, body: SamplingRequest, most: int, logprobs: int | None) -> SamplingParams:
+        """`most` is the limit on tokens if the request sets none."""
         chosen = self.defaults | {name: value for name, value in body if value is not None}
         bias = {int(token): value for token, value in body.logit_bias.items()}
-        if max(bias, default=0) >= runtime.spec.vocab:
-            raise Refusal(400, f"logit_bias takes token ids below {runtime.spec.vocab:,}.", "logit_bias")
-        params = SamplingParams(
-            max_new_tokens=limit or min(most, self.context - len(prompt)),
+        if max(bias, default=0) >= self.runtime.spec.vocab:
+            raise Refusal(400, f"logit_bias takes token ids below {self.runtime.spec.vocab:,}.", "logit_bias")
+        return SamplingParams(
+            max_new_tokens=body.max_completion_tokens or body.max_tokens or most,
             temperature=chosen["temperature"],
             seed=None if body.seed is None else body.seed % 2**64,
             ignore_eos=body.ignore_eos,
@@ -77,18 +88,30 @@ class Intake:
             frequency_penalty=body.frequency_penalty,
             presence_penalty=body.presence_penalty,
             repetition_penalty=chosen["repetition_penalty"],
+            json_schema=_schema(body),
         )
-        return runtime.text_generations(prompt, params)
 
     def _check_count(self, choices: int) -> None:
         if choices > self.most_queued:
             raise Refusal(400, f"n times the number of prompts may be at most {self.most_queued}.", "n")
 
     @contextmanager
-    def _blamed_on(self, param: str) -> Iterator[None]:
+    def _blamed_on(self, param: str, schema_param: str = "response_format") -> Iterator[None]:
         try:
             yield
         except UsageError as error:
             message = str(error).replace(str(self.runtime.folder), "This model")
             code = "context_length_exceeded" if isinstance(error, ContextError) else None
-            raise Refusal(400, message, param, code) from error
+            blamed = {SchemaError: schema_param, ToolChoiceError: "tool_choice"}.get(type(error), param)
+            raise Refusal(400, message, blamed, code) from error
+
+
+def _schema(body: SamplingRequest) -> dict[str, Any] | None:
+    wanted = body.response_format
+    if wanted is None or wanted.type == "text":
+        return None
+    if wanted.type == "json_object":
+        return {"type": "object"}
+    if wanted.json_schema is None:
+        raise Refusal(400, "A response_format of this type needs json_schema.schema.", "response_format")
+    return wanted.json_schema.value

@@ -29,6 +29,18 @@ class StreamOptions(Strict):
     include_obfuscation: Literal[False] = False
 
 
+class NamedSchema(Strict):
+    name: str = ""
+    description: str = ""
+    value: dict[str, Any] = Field({}, alias="schema")
+    strict: bool = True  # a schema is always enforced
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
 class SamplingRequest(Strict):
     """What both endpoints take. An unset sampling field follows the model's generation_config.json."""
 
@@ -43,6 +55,7 @@ class SamplingRequest(Strict):
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     stop: StopString | Annotated[list[StopString], Field(max_length=MOST_STOPS)] = []
+    response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str | None = None
@@ -87,23 +100,18 @@ class Message(Strict):
         return (self.model_extra or {}) | {"role": role, "content": content}
 
 
-class TextFormat(Strict):
-    type: Literal["text"]
-
-
 class ChatRequest(SamplingRequest):
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     chat_template_kwargs: dict[str, Any] = {}
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-
-    # These change nothing, since the answer is always text and nothing is stored.
     tools: list[Any] = []
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
+
+    # These change nothing, and nothing is stored.
     functions: list[Any] = []
     function_call: Literal["auto", "none"] = "auto"
-    response_format: TextFormat | None = None
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] = []
     store: Literal[False] = False
     service_tier: Literal["auto", "default"] = "auto"

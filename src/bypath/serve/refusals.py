@@ -9,6 +9,7 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from bypath.engine.sampling import SchemaError
 from bypath.errors import UsageError
 
 log = logging.getLogger("bypath")
@@ -40,7 +41,9 @@ def failure() -> Refusal:
 
 
 def failure_of(error: Exception) -> Refusal:
-    """For a request that the engine failed."""
+    """For a request that the engine failed. A schema can prove too complex in the middle of an answer."""
+    if isinstance(error, SchemaError):
+        return Refusal(400, str(error), "response_format")
     log_failure(error)
     return failure()
 

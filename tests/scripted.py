@@ -1,0 +1,41 @@
+"""Small models with real tokenizers, and a way to make one say exactly what a test needs."""
+
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from support import new_model
+from tokenizer_kinds import save_tokenizer
+
+from bypath.checkpoint.tokenizer import continuing, read_tokenizer
+
+# Like Granite's, it ignores tools and tool calls, which Bypath then writes itself.
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_folders = tempfile.TemporaryDirectory(prefix="bypath-scripted-")
+
+
+@cache
+def text_model(kind, *special, routing="dense"):
+    """The folder of a random chat model. It has more rows than tokens, as many real ones do."""
+    folder = Path(tempfile.mkdtemp(dir=_folders.name), "tiny")
+    save_tokenizer(kind, folder, chat_template=TEMPLATE, eos_token="<|im_end|>", extra_special_tokens=list(special))
+    sizes = {"vocab_size": read_tokenizer(folder).get_vocab_size() + 9, "max_position_embeddings": 2048}
+    new_model(routing, **sizes, bos_token_id=1, eos_token_id=2).save_pretrained(folder)
+    return folder
+
+
+def script(runtime, monkeypatch, text):
+    """From now on, each request favours the tokens of `text`, and then the end of the turn."""
+    ids = continuing(runtime.encoder.tokenizer).encode(text + "<|im_end|>", add_special_tokens=False).ids
+    deliver = type(runtime.scheduler)._deliver
+
+    def favouring(request, logits, *rest):
+        for row, token in zip(logits, ids[request.predicted :]):
+            row[token] += 100
+        return deliver(runtime.scheduler, request, logits, *rest)
+
+    monkeypatch.setattr(runtime.scheduler, "_deliver", favouring)
+    return ids
