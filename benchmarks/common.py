@@ -7,10 +7,12 @@ import numpy as np
 
 import bypath
 from bypath.checkpoint.tokenizer import read_tokenizer
+from bypath.data.sources import find_sources
 from bypath.files import cache_folder
 
 THREADS = 2
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M-Instruct"
+MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 RANDOM_SHAPE = {
     **{"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 16, "tie_word_embeddings": False},
     **{"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 64},
@@ -47,6 +49,23 @@ def text_windows(folder, path, count, size):
     ids = read_tokenizer(folder).encode(path.read_text("utf-8")).ids
     stride = (len(ids) - size) // count
     return np.array([ids[number * stride :][:size] for number in range(count)])
+
+
+def add_text_arguments(parser, windows):
+    parser.add_argument("--prose", nargs="+", required=True, help="text files")
+    parser.add_argument("--maths", required=True, help="GSM8K's train.jsonl")
+    parser.add_argument("--windows", type=int, default=windows, help="of each kind of text")
+
+
+def text_samples(folder, arguments, size):
+    """Windows of prose, maths and code, spread evenly over each. The code is Python's own library."""
+    kinds = {"prose": (arguments.prose, ()), "maths": ([arguments.maths], ("question", "answer")), "code": ([], ())}
+    tokenizer, samples = read_tokenizer(folder), {}
+    for name, (data, columns) in kinds.items():
+        text = "".join(piece.text for source in find_sources(data, columns) for piece in source.pieces())
+        starts = np.linspace(0, len(text), arguments.windows + 2, dtype=int)[1:-1]
+        samples[name] = [tokenizer.encode(text[start:][: 20 * size]).ids[:size] for start in starts]
+    return samples
 
 
 def print_row(*cells):

@@ -1,6 +1,5 @@
 """What an engine takes from the machine: time to start, memory for idle experts, and cores when they are contested."""
 
-import os
 import statistics
 import subprocess
 import sys
@@ -10,17 +9,12 @@ from functools import partial
 from multiprocessing import get_context
 
 from common import SMALL, THREADS, expert_model, interleaved, print_row, ratio
+from moe_memory import tokens_and_peak
 
 import bypath
 from bypath.engine.runtime import Runtime
 
 ROUNDS, TOKENS = 3, 128
-# VmHWM, unlike getrusage, does not inherit the parent's peak.
-PEAK_SCRIPT = """
-import re, sys, bypath
-bypath.Engine(sys.argv[1], threads=2).generate([list(range(64))], 64)
-print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-"""
 
 
 def first_token_seconds():
@@ -35,9 +29,9 @@ def first_token_seconds():
 
 def idle_experts():
     folders = [expert_model(count) for count in (4, 64)]
-    layouts = [Runtime(folder).model.layout for folder in folders]  # the first start, which packs
-    idle = sum(map(len, layouts[1].experts)) - sum(map(len, layouts[0].experts))
-    few, many = (1024 * int(subprocess.check_output([sys.executable, "-c", PEAK_SCRIPT, each])) for each in folders)
+    layouts = [Runtime(folder).backend.runner.model.layout for folder in folders]  # the first start, which packs
+    idle = (layouts[1].expert_count - layouts[0].expert_count) * layouts[0].expert_bytes
+    few, many = (tokens_and_peak(str(each), "int8", None, [list(range(64))], 64)[1] for each in folders)
     growth = f"{(many - few) / idle:.1%} of {idle / 1e6:,.0f} MB"
     print_row("Peak resident memory, 64 / 4 experts", f"{many / 1e6:.0f} / {few / 1e6:.0f} MB", growth)
 
@@ -64,10 +58,9 @@ if __name__ == "__main__":
     print_row("Warm start to the first token", f"{statistics.median(starts):.2f} s")
     idle_experts()
 
-    usual, second, greedy = (bypath.Engine(SMALL, threads=count) for count in (THREADS, THREADS, 8 * os.cpu_count()))
+    usual, second = (bypath.Engine(SMALL, threads=THREADS, prefix_cache=False) for _ in range(2))
     contenders = {
         "Alone": partial(rate, usual),
-        "Eight threads asked for each core": partial(rate, greedy),
         "Two engines at once, together": partial(rate, usual, second),
         "After a fork": forked_rate,
     }

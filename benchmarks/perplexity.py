@@ -6,7 +6,6 @@ import statistics
 from pathlib import Path
 
 from common import SMALL, THREADS, print_row, text_windows
-from llama_peer import LlamaPeer
 
 import bypath
 from bypath.checkpoint.source import find_folder
@@ -25,12 +24,12 @@ if __name__ == "__main__":
     print_row("Weights", "Perplexity", f"Above {arguments.formats[0]}", "Standard error")
     first = None
     for name in arguments.formats:
-        is_peer = name.startswith("Q")
-        scorer = (
-            LlamaPeer(arguments.model, name, WINDOW_TOKENS)
-            if is_peer
-            else bypath.Engine(arguments.model, name, THREADS)
-        )
+        if name.startswith("Q"):
+            from llama_peer import LlamaPeer
+
+            scorer = LlamaPeer(arguments.model, name, WINDOW_TOKENS)
+        else:
+            scorer = bypath.Engine(arguments.model, name, THREADS)
         losses = [-statistics.fmean(scorer.score(ids[:PROMPT_TOKENS], ids[PROMPT_TOKENS:])) for ids in windows]
         first = first or losses
         gaps = [loss - base for loss, base in zip(losses, first)]

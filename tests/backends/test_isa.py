@@ -32,7 +32,9 @@ def test_the_dot_product_compiles_to_its_instruction(name, weights):
     function = ir.Function(module, ir.FunctionType(isa.FLOATS, [ADDRESS, isa.I64, ADDRESS]), "sums")
     builder, (tile, columns, inputs) = ir.IRBuilder(function.append_basic_block()), function.args
     builder.ret(
-        *tiles.integer_sums(builder, chosen, weight_format(weights), tiles.Tile(tile, columns, tile, columns), [inputs])
+        *tiles.integer_sums(
+            builder, chosen, weight_format(weights), tiles.Tiles([tile], columns, columns, columns), [inputs]
+        )[0]
     )
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

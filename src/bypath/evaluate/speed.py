@@ -9,7 +9,7 @@ import numpy as np
 
 from bypath.engine.request import Generation
 from bypath.engine.runtime import Runtime
-from bypath.engine.sampling import Sampler
+from bypath.engine.sampling import Sample, Sampler
 from bypath.engine.scheduler import MOST_RUNNING
 from bypath.errors import UsageError, check_integer
 
@@ -26,8 +26,14 @@ class Speed(NamedTuple):
     expert_loads: float  # for each decoded token
 
 
-def time_requests(runtime: Runtime, prompts: Sequence[Sequence[int]], steps: int, temperature: float = 0.0) -> Speed:
-    """Prefill every prompt, and then decode them together for `steps` steps."""
+def time_requests(
+    runtime: Runtime,
+    prompts: Sequence[Sequence[int]],
+    steps: int,
+    temperature: float = 0.0,
+    sample: Sample | None = None,
+) -> Speed:
+    """Prefill every prompt, and then decode them together for `steps` steps. `sample` replaces the sampler."""
     check_integer("The number of requests", len(prompts), most=MOST_RUNNING)
     check_integer("The number of new tokens", steps)
     prompt_tokens = sum(map(len, prompts))
@@ -36,7 +42,7 @@ def time_requests(runtime: Runtime, prompts: Sequence[Sequence[int]], steps: int
     if (longest := max(map(len, prompts)) + head_start + steps + 2) > runtime.context:
         raise UsageError(f"This needs a context of {longest:,} tokens, not {runtime.context:,}. Ask for fewer tokens.")
     requests = [
-        runtime.generation(prompt, head_start + steps + 2, Sampler(temperature, seed=seed))
+        runtime.generation(prompt, head_start + steps + 2, sample or Sampler(temperature, seed=seed))
         for seed, prompt in enumerate(prompts)
     ]
     with runtime.submitted(requests):

@@ -78,6 +78,7 @@ class ExpertCache:
         for expert in missing:
             self._slot_of[expert] = self._free.pop()
             self._requests.put((expert, self._slot_of[expert]))
+        os.sched_yield()  # the kernels keep every core busy, and a reader needs one to start its read
         return missing
 
     def _evict(self, count: int, needed: list[int]) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from bypath.backends.cpu.expert_cache import ExpertCache
-from bypath.backends.cpu.kernels import structs
-from bypath.backends.cpu.kernels.compiled import native_step
+from bypath.backends.cpu.kernels import forward, structs
+from bypath.backends.cpu.kernels.compiled import native_function
 from bypath.backends.cpu.kernels.threads import BOARD_SIZE
 from bypath.backends.cpu.kernels.tiles import Float16
 from bypath.backends.cpu.native import Structs, lazy_zeros
@@ -38,7 +38,7 @@ class Runner:
         step_tokens: int,
     ) -> None:
         self.model, self.experts, self.threads = model, experts, threads
-        self._enter, self._structs = native_step(), Structs(model.address)
+        self._enter, self._structs = native_function(forward.enter), Structs(model.address)
         self._buffers = _buffers(model, step_tokens)
         fields = _model_fields(model, thresholds) | self._buffers
         fields |= {"expert_addresses": experts.addresses, "expert_use": experts.use}

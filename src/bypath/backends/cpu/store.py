@@ -27,9 +27,10 @@ import bypath
 from bypath.backends.cpu.formats import weight_format
 from bypath.backends.cpu.layout import Layout
 from bypath.backends.cpu.placement import Floats
+from bypath.cache import ABANDONED_SECONDS, OURS
 from bypath.checkpoint.source import weight_files
 from bypath.errors import UsageError
-from bypath.files import atomic_file, cache_folder, make_writable
+from bypath.files import atomic_file, cache_folder, is_draft, make_writable
 from bypath.machine import free_memory
 from bypath.spec import ModelSpec
 
@@ -43,7 +44,6 @@ PACKING_CODE = ("*.py", "checkpoint/**/*.py", "model/**/*.py", "backends/__init_
 FOOTER = struct.Struct("<QI")
 SEALED_NS = 10**18
 DEFAULT_GIGABYTES = 20
-ABANDONED_SECONDS = 3600
 
 
 class PackedModel:
@@ -160,11 +160,10 @@ def _make_room(root: Path, needed: int) -> None:
     except ValueError as error:
         raise UsageError(f"BYPATH_CACHE_GB must be a number, not {setting!r}.") from error
     states = {}
-    for path in root.iterdir():
+    for path in (path for path in root.iterdir() if OURS.fullmatch(path.name) or is_draft(path)):
         with suppress(FileNotFoundError):  # another process has just renamed its draft
             states[path] = path.stat()
     for path, state in sorted(states.items(), key=lambda entry: -entry[1].st_atime):
-        is_draft = path.name.startswith(".")
-        room -= 0 if is_draft else state.st_size
-        if time.time() - state.st_ctime > ABANDONED_SECONDS if is_draft else room < 0:
+        room -= 0 if is_draft(path) else state.st_size
+        if time.time() - state.st_ctime > ABANDONED_SECONDS if is_draft(path) else room < 0:
             path.unlink(missing_ok=True)

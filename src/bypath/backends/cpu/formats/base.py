@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from llvmlite import ir
 
-from bypath.backends.cpu.sizes import BLOCK, round_up
+from bypath.backends.cpu.sizes import BLOCK, LANES, round_up
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -72,3 +72,22 @@ def to_bytes(tensor: "Tensor") -> "Tensor":
     import torch
 
     return tensor.flatten(1).contiguous().view(torch.uint8)
+
+
+def quantise_blocks(
+    tiles: "Tensor", importance: "Tensor", trials: list[float], zero_point: int
+) -> tuple["Tensor", "Tensor"]:
+    """[tiles, 16, columns] -> levels [tiles, 16, blocks, 32], and a signed float16 scale [tiles, 16, blocks, 1].
+
+    `trials` are the levels that a block's largest weight may map to.
+    """
+    from bypath.backends.cpu.kernels.compiled import native_function
+    from bypath.backends.cpu.kernels.scales import search_scales
+
+    weights, importance, tried = tiles.mT.contiguous(), importance.mT.contiguous(), tiles.new_tensor(trials)
+    found = tiles.new_empty(len(tiles), tiles.shape[2] // BLOCK, LANES)
+    addresses = (each.data_ptr() for each in (weights, importance, found))
+    native_function(search_scales)(*addresses, found.numel() // LANES, tried.data_ptr(), len(trials), zero_point)
+    scales = found.mT[..., None].half()
+    levels = tiles.unflatten(2, (-1, BLOCK)) * scales.float().reciprocal().nan_to_num(0, 0, 0)
+    return (levels.round_().clamp_(-zero_point, zero_point - 1) + zero_point).byte(), scales

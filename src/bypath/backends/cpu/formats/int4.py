@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from llvmlite import ir
 
-from bypath.backends.cpu.formats.base import IntegerFormat, to_bytes
+from bypath.backends.cpu.formats.base import IntegerFormat, quantise_blocks, to_bytes
 from bypath.backends.cpu.kernels.isa import (
     BYTES,
     FLOAT,
@@ -41,7 +41,8 @@ class Int4(IntegerFormat):
         import torch
 
         # An error costs most on a large weight, and in a column whose inputs are large.
-        levels, scales = self._quantise(tiles, tiles.abs() * (1 if gain is None else gain.square() + 1e-8))
+        importance = tiles.abs() * (1 if gain is None else gain.square() + 1e-8)
+        levels, scales = quantise_blocks(tiles, importance, EXTREMES, self.zero_point)
         quads = levels.unflatten(3, (-1, 2, 4))
         nibbles = (quads[..., 0, :] | quads[..., 1, :] << 4).permute(0, 2, 3, 1, 4)  # [tiles, blocks, lines, lanes, 4]
         return to_bytes(torch.cat([nibbles.flatten(2), scales[..., 0].mT.contiguous().view(torch.uint8)], 2))
@@ -49,9 +50,13 @@ class Int4(IntegerFormat):
     def encode_rows(self, rows: "Tensor") -> tuple["Tensor", "Tensor"]:
         import torch
 
-        levels, scales = (each[0] for each in self._quantise(rows[None], rows[None].abs()))
+        tiles = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % LANES)).unflatten(0, (-1, LANES))
+        found = quantise_blocks(tiles, tiles.abs(), EXTREMES, self.zero_point)
+        levels, scales = (each.flatten(0, 1)[: len(rows)] for each in found)
         low, high = levels.chunk(2, 2)
-        return rows.new_ones(len(rows), 1), to_bytes(torch.cat([low | high << 4, scales.float().view(torch.uint8)], 2))
+        return rows.new_ones(len(rows), 1), to_bytes(
+            torch.cat([low | high << 4, scales.float().contiguous().view(torch.uint8)], 2)
+        )
 
     def read_quad(self, builder: ir.IRBuilder, block: ir.Value, quad: int) -> ir.Value:
         packed = read(builder, block, SHORTS, LINE * (quad // 2))
@@ -69,27 +74,6 @@ class Int4(IntegerFormat):
         return [
             lanewise(builder, "fmuladd", builder.sitofp(each, FLOATS), splat(builder, scale), zero) for each in halves
         ]
-
-    def _quantise(self, tiles: "Tensor", importance: "Tensor") -> tuple["Tensor", "Tensor"]:
-        """One signed float16 scale for each row and block: of several tried, the one with the least weighted error."""
-        blocks, importance = (each.unflatten(2, (-1, BLOCK)) for each in (tiles, importance))  # [tiles, 16, blocks, 32]
-        extremes = blocks.gather(3, blocks.abs().argmax(3, keepdim=True))
-
-        def levels(scales: "Tensor") -> "Tensor":
-            inverses = scales.reciprocal().nan_to_num(0, 0, 0)
-            return (blocks * inverses).round_().clamp_(-self.zero_point, self.zero_point - 1)
-
-        best, best_fit = extremes.new_zeros(extremes.shape), extremes.new_zeros(extremes.shape)
-        for extreme in EXTREMES:
-            trial = levels(extremes / extreme)
-            weighted = trial * importance
-            overlap = (weighted * blocks).sum(3, keepdim=True)
-            scales = overlap / (weighted * trial).sum(3, keepdim=True).clamp(min=1e-30)
-            fit = overlap * scales  # the squared length that these levels explain
-            best, best_fit = scales.where(fit > best_fit, best), fit.maximum(best_fit)
-
-        scales = best.half()
-        return (levels(scales.float()) + self.zero_point).byte(), scales
 
 
 FORMAT = Int4()

@@ -19,7 +19,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from bypath.backends.cpu.formats.base import WeightFormat
-from bypath.backends.cpu.kernels import forward, rows, tiles
+from bypath.backends.cpu.kernels import rows, tiles
 from bypath.backends.cpu.kernels.isa import ISA, TARGET
 from bypath.backends.cpu.kernels.matmul import routine_type
 from bypath.backends.cpu.kernels.memory import OPTIONS
@@ -36,9 +36,10 @@ EMITTERS: dict[str, Callable[..., Any]] = {
 DAMAGE = (OSError, EOFError, pickle.UnpicklingError)  # a damaged cache, or a full disk
 
 
-def native_step() -> Callable[[int, int], None]:
+def native_function(function: Callable[..., None]) -> Callable[..., None]:
+    """Compile an entry point, all of whose arguments are integers or addresses."""
     with global_compiler_lock:
-        return _load_step()
+        return _load_function(function)
 
 
 def format_routines(weights: WeightFormat) -> dict[str, int]:
@@ -60,29 +61,29 @@ def _folder() -> Path:
 
 
 @cache
-def _load_step() -> Callable[[int, int], None]:
+def _load_function(function: Callable[..., None]) -> Callable[..., None]:
     folder = _folder()
-    if not any(folder.glob("*/*.nbc")):
+    if not any(folder.glob("*/*")):
         log.info(f"Compiling the engine for {ISA.name}. This takes some seconds, once.")
     if not make_writable(folder):
-        return _compile_step(None)
+        return _compile(function, None)
     try:
-        return _compile_step(folder)
+        return _compile(function, folder)
     except DAMAGE:
         shutil.rmtree(folder, ignore_errors=True)
-        return _compile_step(None)
+        return _compile(function, None)
 
 
-def _compile_step(folder: Path | None) -> Callable[[int, int], None]:
-    function = numba.njit(nogil=True, **OPTIONS)(forward.enter)
+def _compile(function: Callable[..., None], folder: Path | None) -> Callable[..., None]:
+    jitted = numba.njit(nogil=True, **OPTIONS)(function)
     if folder is not None:
         # The setting is global, and read only here; other users of Numba in this process get theirs back.
         theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:
-            function.enable_caching()
+            jitted.enable_caching()
         finally:
             numba.config.CACHE_DIR = theirs
-    return function.compile("void(int64, int64)")
+    return jitted.compile(numba.void(*[numba.int64] * function.__code__.co_argcount))
 
 
 def _routines(weights: WeightFormat) -> list[str]:

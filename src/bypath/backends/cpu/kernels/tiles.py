@@ -29,10 +29,13 @@ from bypath.backends.cpu.kernels.isa import (
 from bypath.backends.cpu.kernels.memory import read, write
 from bypath.backends.cpu.sizes import BLOCK, LANES, LINE, OPERAND_BLOCK_BYTES
 
-INTEGER_TOKENS = 8 if ISA.registers == 1 else 4  # as many as fit the registers
-FLOAT_TOKENS = 6
+# The tiles and the tokens of one pass: as many as fit the registers. Two tiles share each load of an activation.
+TILES, INTEGER_TOKENS, FLOAT_TOKENS = (2, 6, 8) if ISA.registers == 1 else (1, 4, 6)
+STREAMING_TOKENS = 4  # so few wait for memory, which is fastest when it is read one tile after another
 CACHED_TOKENS = 192  # whose activations stay in the second cache while the tiles go by
 PREFETCH_BYTES = 2048
+
+Sums = list[list[ir.Value]]  # a vector for each tile and token
 
 
 class Float16(FloatFormat):
@@ -45,11 +48,18 @@ class Float16(FloatFormat):
         return ISA.widen(builder, read(builder, tile, HALVES, builder.mul(column, I64(2 * LANES))))
 
 
-class Tile(NamedTuple):
-    weights: ir.Value
+class Tiles(NamedTuple):
+    addresses: list[ir.Value]
     columns: ir.Value
-    ahead: ir.Value  # what to prefetch meanwhile
-    pace: ir.Value  # how far `ahead` moves for each 64 bytes of weights
+    ahead: ir.Value  # what each tile prefetches meanwhile, in bytes from its start
+    pace: ir.Value  # how far that moves for each 64 bytes of weights
+
+    def prefetch(self, builder: ir.IRBuilder, turn: ir.Value, turn_bytes: int) -> None:
+        travelled = builder.lshr(builder.mul(builder.mul(turn, self.pace), I64(turn_bytes)), I64(6))
+        for address in self.addresses:
+            start = builder.gep(address, [builder.add(self.ahead, travelled)])
+            for line in range(-(-turn_bytes // LINE)):
+                prefetch(builder, start, builder.mul(self.pace, I64(line)))
 
 
 class Rows(NamedTuple):
@@ -67,25 +77,47 @@ class Rows(NamedTuple):
 
 def emit_multiply(builder: ir.IRBuilder, weights: WeightFormat, *arguments: ir.Value) -> None:
     """A run of tiles times any number of tokens. The arguments are those of `matmul.multiply_tiles`."""
-    start, tile_bytes, columns, tiles, *rest, tokens, adding = arguments
+    tokens = arguments[-2]
+    if isinstance(weights, FloatFormat):
+        _emit_passes(builder, weights, TILES, FLOAT_TOKENS, *arguments)
+    elif TILES == 1:
+        _emit_passes(builder, weights, 1, INTEGER_TOKENS, *arguments)
+    else:
+        with builder.if_else(builder.icmp_signed("<=", tokens, I64(STREAMING_TOKENS))) as (few, many):
+            with few:
+                _emit_passes(builder, weights, 1, STREAMING_TOKENS, *arguments)
+            with many:
+                _emit_passes(builder, weights, TILES, INTEGER_TOKENS, *arguments)
+
+
+def _emit_passes(builder: ir.IRBuilder, weights: WeightFormat, width: int, most: int, *arguments: ir.Value) -> None:
+    """Each pass multiplies `width` tiles by a group of up to `most` tokens."""
+    start, tile_bytes, columns, count, *rest, tokens, adding = arguments
     inputs, outputs = Rows(*rest[:3]), Rows(*rest[3:])
-    most = INTEGER_TOKENS if isinstance(weights, IntegerFormat) else FLOAT_TOKENS
     with cgutils.for_range_slice(builder, I64(0), tokens, I64(CACHED_TOKENS)) as (batch, _):
         batch_tokens = _least(builder, builder.sub(tokens, batch), I64(CACHED_TOKENS))
         groups = _divide_up(builder, batch_tokens, I64(most))
-        # With several groups of tokens, each fetches its part of the next tile, so that memory is never idle.
+        group_tokens = _divide_up(builder, batch_tokens, groups)
+        # With several groups, each fetches its part of the next tiles, so that memory is never idle.
         pace, part = _divide_up(builder, I64(LINE), groups), builder.udiv(tile_bytes, groups)
-        distance = builder.select(builder.icmp_signed("==", groups, I64(1)), I64(PREFETCH_BYTES), tile_bytes)
-        with cgutils.for_range(builder, tiles) as tile_loop, cgutils.for_range(builder, groups) as group_loop:
-            address = builder.gep(start, [builder.mul(tile_loop.index, tile_bytes)])
-            ahead = builder.gep(address, [builder.add(distance, builder.mul(group_loop.index, part))])
-            tile, done = Tile(address, columns, ahead, pace), builder.mul(group_loop.index, I64(most))
-            landing = outputs._replace(base=builder.gep(outputs.base, [builder.mul(tile_loop.index, I64(4 * LANES))]))
-            first, left = builder.add(batch, done), _least(builder, builder.sub(batch_tokens, done), I64(most))
-            for count in range(1, most + 1):
-                with builder.if_then(builder.icmp_signed("==", left, I64(count))):
-                    results = _sums(builder, weights, tile, inputs.addresses(builder, first, count))
-                    _store(builder, results, landing.addresses(builder, first, count), adding)
+        is_alone = builder.icmp_signed("==", groups, I64(1))
+        distance = builder.select(is_alone, I64(width * PREFETCH_BYTES), builder.mul(tile_bytes, I64(width)))
+        tile_loop = cgutils.for_range_slice(builder, I64(0), count, I64(width))
+        with tile_loop as (first_tile, _), cgutils.for_range(builder, groups) as group:
+            numbers = [builder.add(first_tile, I64(at)) for at in range(width)]
+            # A pass that is a tile short computes the last one again, and does not store it.
+            offsets = [builder.mul(_least(builder, each, builder.sub(count, I64(1))), tile_bytes) for each in numbers]
+            ahead = builder.add(distance, builder.mul(group.index, part))
+            tiles = Tiles([builder.gep(start, [offset]) for offset in offsets], columns, ahead, pace)
+            done = builder.mul(group.index, group_tokens)
+            first, left = builder.add(batch, done), _least(builder, builder.sub(batch_tokens, done), group_tokens)
+            for size in range(1, most + 1):
+                with builder.if_then(builder.icmp_signed("==", left, I64(size))):
+                    sums = _sums(builder, weights, tiles, inputs.addresses(builder, first, size))
+                    targets = outputs.addresses(builder, first, size)
+                    for number, results in zip(numbers, sums):
+                        with builder.if_then(builder.icmp_signed("<", number, count), likely=True):
+                            _store(builder, results, targets, builder.mul(number, I64(4 * LANES)), adding)
 
 
 def emit_read_row(builder: ir.IRBuilder, weights: WeightFormat, *arguments: ir.Value) -> None:
@@ -111,60 +143,71 @@ def emit_read_row(builder: ir.IRBuilder, weights: WeightFormat, *arguments: ir.V
 
 
 def integer_sums(
-    builder: ir.IRBuilder, isa: Plain, weights: IntegerFormat, tile: Tile, inputs: list[ir.Value]
-) -> list[ir.Value]:
-    totals = [cgutils.alloca_once_value(builder, constant(FLOATS, 0)) for _ in inputs]
-    with cgutils.for_range(builder, builder.udiv(tile.columns, I64(BLOCK))) as loop:
-        block = _block_address(builder, weights, tile.weights, loop.index)
+    builder: ir.IRBuilder, isa: Plain, weights: IntegerFormat, tiles: Tiles, inputs: list[ir.Value]
+) -> Sums:
+    totals = _zeros(builder, tiles, inputs)
+    with cgutils.for_range(builder, builder.udiv(tiles.columns, I64(BLOCK))) as loop:
+        blocks = [_block_address(builder, weights, address, loop.index) for address in tiles.addresses]
         operands = [builder.gep(row, [builder.mul(loop.index, I64(OPERAND_BLOCK_BYTES))]) for row in inputs]
-        travelled = builder.lshr(builder.mul(builder.mul(loop.index, tile.pace), I64(weights.tile_block_bytes)), I64(6))
-        for line in range(-(-weights.tile_block_bytes // LINE)):
-            prefetch(builder, tile.ahead, builder.add(travelled, builder.mul(tile.pace, I64(line))))
+        tiles.prefetch(builder, loop.index, weights.tile_block_bytes)
 
-        sums = [isa.start(builder, read(builder, operand, I32, BLOCK + 4)) for operand in operands]
+        sums = [[isa.start(builder, read(builder, each, I32, BLOCK + 4)) for each in operands] for _ in blocks]
         for quad in range(BLOCK // 4):
-            columns = weights.read_quad(builder, block, quad)
+            quads = [weights.read_quad(builder, block, quad) for block in blocks]
             for token, operand in enumerate(operands):
                 four = builder.bitcast(splat(builder, read(builder, operand, I32, 4 * quad)), BYTES)
-                sums[token] = isa.add(builder, sums[token], columns, four, weights.zero_point)
+                for tile_sums, columns in zip(sums, quads):
+                    tile_sums[token] = isa.add(builder, tile_sums[token], columns, four, weights.zero_point)
 
-        scales = weights.read_block_scales(builder, block)
-        for total, operand, block_sums in zip(totals, operands, sums):
-            scale = splat(builder, read(builder, operand, FLOAT, BLOCK))
-            scale = builder.fmul(scale, scales) if scales else scale
-            products = builder.sitofp(isa.finish(builder, block_sums), FLOATS)
-            builder.store(lanewise(builder, "fmuladd", products, scale, builder.load(total)), total)
-    results, scales = [builder.load(total) for total in totals], weights.read_row_scales(builder, tile.weights)
-    return [builder.fmul(result, scales) for result in results] if scales else results
+        for block, tile_totals, tile_sums in zip(blocks, totals, sums):
+            scales = weights.read_block_scales(builder, block)
+            for total, operand, block_sums in zip(tile_totals, operands, tile_sums):
+                scale = splat(builder, read(builder, operand, FLOAT, BLOCK))
+                products = builder.sitofp(isa.finish(builder, block_sums), FLOATS)
+                _accumulate(builder, total, products, builder.fmul(scale, scales) if scales else scale)
+    row_scales = [weights.read_row_scales(builder, address) for address in tiles.addresses]
+    return [
+        [builder.fmul(builder.load(total), scales) if scales else builder.load(total) for total in tile_totals]
+        for tile_totals, scales in zip(totals, row_scales)
+    ]
 
 
-def float_sums(builder: ir.IRBuilder, weights: FloatFormat, tile: Tile, inputs: list[ir.Value]) -> list[ir.Value]:
-    """Two columns a turn, so `columns` must be even."""
-    totals = [cgutils.alloca_once_value(builder, constant(FLOATS, 0)) for _ in inputs]
-    lines = 2 * weights.tile_block_bytes // BLOCK // LINE  # in two columns
-    with cgutils.for_range_slice(builder, I64(0), tile.columns, I64(2)) as (first, turn):
-        for line in range(lines):
-            prefetch(builder, tile.ahead, builder.mul(builder.add(builder.mul(turn, I64(lines)), I64(line)), tile.pace))
+def float_sums(builder: ir.IRBuilder, weights: FloatFormat, tiles: Tiles, inputs: list[ir.Value]) -> Sums:
+    """Two columns a turn, so their number must be even."""
+    totals = _zeros(builder, tiles, inputs)
+    with cgutils.for_range_slice(builder, I64(0), tiles.columns, I64(2)) as (first, turn):
+        tiles.prefetch(builder, turn, 2 * weights.tile_block_bytes // BLOCK)
         for column in (first, builder.add(first, I64(1))):
-            values = weights.read_column(builder, tile.weights, column)
-            for total, row in zip(totals, inputs):
+            columns = [weights.read_column(builder, address, column) for address in tiles.addresses]
+            for token, row in enumerate(inputs):
                 value = splat(builder, read(builder, row, FLOAT, builder.mul(column, I64(4))))
-                builder.store(lanewise(builder, "fmuladd", values, value, builder.load(total)), total)
-    return [builder.load(total) for total in totals]
+                for tile_totals, values in zip(totals, columns):
+                    _accumulate(builder, tile_totals[token], values, value)
+    return [[builder.load(total) for total in tile_totals] for tile_totals in totals]
 
 
-def _sums(builder: ir.IRBuilder, weights: WeightFormat, tile: Tile, inputs: list[ir.Value]) -> list[ir.Value]:
+def _sums(builder: ir.IRBuilder, weights: WeightFormat, tiles: Tiles, inputs: list[ir.Value]) -> Sums:
     if isinstance(weights, IntegerFormat):
-        return integer_sums(builder, ISA, weights, tile, inputs)
+        return integer_sums(builder, ISA, weights, tiles, inputs)
     assert isinstance(weights, FloatFormat)
-    return float_sums(builder, weights, tile, inputs)
+    return float_sums(builder, weights, tiles, inputs)
 
 
-def _store(builder: ir.IRBuilder, results: list[ir.Value], outputs: list[ir.Value], adding: ir.Value) -> None:
+def _zeros(builder: ir.IRBuilder, tiles: Tiles, inputs: list[ir.Value]) -> Sums:
+    return [[cgutils.alloca_once_value(builder, constant(FLOATS, 0)) for _ in inputs] for _ in tiles.addresses]
+
+
+def _accumulate(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value) -> None:
+    builder.store(lanewise(builder, "fmuladd", a, b, builder.load(total)), total)
+
+
+def _store(
+    builder: ir.IRBuilder, results: list[ir.Value], rows: list[ir.Value], offset: ir.Value, adding: ir.Value
+) -> None:
     is_adding = builder.icmp_signed("!=", adding, I64(0))
-    for result, output in zip(results, outputs):
-        before = builder.select(is_adding, read(builder, output, FLOATS), constant(FLOATS, 0))
-        write(builder, builder.fadd(before, result), output)
+    for result, row in zip(results, rows):
+        before = builder.select(is_adding, read(builder, row, FLOATS, offset), constant(FLOATS, 0))
+        write(builder, builder.fadd(before, result), row, offset)
 
 
 def _block_address(builder: ir.IRBuilder, weights: WeightFormat, tile: ir.Value, block: ir.Value) -> ir.Value:
