@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import bypath
-from bypath.cli import bench, cache, compare, convert, export, generate, inspect, serve, train
+from bypath.cli import bench, cache, chat, compare, convert, export, generate, inspect, serve, train
 from bypath.cli.eval import evaluate
 from bypath.errors import UsageError
 
@@ -20,6 +20,7 @@ app.command("convert")(convert.convert)
 app.command("export")(export.export)
 app.command("eval")(evaluate)
 app.command("generate")(generate.generate)
+app.command("chat")(chat.chat)
 app.command("serve")(serve.serve)
 app.command("inspect")(inspect.inspect)
 app.command("bench")(bench.bench)

@@ -61,7 +61,7 @@ def generate(
         return completion.text
 
     if prompt is not None or not sys.stdin.isatty():
-        text = _read_input() if prompt is None else prompt
+        text = read_input() if prompt is None else prompt
         answer(engine.chat_prompt([{"role": "user", "content": text}]) if chat else text)
     elif not chat:
         raise UsageError("Give the text to continue with --prompt, or pipe it in.")
@@ -72,7 +72,7 @@ def generate(
             messages.append({"role": "assistant", "content": answer(engine.chat_prompt(messages))})
 
 
-def _read_input() -> str:
+def read_input() -> str:
     with open(sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", closefd=False) as stream:
         return stream.read()
 

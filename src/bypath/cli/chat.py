@@ -1,0 +1,124 @@
+"""`bypath chat`"""
+
+import logging
+import re
+import sys
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from bypath.cli import options
+from bypath.cli.generate import read_input
+from bypath.errors import UsageError
+
+if TYPE_CHECKING:
+    from bypath.engine.conversation import Conversation
+    from bypath.engine.text import TextGeneration
+
+log = logging.getLogger("bypath")
+
+HELP = (
+    "Enter sends, and Alt-Enter starts a line. Ctrl-C stops an answer. /reset forgets the chat. /exit or Ctrl-D ends."
+)
+CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not drive the terminal
+STORED_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
+
+
+def chat(
+    model: options.Model,
+    system: Annotated[str | None, Option(metavar="TEXT", help="The system prompt. Default: the model's.")] = None,
+    max_new_tokens: Annotated[int, Option(help="The longest answer.")] = 2048,
+    temperature: Annotated[float | None, Option(help="Default: the model's generation_config.json, or 0.")] = None,
+    top_k: Annotated[int | None, Option(help="Sample from this many tokens only.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample from the fewest tokens with this probability.")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    weights: options.Weights = None,
+    threads: options.Threads = None,
+    context: options.Context = None,
+    share: options.Share = None,
+    device: options.EngineDevice = "cpu",
+    expert_mb: options.ExpertMb = None,
+    stickiness: options.Stickiness = 0.0,
+) -> None:
+    """Hold a conversation at the terminal, or answer what is piped in."""
+    from bypath.checkpoint.chat import chat_template
+    from bypath.checkpoint.source import find_folder, generation_settings
+    from bypath.engine.conversation import Conversation
+    from bypath.engine.runtime import Runtime
+    from bypath.engine.sampling import SamplingParams
+
+    folder = find_folder(model, None)
+    chat_template(folder)  # a base model is refused before its weights are packed
+    given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    fields = _stored_fields(generation_settings(folder)) | {
+        key: each for key, each in given.items() if each is not None
+    }
+    params = SamplingParams(max_new_tokens, **fields)
+    piped = None if sys.stdin.isatty() else read_input().replace("\r\n", "\n").strip()
+    if piped == "":
+        raise UsageError("The input is empty. Pipe a message in, or run this at a terminal.")
+    placement = options.placement(device, expert_mb, stickiness)
+    runtime = Runtime(model, weights, threads, context, share=share, cached_prefixes=1, **placement)
+    conversation = Conversation(runtime, params, system)
+    if piped:
+        _answer(conversation, piped)
+    else:
+        _converse(conversation)
+
+
+def _stored_fields(stored: dict[str, Any]) -> dict[str, Any]:
+    """As in transformers, a model is greedy unless its settings ask for sampling."""
+    sampling = {name: stored[name] for name in STORED_SETTINGS if stored.get(name)}
+    fields = {"temperature": 1.0} | sampling if stored.get("do_sample") else {}
+    return fields | {"repetition_penalty": stored.get("repetition_penalty") or 1.0}
+
+
+def _converse(conversation: "Conversation") -> None:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    session = PromptSession[str]("> ", key_bindings=keys, output=create_output(always_prefer_tty=True))
+    log.info(HELP)
+    while True:
+        try:
+            message = session.prompt().strip()
+            if message in ("/exit", "/quit"):
+                return
+            if message == "/help":
+                log.info(HELP)
+            elif message == "/reset":
+                conversation.turns.clear()
+                log.info("The chat starts again.")
+            elif message:
+                _answer(conversation, message)
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            continue
+        except UsageError as error:
+            print(f"Error: {error}", file=sys.stderr)
+
+
+def _answer(conversation: "Conversation", message: str) -> None:
+    request = conversation.request(message)
+    try:
+        with closing(conversation.answer(message, request)) as texts:
+            for text in texts:
+                print(CONTROL_CHARACTERS.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)
+    finally:
+        print(flush=True)
+    log.info(_summary(request))
+
+
+def _summary(request: "TextGeneration") -> str:
+    tokens, seconds = request.predicted, request.finished_at - request.first_at
+    return (
+        f"[{tokens:,} tokens{', cut short' if request.finish_reason == 'length' else ''}"
+        + (f", {(tokens - 1) / seconds:,.0f} a second" if tokens > 1 else "")
+        + f"; the first after {request.first_at - request.created_at:.2f} s"
+        + f"; {request.cached_tokens:,} of {len(request.prompt):,} in the prefix cache]"
+    )
