@@ -1,13 +1,32 @@
 """An export against `model(plan=...)`. Those that run llama.cpp need the `bench` extra, and skip without it."""
 
+import json
+import re
+
 import gguf
 import numpy as np
 import pytest
 import torch
-from support import ROUTINGS, close, edit_json, new_model, prose, random_ids, run_python, saved_model, tiny_run
+from safetensors.torch import load_file
+from support import (
+    GOLDEN,
+    ROUTINGS,
+    TRACKED,
+    VARIANTS,
+    close,
+    edit_json,
+    new_model,
+    prose,
+    random_ids,
+    run_python,
+    saved_model,
+    tiny_run,
+)
+from tokenizer_kinds import CHATML, save_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bypath
+from bypath.checkpoint.tokenizer import read_tokenizer
 
 PROMPT, TEXT = "A heron mends the river", prose(4, seed=5) + "  It's 2026,\tisn't it?\n\n"
 LLAMA = {"hidden_size": 48, "qk_norm": False}
@@ -126,3 +145,117 @@ def test_a_large_balancing_bias_survives_a_save_the_engine_and_an_export(command
     assert set(bypath.Engine(tmp_path / "in").generate([[0]], 1)[0].stats["experts"]) == set(shunned.tolist())
     command("export", tmp_path / "in", "--format=hf", f"--out={tmp_path / 'out'}")
     close(bypath.load(tmp_path / "out")(ids).logits, model(ids, plan=model.make_plan(torch.tensor([[0]]))).logits, 1e-4)
+
+
+def test_older_runtimes_find_the_rope_settings(command, tmp_path):
+    new_model("dense", **KINDS["llama 3"][1]).save_pretrained(tmp_path / "in")
+    (tmp_path / "in" / "LICENSE").write_text("The terms.")
+    command("export", tmp_path / "in", "--format=hf", f"--out={tmp_path / 'out'}")
+    written = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert {"rope_theta": written["rope_theta"]} | written["rope_scaling"] == KINDS["llama 3"][1]["rope_parameters"]
+    assert (tmp_path / "out" / "LICENSE").read_text() == "The terms."
+
+
+@pytest.mark.parametrize("form", ["hf", "gguf", "standalone"])
+def test_a_weight_too_large_for_f16_is_refused(command, tmp_path, form):
+    model = new_model("dense")
+    model.model.layers[0].mlp.down_proj.weight.data[0, 0] = 1e5
+    model.save_pretrained(tmp_path)
+    arguments = ["export", tmp_path, f"--format={form}", f"--out={tmp_path / 'out'}"]
+    assert "--precision f32" in command(*arguments, "--precision=f16", status=2).err
+    command(*arguments, "--precision=f32")
+
+
+def test_a_gguf_takes_its_special_ids_from_the_tokenizer(command, tmp_path):
+    new_model("dense", vocab_size=320, eos_token_id=2).save_pretrained(tmp_path)
+    named = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "unk_token": "<unk>"}
+    save_tokenizer("byte level", tmp_path, chat_template=CHATML, **named)
+    command("export", tmp_path, "--format=gguf", f"--out={tmp_path / 'm.gguf'}")
+    fields = gguf.GGUFReader(tmp_path / "m.gguf").fields
+    ids = [fields[f"tokenizer.ggml.{name}_token_id"].contents() for name in ("bos", "eos", "eot", "unknown")]
+    assert (ids, fields["tokenizer.ggml.add_bos_token"].contents()) == ([3, 4, 2, 0], False)
+
+
+MOE = {"num_token_experts": 6, "experts_per_token": 3, "token_expert_intermediate_size": 32, "hidden_size": 48}
+MOE |= {"head_dim": 8, "qk_norm": False}
+MOES = {
+    "mixtral": {},
+    "granitemoe": {"embedding_scale": 3.0, "tie_word_embeddings": True},
+    "qwen3_moe": {"qk_norm": True, "head_dim": 12, "tie_word_embeddings": True, "balance_bias_rate": 0.1},
+    "qwen3_moe with a shared expert": {"qk_norm": True, "shared_expert_intermediate_size": 32},
+    "qwen2_moe": {"qkv_bias": True, "normalise_top_k": False}
+    | {"shared_expert_intermediate_size": 32, "shared_expert_gate": True},
+    "olmoe": {"qk_norm": True, "qk_norm_across_heads": True, "normalise_top_k": False},
+}
+
+
+@pytest.mark.parametrize("form", ["hf", "gguf"])
+@pytest.mark.parametrize("kind", MOES)
+def test_a_token_routed_model_becomes_a_stock_one(command, tmp_path, kind, form):
+    model, ids, out = new_model("dense", **MOE | MOES[kind]), random_ids(1, 40), tmp_path / "out"
+    model.save_pretrained(tmp_path / "in")
+    if form == "hf":
+        source = save_tokenizer("byte level", tmp_path / "in")
+        assert kind.split()[0] in command("export", source, "--format=hf", f"--out={out}").out
+        stock, loading = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+        assert not any(loading.values())
+        close(stock(ids).logits, model(ids).logits, 1e-4)
+        assert AutoTokenizer.from_pretrained(out).encode(TEXT) == read_tokenizer(source).encode(TEXT).ids
+    else:
+        command("export", tmp_path / "in", "--format=gguf", "--precision=f32", f"--out={out}")
+        stored = {each.name: each.data for each in gguf.GGUFReader(out).tensors}
+        assert all(name.startswith(("blk.", "token_embd", "output")) for name in stored)
+        close(torch.tensor(stored["blk.1.ffn_up_exps.weight"][:, :32]), model.model.layers[1].moe.up_proj, 0)
+        assert divergence(llama_logits(out, ids)[1], model(ids).logits[0]) < 1e-3
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_reference_checkpoint_comes_back_as_it_was(command, tmp_path, variant):
+    bypath.load(GOLDEN / variant).save_pretrained(tmp_path / "in")
+    command("export", tmp_path / "in", f"--format={variant[:-2]}", f"--out={tmp_path / 'out'}")
+    close(*(load_file(folder / "model.safetensors") for folder in (tmp_path / "out", GOLDEN / variant)), 0)
+    written, original = (
+        json.loads((each / "config.json").read_text()) for each in (tmp_path / "out", GOLDEN / variant)
+    )
+    assert written == original | {"dtype": "float32"}
+
+
+@pytest.mark.parametrize(
+    ("form", "routing", "changes", "setting"),
+    [
+        ("qmod", "depth", {"depth_gate": "sigmoid"}, "depth_gate is 'sigmoid'"),
+        ("qmod", "depth", {"depth_tracking": True}, "depth_tracking"),
+        ("qmod", "depth", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "rope_parameters"),
+        ("qmod", "both", {}, "num_experts"),
+        ("qmod", "converted", {}, "shared_neurons"),
+        ("slmoe", "depth", {}, "num_experts"),
+        ("slmoe", "experts", {"plan_reads": "last"}, "embedding_scale.*plan_reads"),
+        ("slmoe", "experts", {"embedding_scale": 40**0.5, "balance_bias_rate": 0.1}, "balance_bias_rate"),
+        ("hf", "moe", {}, "qk_norm|shared_expert"),
+        ("gguf", "dense", MOE | {"token_expert_layers": [1]}, "token_expert_layers"),
+    ],
+)
+def test_the_setting_that_a_format_cannot_hold_is_named(command, tmp_path, form, routing, changes, setting):
+    model = new_model(routing, **changes)
+    for buffer in model.buffers():
+        buffer.add_(0.1 * any(name in setting for name in TRACKED))
+    model.save_pretrained(tmp_path)
+    assert re.search(setting, command("export", tmp_path, f"--format={form}", f"--out={tmp_path / 'o'}", status=2).err)
+    assert not (tmp_path / "o").exists()
+
+
+def test_a_standalone_folder_generates_our_tokens_without_bypath(command, tmp_path):
+    prompt, expected = random_ids(1, 9)[0].tolist(), []
+    for routing in (routings := ["both", "converted", "moe"]):
+        command("export", saved_model(routing), "--format=standalone", f"--out={tmp_path / routing}")
+        expected.append(bypath.Engine(tmp_path / routing, "f32", 1).generate([prompt], 12)[0].token_ids)
+    script = f"""
+        import sys
+        sys.modules |= dict.fromkeys(["bypath", "numba", "platformdirs", "accelerate", "datasets"])
+        import torch
+        from transformers import AutoModelForCausalLM
+        for routing in {routings}:
+            model = AutoModelForCausalLM.from_pretrained({str(tmp_path)!r} + "/" + routing, trust_remote_code=True)
+            print(model.generate(torch.tensor([{prompt}]), max_new_tokens=12)[0, 9:].tolist())
+    """
+    assert run_python(script).splitlines() == [*map(str, expected)]

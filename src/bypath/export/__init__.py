@@ -1,1 +1,1 @@
-"""One plan folded into a stock dense model, as a transformers folder or a GGUF file."""
+"""Ways out: a model as a stock transformers folder, a GGUF file, a reference format, or with its own code."""

@@ -23,10 +23,10 @@ Parts = list[tuple[Tensor, Tensor, Tensor]]  # gate, up and down, each with a ro
 
 
 def check_foldable(config: BypathConfig) -> None:
-    if config.num_token_experts or config.qk_norm_across_heads:
-        raise UsageError("Each token of this model picks its own experts, so there is no one plan to fold.")
+    if config.qk_norm_across_heads:
+        raise UsageError("No stock dense model has qk_norm_across_heads. Try --format standalone.")
     if config.depth_layers:
-        raise UsageError("Depth routing cannot be exported: each token picks its blocks, which no stock model does.")
+        raise UsageError("Depth routing has no stock form: each token picks its blocks. Try --format standalone.")
     if config.dropped_layers and config.bypass_rank:
         raise UsageError("A dropped layer's bypass has no place in a stock model. Convert with --rank 0 to export.")
     if config.has_pools() and config.qk_norm:
@@ -98,6 +98,7 @@ def _fold_ffn(block: Any, chosen: Tensor | None, values: Tensor | None, biased: 
 def _stock_config(config: BypathConfig, layers: int, width: int) -> PreTrainedConfig:
     fields = {name: value for name, value in config.to_dict().items() if name in SAME_NAME_FIELDS}
     fields |= {"num_hidden_layers": layers, "intermediate_size": width, "dtype": "float32"}
+    fields["max_position_embeddings"] = config.spec().context  # within which a sliding window changes nothing
     # A scaled embedding is no longer the head.
     fields["tie_word_embeddings"] = config.tie_word_embeddings and config.embedding_scale == 1
     fields["attention_bias"] = config.qkv_bias or config.output_bias

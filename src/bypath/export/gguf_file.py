@@ -1,111 +1,98 @@
 """A stock model's config, tensors and tokenizer as one GGUF file."""
 
-import json
-from contextlib import suppress
+import re
 from pathlib import Path
-from typing import Any
 
 import gguf
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from bypath.checkpoint.chat import chat_template
-from bypath.checkpoint.source import stop_ids
-from bypath.checkpoint.tokenizer import read_tokenizer
+from bypath.checkpoint.reader import EMBEDDING, HEAD
 from bypath.config import BypathConfig
 from bypath.errors import UsageError
+from bypath.export.gguf_vocabulary import Vocabulary
 from bypath.files import atomic_file
 from bypath.model.layers import rotary_frequencies
 
 FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "f32": gguf.LlamaFileType.ALL_F32}
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-# llama.cpp knows a pre-tokenizer only by name. These are the names of the steps that we can recognise.
-PRE_TOKENIZERS = {
-    ("words",): "gpt-2",
-    ("digits", "words"): "smollm",
-    (_WORDS % r"\p{N}", "bytes"): "qwen2",
-    (_WORDS % r"\p{N}{1,3}", "bytes"): "llama-bpe",
-}
-
-
-class Vocabulary:
-    """Read first, so that a tokenizer which llama.cpp would misread is refused before the model loads."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.tokenizer = read_tokenizer(folder) if (folder / "tokenizer.json").is_file() else None
-        if self.tokenizer is not None:
-            self.described = json.loads(self.tokenizer.to_str())
-            first = self.described["pre_tokenizer"] or {}
-            self.name = PRE_TOKENIZERS.get(tuple(map(_step_name, first.get("pretokenizers", [first]))))
-            normaliser = (self.described["normalizer"] or {}).get("type")
-            if not self.name or self.described["model"]["type"] != "BPE" or normaliser not in (None, "NFC"):
-                raise UsageError(
-                    "GGUF export knows the byte-level tokenizers of Bypath, GPT-2, SmolLM, Qwen and Llama 3, and this "
-                    "is none of them. Export with --format hf, and use llama.cpp's own converter on that."
-                )
-
-    def write(self, writer: gguf.GGUFWriter, size: int) -> None:
-        if (tokenizer := self.tokenizer) is None:
-            writer.add_tokenizer_model("none")
-            return
-        tokens, kinds = [f"[PAD{index}]" for index in range(size)], [gguf.TokenType.UNUSED] * size
-        added = tokenizer.get_added_tokens_decoder()
-        for token, index in tokenizer.get_vocab().items():
-            if index < size:
-                tokens[index], kinds[index] = token, gguf.TokenType.NORMAL
-                if index in added:
-                    kinds[index] = gguf.TokenType.CONTROL if added[index].special else gguf.TokenType.USER_DEFINED
-        writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(self.name or "")
-        writer.add_token_list(tokens)
-        writer.add_token_types(kinds)
-        writer.add_token_merges([" ".join(pair) for pair in self.described["model"]["merges"]])
-        stops, starts = stop_ids(self.folder), tokenizer.encode("").ids
-        writer.add_add_bos_token(bool(starts))
-        if starts or stops:  # left out, llama.cpp would take an ordinary token for each
-            writer.add_bos_token_id((starts + stops)[0])
-            writer.add_eos_token_id((stops + starts)[0])
-        if len(stops) > 1:
-            writer.add_eot_token_id(stops[-1])
-        with suppress(UsageError):  # it has none
-            writer.add_chat_template(chat_template(self.folder).text)
+ARCHITECTURES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "qwen2_moe": "qwen2moe"}  # where the names differ
+ROTATES_NEIGHBOURS = ("llama", "granitemoe")
+NEEDS_OWN_HEAD = ("qwen3moe", "qwen2moe", "olmoe")
+EXPERT_NAMES = (
+    (r"moe\.router\.weight", "ffn_gate_inp.weight"),
+    (r"moe\.(\w+)_proj", r"ffn_\2_exps.weight"),
+    (r"mlp\.router\.weight", "ffn_gate_inp_shexp.weight"),
+    (r"mlp\.(\w+)_proj\.weight", r"ffn_\2_shexp.weight"),
+)
 
 
 def check_gguf(config: BypathConfig) -> None:
-    """A model with norms on its queries and keys exports as Qwen3."""
-    if config.qk_norm and (config.qkv_bias or config.output_bias):
-        raise UsageError("llama.cpp's Qwen3 has no attention biases. Export with --format hf.")
-    if config.qk_norm and (config.rope_parameters or {})["rope_type"] == "llama3":
-        raise UsageError("llama.cpp has Llama 3's rope scaling only for Llama. Export with --format hf.")
+    """llama.cpp's architectures have fewer options. Norms on queries and keys mean Qwen3 or OLMoE."""
+    is_moe = bool(config.num_token_experts)
+    never_normalises = config.qk_norm_across_heads or config.shared_expert_gate  # OLMoE and Qwen2-MoE
+    is_llama = not config.qk_norm and not (is_moe and (config.shared_expert_gate or config.embedding_scale != 1))
+    lacks = {
+        "attention biases beside qk_norm": config.qk_norm and (config.qkv_bias or config.output_bias),
+        "Llama 3's rope scaling": not is_llama and (config.rope_parameters or {})["rope_type"] == "llama3",
+        "dense layers among token_expert_layers": is_moe
+        and not all(map(config.has_token_experts, range(config.num_hidden_layers))),
+        f"normalise_top_k {config.normalise_top_k}": is_moe and config.normalise_top_k == never_normalises,
+    }
+    if lacking := [feature for feature, is_used in lacks.items() if is_used]:
+        raise UsageError(f"For this kind of model, llama.cpp has no {lacking[0]}. Export with --format hf.")
 
 
 def write_gguf(
-    config: PreTrainedConfig, tensors: dict[str, Tensor], vocabulary: Vocabulary, precision: str, path: Path
+    stock: PreTrainedConfig,
+    ours: BypathConfig,
+    tensors: dict[str, Tensor],
+    vocabulary: Vocabulary,
+    precision: str,
+    path: Path,
 ) -> None:
-    kind = config.model_type
+    """`tensors` have Bypath's names, which for a dense model are Llama's too."""
+    kind = ARCHITECTURES.get(stock.model_type, stock.model_type)
+    if kind in NEEDS_OWN_HEAD:
+        tensors = {HEAD: tensors[EMBEDDING]} | tensors
     with atomic_file(path) as draft:
         writer = gguf.GGUFWriter(draft, kind)
         writer.add_file_type(FILE_TYPES[precision])
-        _write_shape(writer, config)
-        vocabulary.write(writer, config.vocab_size)
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], config.num_hidden_layers)
+        _write_shape(writer, stock, ours.spec().context)
+        if ours.num_token_experts:
+            _write_experts(writer, stock, ours)
+        vocabulary.write(writer, stock.vocab_size)
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, stock.num_hidden_layers)
         for name, tensor in tensors.items():
-            if kind == "llama" and ("q_proj" in name or "k_proj" in name):  # its Llama rotates neighbouring features
-                tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-            stored = tensor.half() if precision == "f16" and tensor.ndim == 2 else tensor
-            writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")) or name, stored.numpy())
+            if kind in ROTATES_NEIGHBOURS and ("q_proj" in name or "k_proj" in name):
+                tensor = tensor.unflatten(0, (-1, 2, stock.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            for pattern, replacement in EXPERT_NAMES if ours.num_token_experts else ():
+                name = re.sub(rf"model\.layers\.(\d+)\.{pattern}", rf"blk.\1.{replacement}", name)
+            writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")) or name, tensor.numpy())
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
 
 
-def _write_shape(writer: gguf.GGUFWriter, config: PreTrainedConfig) -> None:
+def _write_experts(writer: gguf.GGUFWriter, stock: PreTrainedConfig, ours: BypathConfig) -> None:
+    writer.add_expert_count(ours.num_token_experts)
+    writer.add_expert_used_count(ours.experts_per_token)
+    if stock.model_type.startswith("qwen"):
+        writer.add_expert_feed_forward_length(stock.moe_intermediate_size)
+    if stock.model_type == "qwen2_moe":
+        writer.add_expert_shared_feed_forward_length(stock.shared_expert_intermediate_size)
+    if stock.model_type == "granitemoe":
+        writer.add_embedding_scale(stock.embedding_multiplier)
+        writer.add_attention_scale(stock.attention_multiplier)
+        writer.add_residual_scale(stock.residual_multiplier)
+        writer.add_logit_scale(stock.logits_scaling)
+
+
+def _write_shape(writer: gguf.GGUFWriter, config: PreTrainedConfig, context: int) -> None:
     rope, size = config.rope_parameters, config.head_dim
     writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
+    writer.add_context_length(context)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_feed_forward_length(config.intermediate_size)
@@ -122,11 +109,3 @@ def _write_shape(writer: gguf.GGUFWriter, config: PreTrainedConfig) -> None:
     elif rope["rope_type"] == "llama3":
         plain = rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
         writer.add_tensor("rope_freqs.weight", (plain / rotary_frequencies(config)).numpy())
-
-
-def _step_name(step: dict[str, Any]) -> str:
-    if step.get("type") == "ByteLevel" and not step["add_prefix_space"]:
-        return "words" if step["use_regex"] else "bytes"
-    if step.get("type") == "Digits" and step["individual_digits"]:
-        return "digits"
-    return step["pattern"].get("Regex", "") if step.get("type") == "Split" else ""

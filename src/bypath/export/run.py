@@ -1,59 +1,137 @@
-"""An export from start to end. Whatever can be refused is refused before the weights are read."""
+"""An export from start to end. Whatever the config alone rules out is refused before the weights are read."""
 
+import os
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import AutoConfig
 
+from bypath.checkpoint.origin import read_origin
 from bypath.checkpoint.reader import Checkpoint
-from bypath.checkpoint.save import check_free, save_folder
-from bypath.checkpoint.source import find_folder, start_id
+from bypath.checkpoint.save import check_free, copy_tokenizer
+from bypath.checkpoint.source import find_folder, generation_settings, start_id, stop_ids
 from bypath.config import BypathConfig
 from bypath.engine.encoder import Encoder
 from bypath.errors import UsageError, check_choice, check_integer, require_extra
+from bypath.export import standalone, token_moe
 from bypath.export.fold import check_foldable, fold
-from bypath.files import make_writable
+from bypath.export.translate import REFERENCE_CLASSES, stored_tensors, to_reference, without_router_state
+from bypath.files import atomic_model, make_writable, write_json
+
+FORMATS = ("hf", "gguf", "standalone", *REFERENCE_CLASSES)
+PRECISIONS = {"f16": torch.float16, "f32": torch.float32}
+
+
+@dataclass
+class Exported:
+    settings: dict[str, Any]  # its config.json
+    tensors: dict[str, Tensor]
+    plan: list[int] = field(default_factory=list)  # the experts that were folded in
+    code: dict[str, str] = field(default_factory=dict)  # source files, by name
 
 
 def export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, precision: str | None) -> dict[str, Any]:
-    check_choice("--format", kind, ("hf", "gguf"))
-    precision = precision or ("f32" if kind == "hf" else "f16")
-    check_choice("--precision", precision, ("f16", "f32"))
-    folder = find_folder(source)
+    check_choice("--format", kind, FORMATS)
+    precision = precision or ("f16" if kind == "gguf" else "f32")
+    check_choice("--precision", precision, PRECISIONS)
+    folder, dtype = find_folder(source), PRECISIONS[precision]
     checkpoint = Checkpoint(folder)
-    check_foldable(checkpoint.config)
-    ids = _prompt_ids(folder, checkpoint.config, prompt, chat)
+    config = checkpoint.config
+    folds = kind in ("hf", "gguf") and not config.num_token_experts
+    if not folds and (prompt is not None or chat):
+        raise UsageError(
+            "--prompt and --chat choose a plan to fold, and this export keeps the routing. Leave them out."
+        )
     if kind == "gguf":
         require_extra("gguf", "gguf")
-        from bypath.export.gguf_file import Vocabulary, check_gguf, write_gguf
+        from bypath.export.gguf_file import check_gguf, write_gguf
+        from bypath.export.gguf_vocabulary import Vocabulary
 
-        check_gguf(checkpoint.config)
+        check_gguf(config)
         vocabulary = Vocabulary(folder)
-        if out.exists() or not make_writable(out.parent):
+        if os.path.lexists(out) or not make_writable(out.parent):
             raise UsageError(f"{out} exists, or cannot be written. Choose another --out.")
     else:
         check_free(out)
 
-    model = checkpoint.model().requires_grad_(False).eval()
-    plan = model.make_plan(torch.tensor([ids]))
-    config, tensors = fold(model, plan)
-    if kind == "gguf":
-        write_gguf(config, tensors, vocabulary, precision, out)
+    if folds:
+        check_foldable(config)
+        exported = _folded(checkpoint, _prompt_ids(folder, config, prompt, chat), dtype)
+    elif kind == "standalone":
+        settings = config.to_dict() | {"architectures": ["BypathForCausalLM"], "auto_map": standalone.AUTO_MAP}
+        exported = Exported(settings, _read(checkpoint, dtype), code=standalone.model_code())
     else:
-        config.dtype = torch.float16 if precision == "f16" else torch.float32
-        save_folder(
-            config,
-            model.generation_config,
-            {name: each.to(config.dtype, copy=True) for name, each in tensors.items()},
-            folder,
-            out,
-        )
-    return {
-        "model_type": config.model_type,
-        "parameters": sum(tensor.numel() for tensor in tensors.values()),
-        "intermediate_size": config.intermediate_size,
-        "experts": plan.experts[0].tolist() if plan is not None and model.config.num_experts else [],
+        exported = _translated(checkpoint, kind, dtype)
+    figures = {
+        "model_type": exported.settings["model_type"],
+        "parameters": sum(tensor.numel() for tensor in exported.tensors.values()),
+        "intermediate_size": exported.settings.get("intermediate_size", 0),
+        "experts": exported.plan,
+        "dense": folds,
     }
+    if kind == "gguf":
+        write_gguf(AutoConfig.for_model(**exported.settings), config, exported.tensors, vocabulary, precision, out)
+    else:
+        exported.settings["dtype"] = str(dtype).removeprefix("torch.")
+        _write_folder(exported, folder, read_origin(source, folder).notices, out)
+    return figures
+
+
+def _folded(checkpoint: Checkpoint, prompt: list[int], dtype: torch.dtype) -> Exported:
+    model = checkpoint.model().requires_grad_(False).eval()
+    plan = model.make_plan(torch.tensor([prompt]))
+    stock, tensors = fold(model, plan)
+    experts = plan.experts[0].tolist() if plan is not None and model.config.num_experts else []
+    return Exported(stock.to_diff_dict(), {name: _cast(name, each, dtype) for name, each in tensors.items()}, experts)
+
+
+def _translated(checkpoint: Checkpoint, kind: str, dtype: torch.dtype) -> Exported:
+    config = checkpoint.config
+    translation = to_reference(config, kind) if kind in REFERENCE_CLASSES else token_moe.to_stock(config)
+    tensors = without_router_state(_read(checkpoint, dtype))
+    if token_moe.merges_shared_expert(config):
+        token_moe.merge_shared_expert(config, tensors)
+    if kind != "gguf":  # which keeps each bank of experts as one tensor, as we do
+        tensors = stored_tensors(translation.architecture, tensors)
+    return Exported(translation.settings, tensors)
+
+
+def _read(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Tensor]:
+    return {name: _cast(name, checkpoint.read(name), dtype) for name in checkpoint.shapes}
+
+
+def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Only weight matrices are narrowed. Vectors are small, and a router's rounding would change its choices."""
+    is_exact = tensor.ndim < 2 or any(part in name for part in (".router.", ".planner.", "prior"))
+    cast = tensor.to(torch.float32 if is_exact else dtype, copy=True, memory_format=torch.contiguous_format)
+    if not is_exact and cast.numel() and not torch.stack(cast.aminmax()).isfinite().all():
+        raise UsageError(f"The tensor {name} holds a value too large for f16. Export with --precision f32.")
+    return cast
+
+
+def _write_folder(exported: Exported, source: Path, notices: dict[str, bytes], out: Path) -> None:
+    generation = generation_settings(source) | {"eos_token_id": stop_ids(source) or None}
+    with atomic_model(out) as draft:
+        save_file(exported.tensors, draft / "model.safetensors", {"format": "pt"})
+        write_json(draft / "config.json", _for_older_readers(exported.settings))
+        write_json(draft / "generation_config.json", generation)
+        copy_tokenizer(source, draft)
+        for name, content in (notices | {name: code.encode() for name, code in exported.code.items()}).items():
+            (draft / name).write_bytes(content)
+
+
+def _for_older_readers(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4 and other runtimes know these settings by older names, and would silently take defaults."""
+    settings = {name: value for name, value in settings.items() if name != "_name_or_path"}
+    if "rope_parameters" not in settings or "auto_map" in settings:
+        return settings
+    rope = dict(settings["rope_parameters"])
+    older = {"rope_theta": rope.pop("rope_theta"), "torch_dtype": settings["dtype"]}
+    return settings | older | ({} if rope["rope_type"] == "default" else {"rope_scaling": rope})
 
 
 def _prompt_ids(folder: Path, config: BypathConfig, prompt: str | None, chat: bool) -> list[int]:

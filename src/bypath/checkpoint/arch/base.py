@@ -94,6 +94,10 @@ class Architecture:
         """From the values in a slice to ours."""
         return tensor
 
+    def to_theirs(self, name: str, tensor: Tensor) -> Tensor:
+        """The reverse, for the settings that an export writes."""
+        return tensor
+
 
 class TokenMoeArchitecture(Architecture):
     """A stock MoE. Its experts are a tensor each, as published, or fused into two, as transformers holds them."""
