@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from bypath.checkpoint.source import start_id
-from bypath.checkpoint.tokenizer import read_tokenizer
+from bypath.checkpoint.tokenizer import read_tokenizer, start_ids
 from bypath.config import BypathConfig
 from bypath.convert.recipe import LEAST_TOKENS, Recipe
 from bypath.data.corpus import encode, survey
@@ -56,6 +56,9 @@ def gather_windows(recipe: Recipe, folder: Path, config: BypathConfig) -> Window
     held = min(RECEIPTS, len(spans) // 4)
     receipt, checks = _cut(spans[:held], long, RECEIPTS), _cut(spans[held : 2 * held], short, CHECKS)
     rest = _cut(spans[2 * held :], short, count)
+    if recipe.data and (start := start_ids(read_tokenizer(folder))):  # every prompt has it, and attention rests on it
+        for windows in (receipt, checks, rest):
+            windows[:, : len(start)] = torch.tensor(start)
     sample = rest[:calibration]
     if recipe.data and (recipe.ffn or 1) < 1 and (own := len(sample) // 2):
         # Neurons that one kind of text leaves idle would otherwise look worthless to every prompt.
@@ -91,7 +94,7 @@ def _spans(pieces: Iterator[Piece], size: int) -> Iterator[list[Piece]]:
     for piece in pieces:
         at = 0
         while part := piece.text[at : at + room]:
-            span.append(piece._replace(text=part))
+            span.append(piece._replace(text=part, starts_document=piece.starts_document and not at))
             at, room = at + len(part), room - len(part)
             if not room:
                 yield span
