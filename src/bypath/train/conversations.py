@@ -27,7 +27,7 @@ from bypath.train.settings import BUDGETS, Settings
 log = logging.getLogger("bypath")
 
 EPOCHS = 2
-LEARNING_RATE = 1e-4
+LEARNING_RATE = 3e-5  # at 1e-4, the second epoch raised the held-out loss
 SHORTEST_ROW, LONGEST_ROW = 256, 2048
 STEP_TOKENS, LEAST_STEPS_PER_EPOCH = 8192, 32
 RISE = 0.02  # nats of held-out loss above its lowest
