@@ -1,10 +1,11 @@
 """Small models with real tokenizers, and a way to make one say exactly what a test needs."""
 
+import shutil
 import tempfile
 from functools import cache
 from pathlib import Path
 
-from support import new_model
+from support import edit_json, new_model
 from tokenizer_kinds import save_tokenizer
 
 from bypath.checkpoint.tokenizer import continuing, read_tokenizer
@@ -24,6 +25,16 @@ def text_model(kind, *special, routing="dense"):
     save_tokenizer(kind, folder, chat_template=TEMPLATE, eos_token="<|im_end|>", extra_special_tokens=list(special))
     sizes = {"vocab_size": read_tokenizer(folder).get_vocab_size() + 9, "max_position_embeddings": 2048}
     new_model(routing, **sizes, bos_token_id=1, eos_token_id=2).save_pretrained(folder)
+    return folder
+
+
+@cache
+def endless_model():
+    """It never ends a turn, and takes minutes to fill its context."""
+    folder = shutil.copytree(text_model("byte level"), Path(_folders.name, "endless", "tiny"))
+    edit_json(folder / "tokenizer_config.json", eos_token=None)
+    edit_json(folder / "generation_config.json", eos_token_id=None)
+    edit_json(folder / "config.json", eos_token_id=None, max_position_embeddings=50_000)
     return folder
 
 

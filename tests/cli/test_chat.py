@@ -2,15 +2,14 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from itertools import pairwise
 
 import pexpect
 import pytest
-from scripted import script, text_model
-from support import edit_json, prose
+from scripted import endless_model, script, text_model
+from support import prose
 
 import bypath
 from bypath.engine.conversation import Conversation
@@ -22,14 +21,8 @@ SUMMARY = r"\[([\d,]+) tokens.*?; ([\d,]+) of ([\d,]+) in the prefix cache\]"
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """It never ends a turn, so only a limit or Ctrl-C stops it."""
-    folder = shutil.copytree(text_model("byte level"), tmp_path_factory.mktemp("chat") / "tiny")
-    edit_json(folder / "tokenizer_config.json", eos_token=None)
-    for name in ("config.json", "generation_config.json"):
-        edit_json(folder / name, eos_token_id=None)
-    edit_json(folder / "config.json", max_position_embeddings=200_000)
-    return folder
+def model():
+    return endless_model()
 
 
 def at_terminal(model, *flags):
@@ -73,7 +66,7 @@ def test_a_conversation_at_a_terminal(model):
 
 
 def test_ctrl_c_stops_the_answer_and_not_the_program(model):
-    with at_terminal(model, "--max-new-tokens", "190000", "--temperature", "2", "--seed", "0") as terminal:
+    with at_terminal(model, "--max-new-tokens", "40000", "--temperature", "2", "--seed", "0") as terminal:
         send(terminal, "half a thought\x03")
         for _ in range(2):
             send(terminal, "Go on\r")

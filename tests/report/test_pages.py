@@ -1,11 +1,10 @@
 """Both pages in headless Chromium, and the figures behind the routing page."""
 
 import json
-import os
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
+from browser import chromium
 from support import shared_model, tiny_flags
 
 HOSTILE = "</script><img src=x onerror=\"document.title='broken'\"> & Zoë's 東京 🏮\n'"
@@ -14,11 +13,7 @@ HOSTILE = "</script><img src=x onerror=\"document.title='broken'\"> & Zoë's 東
 @pytest.fixture(scope="module")
 def visit():
     """Open a file. The test fails on any console message or request, or if text became an element."""
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path and not os.environ.get("BYPATH_NEEDS_CHROMIUM"):
-        pytest.skip("Chromium is not on the PATH.")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path)
+    with chromium() as browser:
 
         def opened(file, **options):
             page, messages, asked = browser.new_page(**options), [], []

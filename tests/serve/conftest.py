@@ -32,8 +32,8 @@ def chat_model(trained, tmp_path_factory):
 @pytest.fixture(scope="session")
 def launch(chat_model):
     @contextmanager
-    def launched(*flags, **environment):
-        command = [sys.executable, "-m", "bypath", "serve", chat_model, "--port", "0", *flags]
+    def launched(*flags, model=chat_model, **environment):
+        command = [sys.executable, "-m", "bypath", "serve", model, "--port", "0", *flags]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with subprocess.Popen(command, text=True, env=os.environ | environment, **pipes) as process:
             try:
@@ -62,9 +62,10 @@ def inside(chat_model):
     """Start a server in this process. Returns its runtime and a client."""
     with ExitStack() as stack:
 
-        def start(queue=16, model=chat_model, **options):
+        def start(queue=16, model=chat_model, key=None, origins=(), is_loopback=True, **options):
             runtime, listener = Runtime(model, threads=1, **options), stack.enter_context(listen("127.0.0.1", 0))
-            server = uvicorn.Server(uvicorn.Config(build_app(runtime, ["tiny"], None, queue), log_config=None))
+            app = build_app(runtime, ["tiny"], key, queue, origins, is_loopback)
+            server = uvicorn.Server(uvicorn.Config(app, log_config=None))
             address = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
             thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
             thread.start()

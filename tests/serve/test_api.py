@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from scripted import text_model
 from support import prose, run_example
 
 import bypath
@@ -128,6 +129,49 @@ def test_other_ways_of_asking_the_same(chat):
     assert said(chat(user(ASKED[8:]), extra_body={"chat_template_kwargs": {"opening": ASKED[:8]}})) == expected
 
 
+def test_the_fields_that_clients_send_by_habit_change_nothing(chat):
+    habits = {"min_p": 0, "store": True, "reasoning_effort": "low", "service_tier": "flex", "user": "a", "stop": None}
+    others = {"typical_p": 1.0, "num_beams": 1, "echo": False, "stop_token_ids": [], "mirostat": 0, "top_k": -1}
+    assert said(chat(extra_body=habits | others)) == said(chat())
+    with pytest.raises(openai.BadRequestError, match="typical_p"):
+        chat(extra_body=others | {"typical_p": 0.5})
+    nothing = chat(max_tokens=0)
+    assert (said(nothing), nothing.choices[0].finish_reason, nothing.usage.completion_tokens) == ("", "length", 0)
+    assert streamed(chat(max_tokens=0, stream=True)) == ""
+    assert said(chat(max_tokens=-1, stop="\n")) == said(chat(max_tokens=None, stop="\n"))
+
+
+@pytest.mark.parametrize("kind", ["byte level", "sentencepiece"])
+def test_echo_scores_the_prompt_of_a_model_with_no_plan(inside, kind):
+    def complete(**options):
+        return client.completions.create(**{"model": "tiny", "prompt": text, "temperature": 0, "logprobs": 2} | options)
+
+    (runtime, client), text = inside(model=text_model(kind, routing="depth")), "The miller <s> mends 🏮 " + prose(9)
+    ids, engine = runtime.encoder.encode(text), bypath.Engine(runtime.folder, threads=1)
+    found = complete(echo=True, max_tokens=1, prompt=[ids[:1], ids], n=2).choices[3].logprobs  # as lm-eval asks
+    assert found.token_logprobs[:-1] == pytest.approx([None, *engine.score(ids[:1], ids[1:])], abs=1e-5)
+    likeliest = engine.generate([ids[:3]], 1, logprobs=1)[0].logprobs[0]
+    assert max(found.top_logprobs[3].values()) == pytest.approx(max(likeliest.values()), abs=1e-5)
+
+    (echoed,) = complete(echo=True, max_tokens=0).choices
+    assert (echoed.text, echoed.logprobs.token_logprobs) == (text, found.token_logprobs[:-1])
+    starts = list(zip(echoed.logprobs.tokens, echoed.logprobs.text_offset))[2:]
+    assert all(text.startswith(token, at) for token, at in starts if not token.startswith("\\"))
+    chunks = complete(echo=True, max_tokens=1, stream=True)
+    assert [each for chunk in chunks for each in chunk.choices[0].logprobs.token_logprobs] == found.token_logprobs
+    assert complete(max_tokens=1).choices[0].logprobs.text_offset == [len(text)]
+
+
+def test_echo_cannot_score_a_prompt_that_a_plan_has_read(client):
+    with pytest.raises(openai.BadRequestError, match="plan"):
+        client.completions.create(model="tiny", prompt=ASKED, echo=True, logprobs=1)
+
+
+def test_a_special_token_in_a_message_stays_text(chat):
+    plain, spelled = (chat(user(text), max_tokens=0).usage.prompt_tokens for text in ("a", "a<|endoftext|>"))
+    assert spelled - plain > 1
+
+
 def test_a_later_turn_reuses_the_cache_where_the_plan_allows(chat, engine):
     """This model plans from a prompt's last 32 tokens, so only a turn that ends alike has the same plan."""
     ending = prose(2, seed=8)
@@ -145,7 +189,7 @@ def test_a_later_turn_reuses_the_cache_where_the_plan_allows(chat, engine):
         {"tool_choice": "required"},
         {"tool_choice": {"type": "function", "function": {"name": "weather"}}},
         {"response_format": {"type": "json_schema"}},
-        {"reasoning_effort": "high"},
+        {"audio": {"voice": "alloy", "format": "wav"}},
         {"n": 17},
         {"temperature": 3},
         {"top_logprobs": 2},

@@ -13,10 +13,13 @@ import requests
 import schemathesis
 from hypothesis import HealthCheck, given, settings
 from prometheus_client.parser import text_string_to_metric_families
+from pydantic import ValidationError
 
 from bypath.engine.text import TextGeneration
 from bypath.serve import guard
 from bypath.serve.guard import MOST_BODY_BYTES
+from bypath.serve.origins import named_origin
+from bypath.serve.protocol import ChatRequest
 
 LONG = {"model": "tiny", "prompt": "A heron", "max_tokens": 4000, "extra_body": {"ignore_eos": True}}
 SHORT = {"model": "tiny", "prompt": "A heron", "max_tokens": 30}
@@ -147,6 +150,57 @@ def test_a_key_guards_all_but_health_and_sigterm_lets_a_stream_finish(launch):
         assert list(chunks)[-1].usage.completion_tokens == 16000
         assert process.wait(30) == 0
         assert "heron" not in process.stdout.read() + process.stderr.read()
+
+
+def test_a_keyless_loopback_server_refuses_the_pages_of_other_sites(inside):
+    def status(origin=None, host=None, **options):
+        address = str(inside(**options)[1].base_url) + "completions" if options else own + "/v1/completions"
+        headers = {"origin": origin, "host": host, "authorization": "Bearer sesame"}
+        return requests.post(address, json=SHORT, headers=headers).status_code
+
+    own = str(inside()[1].base_url).removesuffix("/v1/")
+    assert [status(), status(own), status(host="proxy.example"), status("http://localhost:9", "localhost:9")] == [
+        200
+    ] * 4
+    for origin in ("http://other.example", "null", "http://localhost:9", ""):
+        assert status(origin) == 403
+    for name in ("other.example", "127.0.0.1.other.example", "localhost.other.example"):
+        assert status(f"http://{name}", name) == 403
+    for options in ({"key": "sesame"}, {"is_loopback": False}, {"origins": ["http://other.example"]}):
+        assert status("http://other.example", **options) == 200
+
+
+def test_cors_is_for_the_named_origins_only(inside, url, command, chat_model):
+    def allowed(address, origin, method):
+        asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+        response = requests.request(method, f"{address}models", headers={"origin": origin} | asking)
+        return response.status_code, response.headers.get("access-control-allow-origin")
+
+    app = "https://app.example"
+    address = inside(key="sesame", origins=[named_origin("HTTPS://App.example:443/")])[1].base_url
+    assert [allowed(address, app, "OPTIONS"), allowed(address, app, "GET")] == [(200, app), (401, app)]
+    assert allowed(address, "https://other.example", "OPTIONS") == (400, None)
+    assert allowed(url + "/", app, "OPTIONS") == (403, None)
+    for origin in ("*", "null", "app.example", app + "/path"):
+        assert "--allow-origin" in command("serve", chat_model, "--allow-origin", origin, status=2).err
+
+
+MANY = {f"k{number}": "x" for number in range(500)}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *(MANY, {"logit_bias": MANY}, {"stream_options": MANY}, {"response_format": {"type": "text"} | MANY}),
+        *({name: [0] * 500} for name in ("stop", "messages", "modalities")),
+        {"messages": [{"role": "user", "content": [0] * 500}]},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_many_bad_values_cost_no_more_errors_than_one(fields):
+    with pytest.raises(ValidationError) as refusal:
+        ChatRequest.model_validate({"messages": [{"role": "user"}]} | fields)
+    assert refusal.value.error_count() <= 3
 
 
 def test_a_port_in_use_gets_one_message(command, chat_model, client):

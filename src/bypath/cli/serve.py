@@ -13,6 +13,9 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes any free one.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="BYPATH_API_KEY", help="Ask clients for this key.")] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="ORIGIN", help="Let this site's pages use the server; repeatable.")
+    ] = None,
     name: Annotated[str | None, Option(help="The model's id. Default: its hub id, or its folder's name.")] = None,
     max_queue: Annotated[int, Option(help="The most choices that may be running or waiting.")] = 128,
     keep_chats: Annotated[int, Option(help="How many finished requests the prefix cache keeps.")] = 64,
@@ -25,7 +28,7 @@ def serve(
     expert_mb: options.ExpertMb = None,
     stickiness: options.Stickiness = 0.0,
 ) -> None:
-    """Serve a model through OpenAI's API."""
+    """Serve a model through OpenAI's API, with a chat page."""
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
     check_integer("--max-queue", max_queue)
     check_integer("--keep-chats", keep_chats, least=0)
@@ -38,7 +41,9 @@ def serve(
     from bypath.checkpoint.source import model_name
     from bypath.engine.runtime import Runtime
     from bypath.serve import run
+    from bypath.serve.origins import named_origin
 
+    origins = [named_origin(each) for each in allow_origin or ()]
     with run.listen(host, port) as listener:
         runtime = Runtime(model, weights, threads, context, share=share, cached_prefixes=keep_chats, **memory)
-        run.serve(listener, runtime, [name or model_name(model), model], api_key, max_queue)
+        run.serve(listener, runtime, [name or model_name(model), model], api_key, max_queue, origins)

@@ -91,8 +91,7 @@ class Generation(Request):
         token = self.sample(logits[0])
         if self.top_logprobs is not None:
             logprobs = log_softmax(logits[0])
-            top = top_indices(logprobs, self.top_logprobs).tolist() if self.top_logprobs else []
-            self.logprobs.append(TokenLogprob(token, float(logprobs[token]), [(i, float(logprobs[i])) for i in top]))
+            self.logprobs.append(TokenLogprob(token, float(logprobs[token]), _likeliest(logprobs, self.top_logprobs)))
         self.tokens.append(token)
         return "stop" if token in self.stop_ids else "length" if len(self.tokens) > self.longest else None
 
@@ -103,6 +102,8 @@ class Scoring(Request):
         self.continuation = continuation
         self.logprobs: list[float] = []
         self.is_greedy = True  # whether each token so far was the likeliest
+        self.top_logprobs = 0  # how many of the likeliest tokens go into `top` at each place
+        self.top: list[list[tuple[int, float]]] = []
 
     @property
     def predicted(self) -> int:
@@ -111,11 +112,17 @@ class Scoring(Request):
     def take(self, logits: np.ndarray) -> str | None:
         peaks = logits.max(1, keepdims=True)
         _check_finite(peaks.sum())
+        if self.top_logprobs:
+            self.top += [_likeliest(log_softmax(row), self.top_logprobs) for row in logits]
         logits -= peaks  # in place, since a window's logits are large
         chosen = logits[range(len(logits)), self.continuation[self.predicted : self.predicted + len(logits)]]
         self.is_greedy &= not chosen.any()
         self.logprobs += (chosen - np.log(np.exp(logits, out=logits).sum(1))).tolist()
         return "length" if self.predicted == len(self.continuation) else None
+
+
+def _likeliest(logprobs: np.ndarray, count: int) -> list[tuple[int, float]]:
+    return [(int(token), float(logprobs[token])) for token in top_indices(logprobs, count)] if count else []
 
 
 def _check_finite(peak: float) -> None:

@@ -62,6 +62,11 @@ class Runtime:
         self.longest_request = min(self.context, self.scheduler.slots // len(self.spec.layers))  # within the budget
         self._turns, self._closed = Turns(self.scheduler), False
 
+    @property
+    def has_plan(self) -> bool:
+        """If so, a prompt's logits depend on the whole prompt, and so are no causal scores of it."""
+        return bool(self.spec.ffns("sequence_moe") or self.spec.ffns("neuron_pool") or self.stickiness)
+
     @cached_property
     def grammars(self) -> GrammarCompiler:
         return GrammarCompiler(self.encoder.tokenizer, self.spec.vocab, self.stop_ids)

@@ -80,7 +80,7 @@ class SamplingParams:
     def cut_to(self, tokens: int) -> Self:
         """The same, with at most that many new tokens. `replace` would check a long logit_bias again."""
         cut = copy.copy(self)
-        vars(cut).update(max_new_tokens=min(self.max_new_tokens, tokens))
+        vars(cut).update(max_new_tokens=min(self.max_new_tokens, tokens), _bias=self._bias)
         return cut
 
     def sampler(self, prompt: Iterable[int], choice: int = 0) -> Sample:

@@ -3,17 +3,19 @@
 import asyncio
 import json
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from bypath.engine.request import Scoring
 from bypath.engine.runtime import Runtime
 from bypath.engine.text import Delta, TextGeneration
 from bypath.serve.forms import Form, Json
 from bypath.serve.jobs import Job, Jobs
 from bypath.serve.metrics import Metrics
+from bypath.serve.page import answer_routes
 from bypath.serve.protocol import SamplingRequest
 from bypath.serve.refusals import failure_of, json_response
 
@@ -29,33 +31,40 @@ class Answer(Response):
         runtime: Runtime,
         jobs: Jobs,
         metrics: Metrics,
+        scorings: Sequence[Scoring] = (),
     ) -> None:
+        """`scorings` run first, and the choices then find their prompts in the prefix cache."""
         super().__init__()
-        self.request, self.job, self.form = request, Job(choices, request.stream), form
+        self.request, self.choices, self.form, self.scorings = request, choices, form, scorings
+        self.job = Job(choices, request.stream)
         self.runtime, self.jobs, self.metrics = runtime, jobs, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answering = asyncio.create_task(self._answer(scope, receive, send))
+        leaving = asyncio.create_task(_disconnect(receive))
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            answering.cancel()
+            leaving.cancel()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self.scorings:
+            with self.jobs.submitted(scoring := Job(self.scorings, streams=False)):
+                await scoring.finished()
         with self.jobs.submitted(self.job):
-            answering = asyncio.create_task(
-                self._stream(send) if self.job.streams else self._whole(scope, receive, send)
-            )
-            leaving = asyncio.create_task(_disconnect(receive))
             try:
-                await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-                if answering.done():
-                    answering.result()
+                await (self._stream(send) if self.job.streams else self._whole(scope, receive, send))
             finally:
-                answering.cancel()
-                leaving.cancel()
-                self.metrics.record(self.job.choices, self.request.n, self._compute())
+                self.metrics.record(self.choices, self.request.n, self._compute())
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.job.news.wait()
-        if error := next((choice.error for choice in self.job.choices if choice.error), None):
-            return await failure_of(error).response()(scope, receive, send)
+        await self.job.finished()
         choices = [
-            self.form.choice(index, choice.pop_deltas(), choice.finish_reason, streams=False, first=True)
-            for index, choice in enumerate(self.job.choices)
+            self._choice(index, choice.pop_deltas(), choice.finish_reason, first=True)
+            for index, choice in enumerate(self.choices)
         ]
         body = self.form.body(choices, streams=False) | {"usage": self._usage(), "compute": self._compute()}
         await json_response(body)(scope, receive, send)
@@ -73,10 +82,10 @@ class Answer(Response):
         counts = self.request.stream_options.include_usage
 
         def chunk(index: int, deltas: list[Delta], reason: str | None = None, first: bool = False) -> Json:
-            body = self.form.body([self.form.choice(index, deltas, reason, True, first)], streams=True)
+            body = self.form.body([self._choice(index, deltas, reason, first)], streams=True)
             return body | {"usage": None} if counts else body
 
-        unfinished = dict(enumerate(self.job.choices))
+        unfinished = dict(enumerate(self.choices))
         for index in unfinished:
             yield chunk(index, [], first=True)
         while unfinished:
@@ -95,9 +104,15 @@ class Answer(Response):
         if counts:
             yield self.form.body([], streams=True) | {"usage": self._usage(), "compute": self._compute()}
 
+    def _choice(self, index: int, deltas: list[Delta], reason: str | None, first: bool) -> Json:
+        choice = self.form.choice(index, deltas, reason, self.job.streams, first)
+        if reason and self.choices[index].routes:
+            choice["routing"] = answer_routes(self.runtime, self.choices[index])
+        return choice
+
     def _usage(self) -> Json:
-        firsts = self.job.choices[:: self.request.n]
-        read, made = sum(len(choice.prompt) for choice in firsts), sum(choice.predicted for choice in self.job.choices)
+        firsts = self.choices[:: self.request.n]
+        read, made = sum(len(choice.prompt) for choice in firsts), sum(choice.predicted for choice in self.choices)
         details = {"cached_tokens": sum(choice.cached_tokens for choice in firsts)}
         counts = {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
         return counts | {"prompt_tokens_details": details}
@@ -105,7 +120,7 @@ class Answer(Response):
     def _compute(self) -> Json:
         """Of the choices that ran to their end."""
         sums = Counter[str]()
-        for choice in self.job.choices:
+        for choice in self.choices:
             if choice.usage:
                 sums.update(self.runtime.usage(choice))
         if not sums:

@@ -3,12 +3,12 @@
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
@@ -22,14 +22,22 @@ from bypath.serve.guard import MOST_BODY_BYTES, Guard
 from bypath.serve.intake import Intake
 from bypath.serve.jobs import Jobs
 from bypath.serve.metrics import Metrics
+from bypath.serve.page import page_response
 from bypath.serve.protocol import MOST_CHOICES, ChatRequest, CompletionRequest
 from bypath.serve.refusals import Refusal, refuse
 
 REFUSALS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "An error in OpenAI's form."}}
 
 
-def build_app(runtime: Runtime, names: Sequence[str], api_key: str | None, most_queued: int) -> FastAPI:
-    """The model answers to all of `names`, and shows the first."""
+def build_app(
+    runtime: Runtime,
+    names: Sequence[str],
+    api_key: str | None,
+    most_queued: int,
+    origins: Sequence[str] = (),
+    is_loopback: bool = True,
+) -> FastAPI:
+    """The model answers to all of `names`, and shows the first. The pages of `origins` may call it from a browser."""
     intake, jobs = Intake(runtime, most_queued), Jobs(runtime, most_queued)
     metrics, spellings = Metrics(runtime.scheduler), token_spellings(intake.tokenizer)
     limits = {"context": intake.context, "body_bytes": MOST_BODY_BYTES, "n": MOST_CHOICES, "queue": most_queued}
@@ -44,7 +52,11 @@ def build_app(runtime: Runtime, names: Sequence[str], api_key: str | None, most_
     app = FastAPI(
         title="Bypath", version=bypath.__version__, lifespan=lifespan, docs_url=None, redoc_url=None, responses=REFUSALS
     )
-    app.add_middleware(Guard, api_key=api_key, count=metrics.count_response)
+    # With no key, only being on loopback keeps strangers out, and a browser would let their pages in.
+    only = origins if is_loopback and api_key is None else None
+    app.add_middleware(Guard, api_key=api_key, origins=only, count=metrics.count_response)
+    if origins:  # outside the guard, since a preflight has no key
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
     for kind in (HTTPException, RequestValidationError, UsageError):
         app.add_exception_handler(kind, refuse)
 
@@ -61,13 +73,13 @@ def build_app(runtime: Runtime, names: Sequence[str], api_key: str | None, most_
     @app.post("/v1/completions")
     async def complete(body: CompletionRequest) -> Response:
         check_model(body.model)
-        choices = await run_in_threadpool(intake.completion, body)
-        form = CompletionForm(names[0], spellings, body.logprobs is not None)
-        if body.echo:
-            decode = partial(intake.tokenizer.decode, skip_special_tokens=False)
-            texts = [each if isinstance(each, str) else decode(each) for each in body.prompts()]
-            form.echoes = [text for text in texts for _ in range(body.n)]
-        return Answer(body, choices, form, runtime, jobs, metrics)
+        choices, prompts = await run_in_threadpool(intake.completion, body)
+        form = CompletionForm(names[0], spellings, body, prompts)
+        return Answer(body, choices, form, runtime, jobs, metrics, [each.scoring for each in prompts if each.scoring])
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return page_response()
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:

@@ -4,13 +4,22 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from itertools import repeat
+from typing import Any, NamedTuple
 
-from bypath.engine.request import TokenLogprob
+from bypath.engine.request import Scoring, TokenLogprob
 from bypath.engine.text import Delta
+from bypath.serve.protocol import CompletionRequest
 
 Json = dict[str, Any]
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
+
+
+class PromptText(NamedTuple):
+    text: str
+    ids: list[int]
+    offsets: list[int]  # where each token starts in the text, if their logprobs were asked for
+    scoring: Scoring | None  # of all tokens but the first
 
 
 class Form:
@@ -27,13 +36,13 @@ class Form:
         scored = [each for delta in deltas for each in delta.logprobs]
         calls = [call for delta in deltas for call in delta.tool_calls]
         text = self.text(index, "".join(delta.text for delta in deltas), calls, streams, first)
-        logprobs = self.logprobs(scored) if self.wants_logprobs else None
+        logprobs = self.logprobs(index, scored, first) if self.wants_logprobs else None
         return {"index": index, **text, "logprobs": logprobs, "finish_reason": reason}
 
     def text(self, index: int, text: str, calls: list[Json], streams: bool, first: bool) -> Json:
         raise NotImplementedError
 
-    def logprobs(self, scored: list[tuple[int, TokenLogprob]]) -> Json:
+    def logprobs(self, index: int, scored: list[tuple[int, TokenLogprob]], first: bool) -> Json:
         raise NotImplementedError
 
     def spelling(self, token: int) -> bytes:
@@ -59,7 +68,7 @@ class ChatForm(Form):
         self._calls_sent[index] += len(calls)
         return {"delta": delta | {"tool_calls": numbered} if calls else delta}
 
-    def logprobs(self, scored: list[tuple[int, TokenLogprob]]) -> Json:
+    def logprobs(self, index: int, scored: list[tuple[int, TokenLogprob]], first: bool) -> Json:
         content = [
             self._entry(each.token, each.logprob) | {"top_logprobs": [self._entry(*other) for other in each.top]}
             for _, each in scored
@@ -72,16 +81,31 @@ class ChatForm(Form):
 
 class CompletionForm(Form):
     prefix, whole, chunk = "cmpl", "text_completion", "text_completion"
-    echoes: Sequence[str] = ()  # each choice's prompt, if it was asked for
+
+    def __init__(
+        self, model: str, spellings: Sequence[bytes], request: CompletionRequest, prompts: list[PromptText]
+    ) -> None:
+        super().__init__(model, spellings, request.logprobs is not None)
+        self.echoes, self.prompts = request.echo, [prompt for prompt in prompts for _ in range(request.n)]
 
     def text(self, index: int, text: str, calls: list[Json], streams: bool, first: bool) -> Json:
-        return {"text": self.echoes[index] + text if first and self.echoes else text}
+        return {"text": self.prompts[index].text + text if first and self.echoes else text}
 
-    def logprobs(self, scored: list[tuple[int, TokenLogprob]]) -> Json:
-        tops = [[*each.top, (each.token, each.logprob)] for _, each in scored]
-        return {
-            "tokens": [self.name(each.token) for _, each in scored],
-            "token_logprobs": [max(LEAST_LOGPROB, each.logprob) for _, each in scored],
-            "top_logprobs": [{self.name(token): max(LEAST_LOGPROB, value) for token, value in top} for top in tops],
-            "text_offset": [offset for offset, _ in scored],
-        }
+    def logprobs(self, index: int, scored: list[tuple[int, TokenLogprob]], first: bool) -> Json:
+        prompt = self.prompts[index]
+        rows = self._prompt_rows(prompt) if first and self.echoes else []
+        rows += [self._row(len(prompt.text) + offset, each) for offset, each in scored]
+        keys = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+        return {key: [row[column] for row in rows] for column, key in enumerate(keys)}
+
+    def _prompt_rows(self, prompt: PromptText) -> list[tuple[Any, ...]]:
+        rows: list[tuple[Any, ...]] = [(self.name(prompt.ids[0]), None, None, 0)]  # nothing predicts the first token
+        if scoring := prompt.scoring:
+            scored = map(TokenLogprob, scoring.continuation, scoring.logprobs, scoring.top or repeat([]))
+            rows += map(self._row, prompt.offsets[1:], scored)
+        return rows
+
+    def _row(self, offset: int, scored: TokenLogprob) -> tuple[Any, ...]:
+        top = {self.name(token): max(LEAST_LOGPROB, value) for token, value in scored.top}
+        name, logprob = self.name(scored.token), max(LEAST_LOGPROB, scored.logprob)
+        return name, logprob, top | {name: logprob}, offset

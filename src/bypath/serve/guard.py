@@ -1,21 +1,26 @@
-"""What every request passes first: the API key, and the limit on its body."""
+"""What every request passes first: the API key or the check on its origin, and the limit on its body."""
 
 import asyncio
 import hmac
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from bypath.serve.origins import is_foreign
 from bypath.serve.refusals import Refusal, failure, log_failure
 
 MOST_BODY_BYTES = 2**21
 BODY_SECONDS = 30  # between its parts; a client that stalls would hold up a shutdown
+KEYLESS_PATHS = ("/", "/health")  # the page holds nothing, and asks for the key
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None, count: Callable[[int], None]) -> None:
-        """`count` gets each response's status."""
+    def __init__(
+        self, app: ASGIApp, api_key: str | None, origins: Collection[str] | None, count: Callable[[int], None]
+    ) -> None:
+        """With `origins`, no other site's pages get in. `count` gets each response's status."""
+        self.origins = origins
         self.app, self.key, self.count = app, None if api_key is None else api_key.encode(), count
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -42,8 +47,7 @@ class Guard:
                 self.count(message["status"])
             await send(message)
 
-        if scope["path"] != "/health" and not self._is_allowed(headers.get("authorization", "")):
-            refusal = Refusal(401, "Send this server's API key as Authorization: Bearer KEY.", code="invalid_api_key")
+        if refusal := self._refusal(scope["path"], headers):
             return await refusal.response()(scope, receive, counted)
         try:
             await self.app(scope, limited, counted)
@@ -51,6 +55,16 @@ class Guard:
             log_failure(error)
             if not started:
                 await failure().response()(scope, receive, counted)
+
+    def _refusal(self, path: str, headers: Headers) -> Refusal | None:
+        if self.origins is not None and is_foreign(headers) and headers["origin"] not in self.origins:
+            message = (
+                "Pages of other sites may not use this server. Start it with --allow-origin and this page's origin."
+            )
+            return Refusal(403, message, code="origin_not_allowed")
+        if path not in KEYLESS_PATHS and not self._is_allowed(headers.get("authorization", "")):
+            return Refusal(401, "Send this server's API key as Authorization: Bearer KEY.", code="invalid_api_key")
+        return None
 
     def _is_allowed(self, authorization: str) -> bool:
         scheme, _, key = authorization.encode("latin-1").partition(b" ")

@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from typing import Any
 
 from bypath.checkpoint.source import generation_settings
-from bypath.engine.encoder import ContextError, Encoder
+from bypath.engine.detokenizer import Detokenizer
+from bypath.engine.encoder import ContextError, Encoder, Prompt
 from bypath.engine.runtime import Runtime
 from bypath.engine.sampling import SamplingParams, SchemaError
+from bypath.engine.stops import special_spellings
 from bypath.engine.text import TextGeneration
 from bypath.engine.tools import ToolChoiceError, Toolset, toolset
 from bypath.errors import UsageError
+from bypath.serve.forms import PromptText
 from bypath.serve.protocol import ChatRequest, CompletionRequest, SamplingRequest
 from bypath.serve.refusals import Refusal
 
@@ -39,33 +43,58 @@ class Intake:
             tools = toolset(body.tools, body.tool_choice, body.parallel_tool_calls)
         with self._blamed_on("messages", "tools" if tools and not body.response_format else "response_format"):
             messages = [each.for_template() for each in body.messages]
-            ids = self.encoder.chat(messages, body.chat_template_kwargs, tools.described if tools else None)
+            effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
+            ids = self.encoder.chat(messages, effort | body.chat_template_kwargs, tools.described if tools else None)
             most = self.defaults.get("max_new_tokens") or self.context
             params = self._params(body, most, body.top_logprobs if body.logprobs else None)
             return self._choices(body, ids, params, tools)
 
-    def completion(self, body: CompletionRequest) -> list[TextGeneration]:
+    def completion(self, body: CompletionRequest) -> tuple[list[TextGeneration], list[PromptText]]:
         if body.best_of not in (None, body.n):
             raise Refusal(400, "This server does not support best_of, unless it equals n.", "best_of")
-        if body.echo and body.logprobs is not None:
-            raise Refusal(400, "echo cannot go with logprobs: a plan reads the prompt that they would score.", "echo")
+        if body.echo and body.logprobs is not None and self.runtime.has_plan:
+            message = "echo cannot go with logprobs on this model: its plan reads the prompt that they would score."
+            raise Refusal(400, message, "echo")
         self._check_count(body.n * len(body.prompts()))
         with self._blamed_on("prompt"):
             prompts = [self.encoder.encode(prompt) for prompt in body.prompts()]
             params = self._params(body, COMPLETION_TOKENS, body.logprobs)
-            return [choice for ids in prompts for choice in self._choices(body, ids, params)]
+            choices = [choice for ids in prompts for choice in self._choices(body, ids, params)]
+            return choices, [self._prompt_text(body, given, list(ids)) for given, ids in zip(body.prompts(), prompts)]
+
+    def _prompt_text(self, body: CompletionRequest, given: Prompt, ids: list[int]) -> PromptText:
+        text = given if isinstance(given, str) else self.tokenizer.decode(ids, skip_special_tokens=False)
+        if not body.echo or body.logprobs is None or len(ids) == 1:
+            return PromptText(text, ids, [], None)
+        scoring = self.runtime.scoring(ids[:1], ids[1:])
+        scoring.top_logprobs = body.logprobs
+        return PromptText(text, ids, self._offsets(given), scoring)
+
+    def _offsets(self, prompt: Prompt) -> list[int]:
+        """Where each token starts in the prompt's text."""
+        if isinstance(prompt, str):
+            # Some tokenizers leave a leading space out of a token's span, and a BOS or EOS has none.
+            spans = pairwise([(0, 0), *self.tokenizer.encode_batch([prompt])[0].offsets])
+            return list(accumulate((min(before[1], span[0]) for before, span in spans), max))
+        detokenizer, specials = Detokenizer(self.tokenizer, []), special_spellings(self.tokenizer)
+        lengths = (len(detokenizer.push(token) or specials.get(token, "")) for token in prompt[:-1])
+        return list(accumulate(lengths, initial=0))
 
     def _choices(
         self, body: SamplingRequest, prompt: Sequence[int], params: SamplingParams, tools: Toolset | None = None
     ) -> list[TextGeneration]:
-        limit = body.max_completion_tokens or body.max_tokens
-        if len(prompt) + (limit or 1) > self.context:
+        limit = max(body.token_limit or 1, 1)
+        if len(prompt) + limit > self.context:
             name = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
             raise ContextError(
-                f"A prompt of {len(prompt):,} tokens and {name} of {limit or 1:,} do not fit the context of "
+                f"A prompt of {len(prompt):,} tokens and {name} of {limit:,} do not fit the context of "
                 f"{self.context:,} tokens. Shorten one of them."
             )
-        return self.runtime.text_generations(prompt, params.cut_to(self.context - len(prompt)), tools)
+        choices = self.runtime.text_generations(prompt, params.cut_to(self.context - len(prompt)), tools)
+        for choice in choices:
+            choice.wants_routes = body.routing
+            choice.finish_reason = "length" if body.token_limit == 0 else None
+        return choices
 
     def _params(self, body: SamplingRequest, most: int, logprobs: int | None) -> SamplingParams:
         """`most` is the limit on tokens if the request sets none."""
@@ -74,7 +103,7 @@ class Intake:
         if max(bias, default=0) >= self.runtime.spec.vocab:
             raise Refusal(400, f"logit_bias takes token ids below {self.runtime.spec.vocab:,}.", "logit_bias")
         return SamplingParams(
-            max_new_tokens=body.max_completion_tokens or body.max_tokens or most,
+            max_new_tokens=self.context if body.token_limit == -1 else body.token_limit or most,
             temperature=chosen["temperature"],
             seed=None if body.seed is None else body.seed % 2**64,
             ignore_eos=body.ignore_eos,

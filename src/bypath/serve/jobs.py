@@ -1,28 +1,37 @@
 """The HTTP requests under way: a limit on their number, and waking each on the event loop when it has news."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from bypath.engine.background import Background
+from bypath.engine.request import Request
 from bypath.engine.runtime import Runtime
 from bypath.engine.text import TextGeneration
-from bypath.serve.refusals import Refusal
+from bypath.serve.refusals import Refusal, failure_of
 
 
 @dataclass(eq=False)
 class Job:
     """The choices of one HTTP request."""
 
-    choices: list[TextGeneration]
+    choices: Sequence[Request]
     streams: bool
     news: asyncio.Event = field(default_factory=asyncio.Event)
 
     def has_news(self) -> bool:
         if self.streams:
-            return any(choice.has_deltas or choice.finish_reason for choice in self.choices)
+            return any(
+                each.finish_reason or (isinstance(each, TextGeneration) and each.has_deltas) for each in self.choices
+            )
         return all(choice.finish_reason for choice in self.choices)
+
+    async def finished(self) -> None:
+        """For a job that does not stream."""
+        await self.news.wait()
+        if error := next((choice.error for choice in self.choices if choice.error), None):
+            raise failure_of(error)
 
 
 class Jobs:

@@ -8,9 +8,19 @@ MOST_CHOICES, MOST_STOPS, MOST_TOP_LOGPROBS = 16, 16, 20
 
 StopString = Annotated[str, Field(max_length=1024)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Limit = Annotated[int, Field(ge=1, le=2**31)]
+Limit = Annotated[int, Field(ge=-1, le=2**31)]  # -1 is the rest of the context
 TopLogprobs = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
+TokenId = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 Ids = Annotated[list[int], Field(fail_fast=True)]
+
+# Other servers' fields, which clients send by habit. Each is accepted at the value that turns it off.
+SWITCHED_OFF: dict[str, Any] = {
+    **dict.fromkeys(["best_of", "length_penalty", "num_beams", "repeat_penalty", "tfs_z", "typical_p"], 1),
+    **dict.fromkeys(["min_tokens", "mirostat", "top_a"], 0),
+    **dict.fromkeys(["continue_final_message", "echo", "include_stop_str_in_output", "use_beam_search"], False),
+    **dict.fromkeys(["add_generation_prompt", "cache_prompt", "skip_special_tokens"], True),
+    "stop_token_ids": [],
+}
 
 
 class Strict(BaseModel):
@@ -18,15 +28,21 @@ class Strict(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_means_unset(cls, fields: Any) -> Any:
+    def _drop_unset(cls, fields: Any) -> Any:
+        """Of the unknown fields only one stays, since each would cost an error."""
         if not isinstance(fields, dict):
             return fields
-        return {name: value for name, value in fields.items() if value is not None}
+        given = {name: value for name, value in fields.items() if value is not None}
+        if cls.model_config["extra"] != "forbid":
+            return given
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        unknown = [name for name in given if name not in known and SWITCHED_OFF.get(name) != given[name]]
+        return {name: given[name] for name in (*(name for name in given if name in known), *unknown[:1])}
 
 
 class StreamOptions(Strict):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False
 
 
 class NamedSchema(Strict):
@@ -51,7 +67,7 @@ class SamplingRequest(Strict):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
-    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)] = {}
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     stop: StopString | Annotated[list[StopString], Field(max_length=MOST_STOPS)] = []
@@ -65,6 +81,12 @@ class SamplingRequest(Strict):
     min_p: Annotated[float, Field(ge=0, le=1)] = 0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     ignore_eos: bool = False
+
+    routing: bool = False  # ours: each choice ends with the routes of its tokens
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
 
 class CompletionRequest(SamplingRequest):
@@ -108,13 +130,17 @@ class ChatRequest(SamplingRequest):
     tools: list[Any] = []
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None  # a variable of the chat template, which most ignore
 
     # These change nothing, and nothing is stored.
     functions: list[Any] = []
     function_call: Literal["auto", "none"] = "auto"
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] = []
-    store: Literal[False] = False
-    service_tier: Literal["auto", "default"] = "auto"
+    store: bool = False
+    service_tier: str = "auto"
+    verbosity: str | None = None
+    prediction: dict[str, Any] = {}
+    prompt_cache_retention: str | None = None
     metadata: dict[str, Any] = {}
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None

@@ -14,7 +14,7 @@ from bypath.errors import UsageError
 
 log = logging.getLogger("bypath")
 
-KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 

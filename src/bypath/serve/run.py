@@ -27,10 +27,18 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(listener: socket.socket, runtime: Runtime, names: list[str], api_key: str | None, most_queued: int) -> None:
-    app = build_app(runtime, names, api_key, most_queued)
+def serve(
+    listener: socket.socket,
+    runtime: Runtime,
+    names: list[str],
+    api_key: str | None,
+    most_queued: int,
+    origins: list[str],
+) -> None:
     host, port, *_ = listener.getsockname()
-    if api_key is None and not ipaddress.ip_address(host).is_loopback:
+    is_loopback = ipaddress.ip_address(host).is_loopback
+    app = build_app(runtime, names, api_key, most_queued, origins, is_loopback)
+    if api_key is None and not is_loopback:
         log.warning("Anyone who can reach this machine can use the server. Set BYPATH_API_KEY.")
     log.info(
         f"Limits: {runtime.longest_request:,} tokens of context, {MOST_BODY_BYTES:,} bytes of body, "
@@ -39,5 +47,7 @@ def serve(listener: socket.socket, runtime: Runtime, names: list[str], api_key: 
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, lifespan="on"))
     # After shutting down, uvicorn raises the signal again for the handler that it found. The default would kill.
     signal.signal(signal.SIGTERM, server.handle_exit)
-    print(f"Serving {names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
+    address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    print(f"Serving {names[0]} at {address}/v1", flush=True)
+    log.info(f"Its chat page is {address}/")
     server.run([listener])
