@@ -49,7 +49,17 @@ def test_every_kind_of_model_gets_a_page(routing, trained, tmp_path, command, vi
     shared_model(routing, vocab_size=320).save_pretrained(model)
     shutil.copy(trained / "tokenizer.json", model)
     command("inspect", model, "--prompt", HOSTILE, "--max-new-tokens", 0, "--out", out)
-    page = visit(out)
+    page = visit(out, viewport={"width": 390, "height": 800})
+    finding = page.locator("h1 + p").text_content()
+    assert "of the dense twin's FLOPs" in finding and finding.endswith(".") and ". " not in finding
+    assert ("experts" in finding, "on average" in finding) == (
+        routing in ("experts", "both", "moe"),
+        routing in ("depth", "both", "converted"),
+    )
+    # Only the table with a column for each expert may need to be scrolled.
+    assert page.locator(".scroll:not(:has(.use))").evaluate_all("all => all.every(a => a.scrollWidth <= a.clientWidth)")
+    assert all("token →" in each for each in page.locator(".map, .choices").all_text_contents())
+    assert page.locator(".choices").count() or routing != "moe"
     assert (page.locator(".text").text_content(), page.title()) == (HOSTILE, f"Routing in {model.name}")
     assert page.locator(".prompt").count() == (0 if routing in ("dense", "depth", "moe") else 6)
 

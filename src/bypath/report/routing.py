@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from bypath.report.pages import render
+from bypath.report.plots import brief
 from bypath.spec import ModelSpec
 
 COSTS = {  # the keys of each figure, and of the dense twin's
@@ -32,10 +33,10 @@ def page(figures: dict[str, Any], spec: ModelSpec, spellings: Sequence[bytes], n
         tokens=_tokens(figures, spellings),
         prompt_tokens=figures["prompt_tokens"],
         layers=figures["layers"],
+        used=[len({expert for chosen in layer["experts"] or () for expert in chosen}) for layer in figures["layers"]],
         depths=range(least, least + len(spec.routed_layers) + 1),
         costs=costs(figures),
-        loads=figures["expert_loads"],
-        bytes_read=figures["expert_bytes_read"],
+        finding=_finding(figures, spec),
         prompts=prompts,
         weights=[dict(zip(plan["experts"], plan["weights"])) for plan in plans],
         overlaps=[_overlap(plan["neurons"], plans[0]["neurons"]) for plan in plans],
@@ -45,6 +46,23 @@ def page(figures: dict[str, Any], spec: ModelSpec, spellings: Sequence[bytes], n
 def costs(figures: dict[str, Any]) -> dict[str, tuple[float, float]]:
     """What was used, and what the dense twin would use."""
     return {label: (figures[ours], figures[twin]) for label, (ours, twin) in COSTS.items()}
+
+
+def _finding(figures: dict[str, Any], spec: ModelSpec) -> str:
+    """One sentence: what ran, and what it cost."""
+    tokens, layers = len(figures["token_ids"]), len(spec.layers)
+    depth = sum(sum(layer["ran"]) for layer in figures["layers"]) / tokens
+    ran = [f"all {layers} layers" if depth == layers else f"{depth:.1f} of {layers} layers on average"]
+    if experts := spec.experts("token_moe"):
+        ran.append(f"its own {spec.top_k('token_moe')} of a layer's {experts} experts")
+    if experts := spec.experts("sequence_moe"):
+        ran.append(f"the plan's {spec.top_k('sequence_moe')} of {experts} experts")
+    if spec.ffns("neuron_pool"):
+        ran.append("after the prompt only the plan's neurons")
+    cost = f"{figures['flops'] / figures['twin_flops']:.0%} of the dense twin's FLOPs"
+    if loads := figures["expert_loads"]:
+        cost += f" and {loads:,} reads of an expert from disk ({brief(figures['expert_bytes_read'])}B)"
+    return f"A token ran {' and '.join(ran)}, and these {tokens:,} tokens took {cost}."
 
 
 def _tokens(figures: dict[str, Any], spellings: Sequence[bytes]) -> list[Token]:
