@@ -1,65 +1,141 @@
-"""A long load of good, malformed, oversized and abandoned requests. It fails on a 5xx or a slot that stays taken."""
+"""A long load of streams, schemas, tools, disconnects and bad requests, on a model whose experts do not fit.
+
+It fails on a 5xx, an answer that breaks its schema, a place that stays taken, or memory that grows.
+"""
 
 import argparse
+import json
 import random
+import shutil
+import statistics
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from urllib.request import urlopen
 
+import jsonschema_rs
 import psutil
-from common import print_row
+from common import print_row, random_model
+from prometheus_client.parser import text_string_to_metric_families
 from server_process import posted, serving
 
-CLIENTS, QUEUE = 12, 12
-WORDS = ["the", "ferry", "Zoë", "counts", "東京", "🏮", "seven", "baskets", "\n"]
+from bypath.checkpoint.source import find_folder
+
+CLIENTS, QUEUE, MOST_GROWTH = 8, 8, 1.03
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+WORDS = ["the", "ferry", "Zoë", "counts", "東京", "🏮", "seven", "baskets", "\n", "<|im_end|>"]
 MALFORMED = [b"", b"{", b"\xff", b'{"prompt": 7}', rb'{"prompt": "\ud800"}', b'{"prompt": "a", "n": 99}', b"[" * 9999]
+BAD_SCHEMAS = [{"type": "array", "uniqueItems": True}, {"$ref": "#"}, {"enum": ["a" * 200_000]}]
+KINDS = {"text": 5, "chat": 4, "schema": 5, "required tool": 4, "optional tool": 2, "abandoned": 5}
+KINDS |= {"malformed": 2, "bad schema": 1, "past the context": 1, "oversized": 1}
+
+
+def tiny_model():
+    """Random, with 3 MB of experts, and SmolLM2's tokenizer and chat template."""
+    sizes = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 1}
+    experts = {"num_token_experts": 16, "experts_per_token": 2, "token_expert_intermediate_size": 128}
+    rest = {"intermediate_size": 128, "vocab_size": 49152, "max_position_embeddings": 1024}
+    folder = random_model("served-experts", **sizes, **experts, **rest, token_expert_layers=[0, 1, 2, 3])
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(find_folder("HuggingFaceTB/SmolLM2-135M-Instruct", None) / name, folder / name)
+    return folder
+
+
+def new_schema(draw):
+    """No two are alike, so that anything kept for each would show as growth."""
+    values = [{"type": "string", "maxLength": 9}, {"enum": WORDS}, {"type": "integer", "minimum": 0, "maximum": 999}]
+    properties = {f"{word}{draw.randrange(10**6)}": draw.choice(values) for word in draw.sample(WORDS, 2)}
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def new_request(kind, schema, draw):
+    def formatted(schema):
+        return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
+
+    text = " ".join(draw.choices(WORDS, k=draw.randint(1, 40)))
+    usual = {"max_tokens": draw.randint(1, 32), "n": draw.randint(1, 2), "stream": draw.random() < 0.5}
+    chat = usual | {"messages": [{"role": "user", "content": text}]}
+    whole = chat | {"n": 1, "max_tokens": 200}
+    tools = {"tools": [{"type": "function", "function": {"name": "count", "parameters": schema}}]}
+    completion = usual | {"prompt": text, "logprobs": draw.choice([None, 3]), "echo": draw.random() < 0.3}
+    return {
+        "text": (completion | {"stop": draw.choice(WORDS)}, COMPLETIONS),
+        "chat": (chat | {"routing": draw.random() < 0.5}, CHAT),
+        "schema": (whole | formatted(schema), CHAT),
+        "required tool": (whole | tools | {"tool_choice": "required", "parallel_tool_calls": False}, CHAT),
+        "optional tool": (chat | tools, CHAT),
+        "abandoned": (chat | {"max_tokens": 300, "ignore_eos": True} | draw.choice([{}, formatted(schema)]), CHAT),
+        "malformed": (draw.choice(MALFORMED), COMPLETIONS),
+        "bad schema": (chat | formatted(draw.choice(BAD_SCHEMAS)), CHAT),
+        "past the context": ({"prompt": "ferry " * 2000}, COMPLETIONS),
+        "oversized": (b" " * 3_000_000, COMPLETIONS),
+    }[kind]
+
+
+def structured_value(body):
+    """From a whole response, or from a stream."""
+    objects = [json.loads(line.removeprefix(b"data: ")) for line in body.splitlines() if b"{" in line]
+    parts = [choice.get("message") or choice["delta"] for each in objects for choice in each["choices"]]
+    arguments = [call["function"]["arguments"] for part in parts for call in part.get("tool_calls", [])]
+    return json.loads("".join(arguments or [part.get("content", "") for part in parts]))
 
 
 def one_request(port, draw):
-    text = " ".join(draw.choices(WORDS, k=draw.randint(1, 80)))
-    good = {"prompt": text, "max_tokens": draw.randint(1, 64), "n": draw.randint(1, 3), "stream": draw.random() < 0.5}
-    bodies = {
-        "good": good | {"logprobs": draw.choice([None, 3]), "stop": draw.choice(WORDS)},
-        "abandoned": good | {"max_tokens": 100, "ignore_eos": True},
-        "malformed": draw.choice(MALFORMED),
-        "past the context": {"prompt": "ferry " * 20_000},
-        "oversized": b" " * 3_000_000,
-    }
-    (kind,) = draw.choices(list(bodies), [8, 4, 2, 1, 1])
-    with posted(port, bodies[kind]) as connection:
+    (kind,), schema = draw.choices(list(KINDS), KINDS.values()), new_schema(draw)
+    with posted(port, *new_request(kind, schema, draw)) as connection:
         if kind == "abandoned":
-            time.sleep(draw.random() / 5)
+            time.sleep(draw.random() / 10)
             return kind, 0
         response = connection.getresponse()
-        return kind, 500 if b'"server_error"' in response.read() else response.status
+        body = response.read()
+    if response.status == 200 and kind in ("schema", "required tool"):
+        jsonschema_rs.validate(schema, structured_value(body))
+    return kind, 500 if b'"server_error"' in body else response.status
 
 
-def client(port, seed, end):
+def client(port, seed, end, pause):
     draw, seen = random.Random(seed), Counter()
     while time.monotonic() < end:
         seen[one_request(port, draw)] += 1
-        time.sleep(0.1)
+        time.sleep(draw.expovariate(1 / pause))
     return seen
+
+
+def metrics(port):
+    families = text_string_to_metric_families(urlopen(f"http://127.0.0.1:{port}/metrics").read().decode())
+    return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
+
+def megabytes_over_a_minute(process):
+    sizes = []
+    for _ in range(60):
+        time.sleep(1)
+        sizes.append(process.memory_info().rss / 1e6)
+    return statistics.median(sizes)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser.add_argument("model", nargs="?", help="A chat model. Default: a tiny random one.")
     parser.add_argument("--minutes", type=int, default=10)
+    parser.add_argument("--expert-mb", type=int, default=1)
+    parser.add_argument("--pause", type=float, default=2.0, help="The mean seconds between a client's requests.")
     arguments = parser.parse_args()
-    with serving(arguments.model, "--max-queue", QUEUE) as (process, port), ThreadPoolExecutor(CLIENTS) as pool:
-        end = time.monotonic() + 60 * arguments.minutes
-        clients = [pool.submit(client, port, seed, end) for seed in range(CLIENTS)]
+    flags = ["--max-queue", QUEUE, "--threads", 1, "--expert-mb", arguments.expert_mb]
+    with serving(arguments.model or tiny_model(), *flags) as (process, port), ThreadPoolExecutor(CLIENTS) as pool:
+        end, sizes = time.monotonic() + 60 * arguments.minutes, []
+        clients = [pool.submit(client, port, seed, end, arguments.pause) for seed in range(CLIENTS)]
         for minute in range(1, arguments.minutes + 1):
-            time.sleep(60)
-            print_row(f"Minute {minute}", f"{psutil.Process(process.pid).memory_info().rss / 1e6:.0f} MB")
+            sizes.append(megabytes_over_a_minute(psutil.Process(process.pid)))
+            print_row(f"Minute {minute}", f"{sizes[-1]:.0f} MB")
         seen = sum((each.result() for each in clients), Counter())
         time.sleep(2)
-        metrics = urlopen(f"http://127.0.0.1:{port}/metrics").read().decode()
+        counted = metrics(port)
         with posted(port, {"prompt": "a", "n": QUEUE}) as connection:
             whole_queue = connection.getresponse().status
     for (kind, status), count in sorted(seen.items()):
         print_row(kind, status or "-", count)
-    assert max(status for _, status in seen) < 500 and 'status="5' not in metrics
-    assert "bypath_requests_running 0.0" in metrics and "bypath_requests_waiting 0.0" in metrics and whole_queue == 200
+    print_row("Requests", seen.total(), "Expert loads", int(counted["bypath_expert_loads_total",]))
+    assert max(status for _, status in seen) < 500 and ("bypath_responses_total", "500") not in counted
+    assert counted["bypath_requests_running",] == counted["bypath_requests_waiting",] == 0 and whole_queue == 200
+    assert sizes[-1] <= MOST_GROWTH * sizes[len(sizes) // 3], "Memory grew after the first third of the run."
