@@ -2,18 +2,20 @@
 
 import argparse
 import json
-import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
+from functools import partial
 from typing import Annotated, Literal
 
+import numpy as np
 import openai
-from common import THREADS, print_row
+from common import THREADS, interleaved, print_row, ratio
 from pydantic import BaseModel, Field, create_model
 from server_process import serving
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+ROUNDS = 3
 SYSTEM = {"role": "system", "content": "Answer in brief JSON."}
 CITIES = ["Paris", "東京", "Cairo", "São Paulo", "Москва", "Nairobi", "Sydney", "Zürich", "Lima", "Αθήνα"]
 
@@ -76,23 +78,26 @@ def validity(create):
 
 
 def speed(create):
-    """Each schema's answer beside a free one of as many tokens, whole requests, with the prompt in the prefix cache."""
+    """Each schema's answer beside a free one of as many tokens: whole requests, with the prompt in the prefix cache."""
 
     def timed(**options):
         started = time.perf_counter()
-        return create(**options).usage.completion_tokens, time.perf_counter() - started
+        create(**options)
+        return time.perf_counter() - started
 
-    tokens, held, free = 0, [], []
-    for city in CITIES[:2]:
-        for text, kind in ASKED.items():
-            messages = chat(text.format(city))
-            create(messages=messages, max_tokens=1)
-            count, seconds = timed(messages=messages, response_format=kind)
-            tokens, held = tokens + count, [*held, seconds]
-            free.append(timed(messages=messages, max_tokens=count, extra_body={"ignore_eos": True})[1])
-    ratios = [ours / theirs for ours, theirs in zip(free, held)]
-    print_row("Tokens a second", f"{tokens / sum(held):.1f} with a schema", f"{tokens / sum(free):.1f} free")
-    print_row("Of the free speed", f"{sum(free) / sum(held):.2f}", f"median {statistics.median(ratios):.2f}")
+    tokens, seconds = 0, {"schema": np.zeros(ROUNDS), "free": np.zeros(ROUNDS)}
+    for text, kind in ASKED.items():
+        messages = chat(text.format(CITIES[0]))
+        count = create(messages=messages, response_format=kind).usage.completion_tokens
+        contenders = {
+            "schema": partial(timed, messages=messages, max_tokens=count, response_format=kind),
+            "free": partial(timed, messages=messages, max_tokens=count, extra_body={"ignore_eos": True}),
+        }
+        tokens += count
+        for name, rounds in interleaved(contenders, ROUNDS).items():
+            seconds[name] += rounds
+    for name, rounds in seconds.items():
+        print_row(name, f"{tokens / np.median(rounds):.1f} tokens a second", ratio(seconds["free"], rounds))
 
 
 def tool_loop(client, name):

@@ -10,4 +10,4 @@ model = client.models.list().data[0].id
 asked = [{"role": "user", "content": "Why is the sky blue?"}]
 for chunk in client.chat.completions.create(model=model, messages=asked, max_tokens=24, stream=True):
     print(chunk.choices[0].delta.content or "", end="", flush=True)
-print(f"\nSkipped {chunk.compute['skipped_share']:.0%} of the FLOPs.")
+print(f"\nSaved {chunk.compute['saved_share']:.0%} of the FLOPs of the dense twin.")

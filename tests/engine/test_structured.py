@@ -87,6 +87,7 @@ def test_a_schema_changes_nothing_in_an_answer_that_meets_it(monkeypatch):
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "string", "pattern": "(?=a)"}, "look-around"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "minimum"),
+        ({"oneOf": [WORD, {"type": "string"}]}, "Use anyOf"),
         ({"$ref": "#"}, "no value matches"),
         ({"$ref": "other.json"}, "other.json"),
         ({"enum": ["a" * 200_000]}, "100,000"),

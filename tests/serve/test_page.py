@@ -102,6 +102,14 @@ def test_the_switch_shows_the_routing(inside, visit, monkeypatch, routing, findi
     assert len(send(page, "Again")["messages"]) == 1
 
 
+def test_a_model_with_no_chat_template_continues_the_text(inside, visit, trained):
+    page = visit(inside(model=trained)[1].base_url)
+    expect(page.get_by_role("log")).to_have_attribute("data-hint", re.compile("no chat template"))
+    assert send(page, "The miller")["prompt"] == "The miller"
+    expect(page.locator(".routes")).to_be_attached()
+    assert page.locator(".assistant .text").text_content()
+
+
 def test_it_asks_for_the_key_and_outlives_the_server(launch, visit):
     with launch("--threads", "1", model=endless_model(), BYPATH_API_KEY="sesame") as (_, url):
         page = visit(url, 390)

@@ -3,6 +3,7 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Generator
+from functools import cache, partial
 
 from bypath.checkpoint.messages import Message
 from bypath.engine.encoder import ContextError
@@ -22,17 +23,21 @@ class Conversation:
         """Old turns may leave to make room for the answer. A question that is refused changes nothing."""
         context = self.runtime.longest_request
         room = context - min(self.params.max_new_tokens, context // 2)
+        prompt = cache(partial(self._prompt, question))
+
+        def fits(dropped: int, tokens: int) -> bool:
+            try:
+                return len(prompt(dropped)) <= tokens
+            except ContextError:
+                return False
+
         dropped = 0
-        if self.turns and self._length(question, 0) > room:
+        if self.turns and not fits(0, room):
             # Any drop makes the prefix cache useless, so half goes at once and the next turns need none.
-            fitting = range(len(self.turns))
-            dropped = bisect_left(fitting, True, key=lambda count: self._length(question, count) <= room // 2)
-        prompt = self._prompt(question, dropped)
-        if len(prompt) >= context:
-            raise ContextError(
-                f"The message has {len(prompt):,} tokens, and the context holds {context:,}. Shorten it."
-            )
-        (request,) = self.runtime.text_generations(prompt, self.params.cut_to(context - len(prompt)))
+            dropped = bisect_left(range(len(self.turns)), True, key=lambda count: fits(count, room // 2))
+        if len(ids := prompt(dropped)) >= context:
+            raise ContextError(f"The message has {len(ids):,} tokens, and the context holds {context:,}. Shorten it.")
+        (request,) = self.runtime.text_generations(ids, self.params.cut_to(context - len(ids)))
         if dropped:
             log.info(f"The context is full, so the oldest {dropped} of {len(self.turns)} turns are forgotten.")
             del self.turns[:dropped]
@@ -55,9 +60,3 @@ class Conversation:
         for asked, answered in self.turns[dropped:]:
             messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
         return self.runtime.encoder.chat([*messages, {"role": "user", "content": question}])
-
-    def _length(self, question: str, dropped: int) -> int:
-        try:
-            return len(self._prompt(question, dropped))
-        except ContextError:
-            return self.runtime.context

@@ -20,6 +20,10 @@ MOST_REFERENCE_DEPTH = 1000
 # With free whitespace, a weak model can write blanks until it runs out of tokens.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 LIMITS = LLParserLimits(verbose_errors=False)
+PLAINER_CAUSES = {
+    "NoExtensionBias": "no value matches it",
+    "coerce_one_of": "the branches of a oneOf may overlap. Use anyOf",
+}
 
 
 def json_rule(schema: dict[str, Any]) -> str:
@@ -95,8 +99,8 @@ def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
         # Its position and its excerpt are of our grammar, which the user has never seen.
         cause = re.sub(r"^at .*?JSON schema: |\n( +\d+ \||<non-verbose).*", "", matcher.get_error(), flags=re.DOTALL)
-        cause = textwrap.shorten(cause.replace("NoExtensionBias", "no value matches it"), 300)
-        raise SchemaError(f"The schema cannot be enforced: {cause.rstrip('.')}.")
+        cause = next((ours for theirs, ours in PLAINER_CAUSES.items() if theirs in cause), cause)
+        raise SchemaError(f"The schema cannot be enforced: {textwrap.shorten(cause, 300).rstrip('.')}.")
 
 
 def _reference_depth(value: Any, depth: int = 1) -> int:

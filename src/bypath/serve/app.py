@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 import bypath
-from bypath.checkpoint.tokenizer import token_spellings
+from bypath.checkpoint.tokenizer import template_texts, token_spellings
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError
 from bypath.serve.answer import Answer
@@ -42,6 +42,7 @@ def build_app(
     metrics, spellings = Metrics(runtime.scheduler), token_spellings(intake.tokenizer)
     limits = {"context": intake.context, "body_bytes": MOST_BODY_BYTES, "n": MOST_CHOICES, "queue": most_queued}
     card = {"id": names[0], "object": "model", "created": int(time.time()), "owned_by": "bypath", "limits": limits}
+    card["has_chat_template"] = "default" in template_texts(runtime.folder)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
