@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-arm lint
 
 install: .venv/.installed
 
@@ -18,6 +18,12 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-arm: install build/arm/ready
+	BYPATH_ARM_ROOT=build/arm $(BIN)/pytest tests/backends/test_arm.py
+
+build/arm/ready: tests/backends/arm_root.sh | install
+	PATH="$(abspath $(BIN)):$$PATH" tests/backends/arm_root.sh build/arm
 
 lint: install
 	$(BIN)/ruff check .

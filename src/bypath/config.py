@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from bypath.errors import UsageError, check_choice, check_integer, check_number
 from bypath.spec import FfnSpec, LayerSpec, ModelSpec
 
-FORMAT_VERSION = 3  # a model states the oldest version that describes it, so that older releases open what they can
+FORMAT_VERSION = 4  # a model states the oldest version that describes it, so that older releases open what they can
 ROPE_TYPES = ("default", "linear", "llama3")
 
 

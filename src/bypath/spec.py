@@ -12,6 +12,7 @@ import numpy as np
 from bypath.errors import UsageError, check_number
 
 PRIOR_TOKENS = 24  # a converted model plans as if this many tokens of its calibration text came with each prompt
+QUANTISED_BLOCK = 32  # the columns that share a scale in a stored quantised matrix
 QUANTILES = 129  # that a depth router keeps of its scores
 # The stickiness rule; docs/experts.md explains it.
 ALWAYS_RUN = 2  # a token's best experts, whatever the plan

@@ -14,6 +14,7 @@ from bypath.backends.cpu.kernels.memory import ADDRESS
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+FORMATS = ("f32", "int8", "int4", "int5", "int6", "int8b")
 TARGETS = {
     "plain": (X86, "", "pmullw"),
     "avx2": (X86, AVX2, "vpmaddubsw"),
@@ -23,7 +24,7 @@ TARGETS = {
 }
 
 
-@pytest.mark.parametrize("weights", ["int8", "int4"])
+@pytest.mark.parametrize("weights", ["int8", "int4", "int6", "int8b"])
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_dot_product_compiles_to_its_instruction(name, weights):
     triple, features, instruction = TARGETS[name]
@@ -54,7 +55,7 @@ def scores_under(tmp_path_factory):
     script = f"""
         import json, bypath
         from bypath.backends.cpu.kernels.isa import ISA
-        engines = [bypath.Engine(folder, weights) for folder in {folders} for weights in ("f32", "int8", "int4")]
+        engines = [bypath.Engine(folder, weights) for folder in {folders} for weights in {FORMATS}]
         print(json.dumps([ISA.name, [engine.score([1, 2, 3], range(4, 44)) for engine in engines]]))
     """
     native = json.loads(run_python(script))[1]
@@ -70,6 +71,6 @@ def test_each_instruction_set_agrees_with_the_native_one(scores_under, name):
     used, scores, native = scores_under(NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=features)
     assert used == name
     # The integers are equal. Without a fused multiply-add floats round otherwise, which can move a quantised input.
-    errors = np.abs(np.array(scores) - native).mean(1).reshape(2, 3)
+    errors = np.abs(np.array(scores) - native).mean(1).reshape(2, -1)
     assert errors[:, 0].max() < 1e-5
     assert errors.max() < (1e-5 if "fma" in features else 5e-3)

@@ -10,6 +10,7 @@ import bypath
 from bypath.engine.runtime import Runtime
 
 FORMATS = ["f32", "int8", "int4"]
+BLOCK_FORMATS = ["int4", "int5", "int6", "int8b"]
 ODD_SIZES = [(8, 2, 90), (56, 12, 83), (96, 80, 130), (200, 64, 1000)]
 
 
@@ -70,6 +71,12 @@ def test_shared_work_gives_the_bits_of_one_thread(tmp_path, weights):
     tokens = one.generate([prompt], 60)[0].token_ids
     assert two.generate([prompt], 60)[0].token_ids == tokens
     assert two.score(prompt, tokens) == one.score(prompt, tokens)
+
+
+@pytest.mark.parametrize("routing", ["both", "converted", "moe"])
+def test_each_further_bit_is_closer(routing, tmp_path):
+    errors = [relative_error(odd_model(routing, ODD_SIZES[3]), weights, tmp_path) for weights in BLOCK_FORMATS]
+    assert errors == sorted(errors, reverse=True) and errors[2] < 0.4 * errors[0] and errors[3] < 0.05
 
 
 def test_values_past_the_range_of_the_kv_cache_fail_only_their_request(tmp_path):

@@ -1,7 +1,7 @@
 """What earlier releases stored still opens. Never make a fixture again.
 
 Format 1 is a run that was stopped part-way. Format 2 is a model with every part that a conversion can give it.
-Format 3 is a token-routed model with every option of one.
+Format 3 is a token-routed model with every option of one. Format 4 is that model quantised, with two widths.
 """
 
 import json

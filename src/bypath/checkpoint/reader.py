@@ -1,6 +1,7 @@
 """A checkpoint of any supported format, checked strictly and read one tensor at a time under Bypath's names."""
 
 from pathlib import Path
+from typing import cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -9,13 +10,13 @@ from transformers import GenerationConfig
 
 from bypath.checkpoint.arch import read_architecture
 from bypath.checkpoint.arch.base import Slice
+from bypath.checkpoint.quantised import BITS, SCALES, Quantised, stored_shapes
+from bypath.checkpoint.roles import EMBEDDING, HEAD
 from bypath.checkpoint.source import generation_settings, stop_ids, weight_files
 from bypath.config import BypathConfig
 from bypath.errors import UsageError
 from bypath.files import read_json
 from bypath.model.causal_lm import BypathForCausalLM
-
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Checkpoint:
@@ -28,6 +29,7 @@ class Checkpoint:
         self.shapes = {name: list(tensor.shape) for name, tensor in self.empty_model().state_dict().items()}
         if self.config.tie_word_embeddings:
             del self.shapes[HEAD]
+        self.bits = {name: shape[-2] for name, (_, shape) in self._stored.items() if self._is_quantised(name)}
         locate = self.architecture.locate
         self._slices = {name: locate(name, shape, self._stored) for name, shape in self.shapes.items()}
         # A tied pair may be stored under either name.
@@ -67,10 +69,28 @@ class Checkpoint:
         """One matrix of a bank, without the others."""
         return self._read_slice(name, self._slices[name][expert])
 
-    def _read_slice(self, name: str, where: Slice) -> Tensor:
+    def read_quantised(self, name: str, expert: int | None = None) -> Quantised:
+        """One of the matrices in `bits`, as it is stored."""
+        part = () if expert is None else (expert,)
+        planes, scales = (self._read_stored(Slice(each, [], part)) for each in (name, name + SCALES))
+        if (planes.dtype, scales.dtype) != (torch.uint8, torch.float16) or not scales.isfinite().all():
+            raise UsageError(f"The quantised tensor {name} is damaged. Copy or download the model again.")
+        return Quantised.from_stored(planes, scales)
+
+    def _is_quantised(self, name: str) -> bool:
+        shape = self._stored[name][1]
+        is_matrix = len(self.shapes.get(name, ())) > 1
+        return is_matrix and name + SCALES in self._stored and len(shape) > 3 and shape[-2] in BITS
+
+    def _read_stored(self, where: Slice) -> Tensor:
         # Opened for each tensor, so that the pages of earlier ones do not stay resident.
         with safe_open(self._stored[where.name][0], "pt") as shard:
-            tensor = shard.get_slice(where.name)[where.part] if where.part else shard.get_tensor(where.name)
+            return shard.get_slice(where.name)[where.part] if where.part else shard.get_tensor(where.name)
+
+    def _read_slice(self, name: str, where: Slice) -> Tensor:
+        if name in self.bits:
+            return self.read_quantised(name, *cast(tuple[int], where.part)).weights(self.shapes[name][-1])
+        tensor = self._read_stored(where)
         if not tensor.is_floating_point():
             raise UsageError(f"The tensor {name} is {tensor.dtype}. Bypath reads only floating-point checkpoints.")
         # A depth router that was saved at a share of 0 or 1 has an infinite threshold.
@@ -80,6 +100,8 @@ class Checkpoint:
 
     def _check(self, folder: Path) -> None:
         wanted = {each.name: each.shape for slices in self._slices.values() for each in slices}
+        for name, bits in self.bits.items():
+            wanted |= stored_shapes(name, self.shapes[name], bits)
         if missing := wanted.keys() - self._stored.keys():
             raise UsageError(f"{folder} lacks the tensors {_some(missing)}. Copy or download the model again.")
         for name, shape in wanted.items():

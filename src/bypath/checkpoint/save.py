@@ -1,17 +1,20 @@
 """A model and its tokenizer as one folder, written whole or not at all."""
 
+import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig
 
+from bypath.checkpoint import quantised
 from bypath.checkpoint.reader import HEAD
+from bypath.checkpoint.source import generation_settings, stop_ids
 from bypath.checkpoint.tokenizer import TOKENIZER_FILES
 from bypath.errors import UsageError
-from bypath.files import atomic_model, is_draft, make_writable
+from bypath.files import atomic_model, is_draft, make_writable, write_json
 from bypath.model.card import write_card
 from bypath.model.causal_lm import BypathForCausalLM
 
@@ -40,6 +43,25 @@ def save_folder(
         config.to_json_file(draft / "config.json")
         generation.to_json_file(draft / "generation_config.json")
         copy_tokenizer(tokenizer, draft)
+
+
+def save_quantised(
+    config: PreTrainedConfig, weights: str, shards: Iterable[dict[str, Tensor]], source: Path, folder: Path
+) -> None:
+    """Checkpoint format 4, with a shard for each layer and one for the rest. `source` has the tokenizer."""
+    with atomic_model(folder) as draft:
+        files: dict[str, str] = {}
+        for number, tensors in enumerate(shards, 1):
+            name = f"model-{number:05}-of-{config.num_hidden_layers + 1:05}.safetensors"
+            save_file({key: each.contiguous() for key, each in tensors.items()}, draft / name, {"format": "pt"})
+            files |= dict.fromkeys(tensors, name)
+        write_json(draft / "model.safetensors.index.json", {"metadata": {}, "weight_map": files})
+        settings = json.loads(config.to_json_string()) | {"architectures": [BypathForCausalLM.__name__]}
+        write_json(draft / "config.json", settings | {"format_version": quantised.FORMAT_VERSION, "quantised": weights})
+        write_json(
+            draft / "generation_config.json", generation_settings(source) | {"eos_token_id": stop_ids(source) or None}
+        )
+        copy_tokenizer(source, draft)
 
 
 def copy_tokenizer(source: Path, target: Path) -> None:

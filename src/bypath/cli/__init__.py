@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import bypath
-from bypath.cli import bench, cache, chat, compare, convert, export, generate, inspect, serve, train
+from bypath.cli import bench, cache, chat, compare, convert, export, generate, inspect, quantize, serve, train
 from bypath.cli.eval import evaluate
 from bypath.errors import UsageError
 
@@ -17,6 +17,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command("train")(train.train)
 app.command("compare")(compare.compare)
 app.command("convert")(convert.convert)
+app.command("quantize")(quantize.quantize)
 app.command("export")(export.export)
 app.command("eval")(evaluate)
 app.command("generate")(generate.generate)

@@ -59,7 +59,7 @@ def chat(
     if piped == "":
         raise UsageError("The input is empty. Pipe a message in, or run this at a terminal.")
     placement = options.placement(device, expert_mb, stickiness)
-    runtime = Runtime(model, weights, threads, context, share=share, cached_prefixes=1, **placement)
+    runtime = Runtime(model, weights, threads, context, share=share, cached_prefixes=1, draft="auto", **placement)
     conversation = Conversation(runtime, params, system)
     if piped:
         _answer(conversation, piped)

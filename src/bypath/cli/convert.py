@@ -15,10 +15,7 @@ def convert(
         float | None, Option(metavar="SHARE", help="The share of the FFN weights that a step reads.")
     ] = None,
     depth: Annotated[float | None, Option(metavar="SHARE", help="The share of the blocks that a token runs.")] = None,
-    data: Annotated[
-        list[str] | None,
-        Option(metavar="PATH", help="A file, a folder or a hub data set; repeatable. Default: the model writes it."),
-    ] = None,
+    data: options.CalibrationData = None,
     columns: options.Columns = None,
     heal_minutes: Annotated[float, Option(help="Distil from the dense model for this long.")] = 0,
     even: Annotated[

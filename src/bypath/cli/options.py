@@ -15,6 +15,10 @@ Data = Annotated[
     list[str] | None,
     Option(metavar="PATH", help="A file, a folder or a hub data set; repeatable. Default: Python's own library."),
 ]
+CalibrationData = Annotated[
+    list[str] | None,
+    Option(metavar="PATH", help="A file, a folder or a hub data set; repeatable. Default: the model writes it."),
+]
 Columns = Annotated[
     list[str] | None, Option("--column", help="A table's column of text; repeatable. Default: text, or messages.")
 ]
@@ -25,7 +29,12 @@ Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", h
 Device = Annotated[str | None, Option(help="cpu, cuda or mps. Default: a GPU if there is one.")]
 Tokenizer = Annotated[str | None, Option(help="Use this folder's or hub id's tokenizer instead of training one.")]
 
-Weights = Annotated[str | None, Option(help="int8 (default), int4 or f32. Off the CPU: f32, bf16 or f16.")]
+Weights = Annotated[
+    str | None,
+    Option(
+        help="int8, int6, int5, int4 or f32. Default: as stored if quantised, else int8. Off the CPU: f32, bf16 or f16."
+    ),
+]
 Threads = Annotated[int | None, Option(help="Default: the physical cores that this process may use.")]
 Context = Annotated[int | None, Option(help="The most tokens in a request. Default: the model's limit.")]
 Share = Annotated[float | None, Option(help="Have the depth routers run about this share of tokens.")]

@@ -45,5 +45,7 @@ def serve(
 
     origins = [named_origin(each) for each in allow_origin or ()]
     with run.listen(host, port) as listener:
-        runtime = Runtime(model, weights, threads, context, share=share, cached_prefixes=keep_chats, **memory)
+        runtime = Runtime(
+            model, weights, threads, context, share=share, cached_prefixes=keep_chats, draft="auto", **memory
+        )
         run.serve(listener, runtime, [name or model_name(model), model], api_key, max_queue, origins)

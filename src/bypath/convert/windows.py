@@ -6,7 +6,7 @@ Every file gives as many windows as any other, until it runs out, and only those
 import heapq
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -50,21 +50,29 @@ def gather_windows(recipe: Recipe, folder: Path, config: BypathConfig) -> Window
     rate = READ_PER_MINUTE if recipe.data else WRITTEN_PER_MINUTE
     count = calibration + min(math.ceil(recipe.heal_minutes * rate), MOST_WINDOWS)
     if recipe.data:
-        spans = _read(recipe, folder, config.vocab_size, RECEIPTS + CHECKS + count)
+        spans = read_spans(
+            recipe.data, recipe.columns, recipe.seed, folder, config.vocab_size, RECEIPTS + CHECKS + count
+        )
     else:
-        spans = _write(folder, config, [long] * RECEIPTS + [short] * (CHECKS + count), recipe.seed)
+        spans = write_spans(folder, config, [long] * RECEIPTS + [short] * (CHECKS + count), recipe.seed)
     held = min(RECEIPTS, len(spans) // 4)
-    receipt, checks = _cut(spans[:held], long, RECEIPTS), _cut(spans[held : 2 * held], short, CHECKS)
-    rest = _cut(spans[2 * held :], short, count)
-    if recipe.data and (start := start_ids(read_tokenizer(folder))):  # every prompt has it, and attention rests on it
-        for windows in (receipt, checks, rest):
-            windows[:, : len(start)] = torch.tensor(start)
+    receipt, checks = cut_spans(spans[:held], long, RECEIPTS), cut_spans(spans[held : 2 * held], short, CHECKS)
+    rest = cut_spans(spans[2 * held :], short, count)
+    if recipe.data:
+        start_with_bos(folder, receipt, checks, rest)
     sample = rest[:calibration]
     if recipe.data and (recipe.ffn or 1) < 1 and (own := len(sample) // 2):
         # Neurons that one kind of text leaves idle would otherwise look worthless to every prompt.
-        written = torch.tensor(_write(folder, config, [sample.shape[1]] * own, recipe.seed))
+        written = torch.tensor(write_spans(folder, config, [sample.shape[1]] * own, recipe.seed))
         sample = torch.cat([sample[: calibration - own], written])
     return Windows(receipt, checks, sample, rest)
+
+
+def start_with_bos(folder: Path, *windows: Tensor) -> None:
+    """Every prompt has the tokenizer's BOS, if it has one, and attention rests on it."""
+    start = start_ids(read_tokenizer(folder))
+    for each in windows:
+        each[:, : len(start)] = torch.tensor(start, dtype=each.dtype)
 
 
 def prompt_length(windows: Tensor) -> int:
@@ -72,9 +80,11 @@ def prompt_length(windows: Tensor) -> int:
     return windows.shape[1] // 4
 
 
-def _read(recipe: Recipe, folder: Path, vocab: int, count: int) -> list[list[int]]:
-    tokenizer, random = read_tokenizer(folder), np.random.default_rng(recipe.seed)
-    found = survey(find_sources(recipe.data, recipe.columns, folder))
+def read_spans(
+    data: Sequence[str], columns: Sequence[str], seed: int, folder: Path, vocab: int, count: int
+) -> list[list[int]]:
+    tokenizer, random = read_tokenizer(folder), np.random.default_rng(seed)
+    found = survey(find_sources(data, columns, folder))
     size = min(SPAN_CHARACTERS, math.ceil(sum(found.characters) / LEAST_SPANS))
 
     def in_turns(source: TextSource, characters: int) -> Iterator[tuple[float, list[Piece]]]:
@@ -103,7 +113,7 @@ def _spans(pieces: Iterator[Piece], size: int) -> Iterator[list[Piece]]:
         yield span
 
 
-def _write(folder: Path, config: BypathConfig, lengths: list[int], seed: int) -> list[list[int]]:
+def write_spans(folder: Path, config: BypathConfig, lengths: list[int], seed: int) -> list[list[int]]:
     log.info(f"The model is writing {sum(lengths):,} tokens of its own text.")
     runtime = Runtime(folder)
     start = start_id(folder, config.bos_token_id)
@@ -115,7 +125,7 @@ def _write(folder: Path, config: BypathConfig, lengths: list[int], seed: int) ->
     return [request.tokens for request in requests]
 
 
-def _cut(spans: list[list[int]], size: int, count: int) -> Tensor:
+def cut_spans(spans: list[list[int]], size: int, count: int) -> Tensor:
     """Each span's first window, then each one's second, and only then what is left of them, joined."""
     turns = sorted((at, number) for number, span in enumerate(spans) for at in range(0, len(span) - size + 1, size))
     whole = (spans[number][at : at + size] for at, number in turns)

@@ -20,7 +20,7 @@ CHAT_TOKENS = 1024  # the 64 of `generate` would cut most answers short
 class Engine:
     """Runs any model that `bypath.load` takes. Threads may share one engine, and their requests are batched.
 
-    `weights` is "int8", "int4" or "f32" on the CPU, and a float type on the torch backend, which serves other devices.
+    `weights` is "int8", "int6", "int5", "int4" or "f32", and a float type on the torch backend, which serves GPUs.
     `context` lowers the model's limit on tokens in a request. `cache_bytes` bounds the KV cache, and `expert_bytes` the
     experts in memory. `share` sets the depth routers to run about that share of tokens. With `stickiness` above 0, a
     response prefers the experts of its plan. docs/engine.md has the details.
@@ -41,6 +41,7 @@ class Engine:
         expert_bytes: int | None = None,
         stickiness: float = 0.0,
         prefix_cache: bool = True,
+        draft: str | None = "auto",
     ) -> None:
         self._runtime = Runtime(
             source,
@@ -55,6 +56,7 @@ class Engine:
             expert_bytes=expert_bytes,
             stickiness=stickiness,
             cached_prefixes=USUAL_ENTRIES if prefix_cache else 0,
+            draft=draft,
         )
         self._encoder = self._runtime.encoder
 
@@ -168,6 +170,7 @@ class Engine:
             "prompt_tokens": len(request.prompt),
             "cached_tokens": request.cached_tokens,
             "new_tokens": request.predicted,
+            "accepted_draft_tokens": request.accepted_draft_tokens,
             "first_token_seconds": request.first_at - request.created_at,
             "decode_seconds": request.finished_at - request.first_at,
             "realised_share": {layer: ran[layer] / tokens for layer in self._runtime.spec.routed_layers},

@@ -98,6 +98,7 @@ class Backend(Protocol):
     slot_bytes: int  # of one token's key and value in one layer
     step_tokens: int  # the most in one step
     step_predictions: int  # the most rows of logits in one step
+    is_batch_invariant: bool  # a token's logits have the same bits in any step, so drafts cannot change them
 
     def allocate(self, prompt: list[int], longest: int, stickiness: float) -> SequenceState:
         """The state of a sequence that will run at most `longest` tokens."""

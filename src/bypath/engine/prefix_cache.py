@@ -22,6 +22,7 @@ class PrefixCache:
     def __init__(self, backend: Backend, most_entries: int) -> None:
         self.backend, self.most_entries = backend, most_entries
         self._entries: list[Entry] = []  # the oldest first
+        self.slots = 0
 
     def add(self, request: Request, state: SequenceState) -> None:
         """Take over the state of a request that has ended.
@@ -36,7 +37,7 @@ class PrefixCache:
 
     def trim(self, slots: int) -> None:
         """Drop the oldest entries until the rest fit."""
-        while self._entries and sum(entry.slots for entry in self._entries) > slots:
+        while self._entries and self.slots > slots:
             self._keep(self._entries[1:])
 
     def fill(self, state: SequenceState, ids: list[int], running: Iterable[Request]) -> int:
@@ -55,6 +56,7 @@ class PrefixCache:
 
     def _keep(self, entries: list[Entry]) -> None:
         before, self._entries = self._entries, entries
+        self.slots = sum(entry.slots for entry in entries)
         kept = {id(entry) for entry in entries}
         for entry in before:
             if id(entry) not in kept:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bypath.engine.backend import Routes, SequenceState, Usage
+from bypath.engine.drafts import Drafter
 from bypath.engine.sampling import Sample, log_softmax, top_indices
 from bypath.errors import UsageError
 
@@ -46,6 +47,8 @@ class Request:
         self.stickiness = 0.0
         self.wants_routes = False
         self.state: SequenceState | None = None
+        self.drafter: Drafter | None = None
+        self.accepted_draft_tokens = 0
         self.cached_tokens = 0  # of the prompt, from the prefix cache
         self.created_at = self.first_at = self.finished_at = time.perf_counter()
         self.finish_reason: str | None = None  # set last, so that another thread then sees the rest

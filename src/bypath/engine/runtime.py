@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from bypath.checkpoint.source import Source, find_folder, stop_ids
 from bypath.engine.backend import BackendOptions, open_backend
+from bypath.engine.drafts import Drafter
 from bypath.engine.encoder import Encoder
 from bypath.engine.grammar import Constrained, GrammarCompiler, json_rule
 from bypath.engine.request import CANCELLED, Generation, Request, Scoring
@@ -17,7 +18,7 @@ from bypath.engine.text import Delta, TextGeneration
 from bypath.engine.tool_calls import ToolGeneration
 from bypath.engine.tools import Toolset
 from bypath.engine.turns import Turns
-from bypath.errors import UsageError, check_integer, check_number
+from bypath.errors import UsageError, check_choice, check_integer, check_number
 
 AnyRequest = TypeVar("AnyRequest", bound=Request)
 CLOSED = "This engine is closed. Make a new one."
@@ -39,9 +40,11 @@ class Runtime:
         expert_bytes: int | None = None,
         stickiness: float = 0.0,
         cached_prefixes: int = 0,
+        draft: str | None = None,
     ) -> None:
         """`cached_prefixes` is how many finished requests the prefix cache keeps. The rest is as for `Engine`."""
         check_number("stickiness", stickiness)
+        check_choice("draft", draft, ("auto", None))
         options = BackendOptions(
             device=str(device),
             weights=weights,
@@ -57,6 +60,7 @@ class Runtime:
         if stickiness and not self.spec.experts("token_moe"):
             raise UsageError("stickiness is for models whose tokens each choose their experts, and this is not one.")
         self.stickiness, self.context = stickiness, context or self.spec.context
+        self._drafts = draft is not None and self.backend.is_batch_invariant
         self.encoder = Encoder(self.folder, self.context)
         self.scheduler = Scheduler(self.backend, cached_prefixes)
         self.longest_request = min(self.context, self.scheduler.slots // len(self.spec.layers))  # within the budget
@@ -209,4 +213,5 @@ class Runtime:
                 f"This request may need {needed:,} bytes of KV cache. Ask for fewer tokens, or raise cache_bytes."
             )
         request.stickiness = self.stickiness
+        request.drafter = Drafter() if self._drafts and isinstance(request, Generation) else None
         return request

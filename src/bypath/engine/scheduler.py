@@ -11,6 +11,7 @@ from collections import deque
 import numpy as np
 
 from bypath.engine.backend import Backend, Chunk
+from bypath.engine.drafts import DraftCost
 from bypath.engine.prefix_cache import PrefixCache
 from bypath.engine.request import Request
 
@@ -25,26 +26,36 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.pace: float | None = None  # the seconds that a step should stay within while requests are decoding
-        self._paced_tokens = LEAST_PREFILL_TOKENS
+        self._paced_tokens, self._draft_cost = LEAST_PREFILL_TOKENS, DraftCost()
 
     def step(self) -> None:
         """An error fails the requests that it touches, and the others go on."""
         scheduled = self._schedule()
         if not scheduled:
             return
-        chunks, started = [chunk for _, chunk in scheduled], time.perf_counter()
+        is_decoding = all(request.predicted and _pending(request) == 1 for request, _ in scheduled)
+        drafts = self._drafts(scheduled) if is_decoding else [[] for _ in scheduled]
+        chunks = [
+            Chunk(each.state, each.ids + draft, each.predictions + len(draft))
+            for (_, each), draft in zip(scheduled, drafts)
+        ]
+        started = time.perf_counter()
         try:
             logits = self.backend.step(chunks)
         except Exception as error:
             for request, _ in scheduled:
                 request.fail(error)
         else:
-            self._adjust_pace(chunks, time.perf_counter() - started)
-            row = 0
-            for request, chunk in scheduled:
-                if chunk.predictions:
-                    self._deliver(request, logits[row : row + chunk.predictions])
-                    row += chunk.predictions
+            if is_decoding:
+                self._draft_cost.observe(len(chunks), sum(map(len, drafts)), time.perf_counter() - started)
+            else:
+                self._adjust_pace(chunks, time.perf_counter() - started)
+            for (request, _), chunk, draft in zip(scheduled, chunks, drafts):
+                rows, logits = logits[: chunk.predictions], logits[chunk.predictions :]
+                if draft:
+                    self._verify(request, draft, rows)
+                elif len(rows):
+                    self._deliver(request, rows)
         self._release_finished()
 
     def preempt_all(self) -> None:
@@ -103,11 +114,37 @@ class Scheduler:
         except Exception as error:
             request.fail(error)
 
+    def _drafts(self, scheduled: list[tuple[Request, Chunk]]) -> list[list[int]]:
+        """They get only the room that the step and the KV cache have to spare."""
+        room = min(self.backend.step_tokens, self.backend.step_predictions) - len(scheduled)
+        room = min(room, (self._free_slots() - self.prefix_cache.slots) // len(self.backend.spec.layers))
+        cost, drafts = self._draft_cost.of(len(scheduled)), []
+        for request, _ in scheduled:
+            most, drafter = min(room, request.longest - len(request.tokens)), request.drafter
+            drafts.append(drafter.propose(request.tokens, most, cost) if drafter and not request.wants_routes else [])
+            room -= len(drafts[-1])
+        return drafts
+
+    def _verify(self, request: Request, draft: list[int], logits: np.ndarray) -> None:
+        """A row of logits counts only if the tokens before it are those that the request really took."""
+        self._deliver(request, logits[:1])
+        for row, guess in enumerate(draft, 1):
+            if request.finish_reason or request.tokens[-1] != guess:
+                return self._forget_rejected(request)
+            request.accepted_draft_tokens += 1
+            self._deliver(request, logits[row : row + 1])
+
+    def _forget_rejected(self, request: Request) -> None:
+        assert request.state is not None
+        if request.state.computed > (tokens := len(request.prompt) + request.predicted - 1):
+            self.backend.truncate(request.state, tokens)
+
     def _deliver(self, request: Request, logits: np.ndarray) -> None:
         if not request.predicted:
             request.first_at = time.perf_counter()
         try:
             if reason := request.take(logits):
+                self._forget_rejected(request)
                 request.usage = self.backend.stats(request.state)
                 request.routes = self.backend.routes(request.state) if request.wants_routes else None
                 request.finished_at = time.perf_counter()

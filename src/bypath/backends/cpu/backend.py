@@ -7,9 +7,11 @@ import numpy as np
 
 from bypath.backends.cpu.budget import divide_memory
 from bypath.backends.cpu.expert_cache import ExpertCache
+from bypath.backends.cpu.formats import AS_STORED, weight_format
 from bypath.backends.cpu.runner import STEP_PREDICTIONS, Runner
 from bypath.backends.cpu.sequence import Sequence, cache_number_bytes
 from bypath.backends.cpu.store import PackedModel, open_packed
+from bypath.checkpoint.roles import stored_weights
 from bypath.engine.backend import Backend, BackendOptions, Chunk, Routes, Usage, WeightBytes
 from bypath.errors import UsageError
 from bypath.machine import free_memory, usable_cores
@@ -21,11 +23,13 @@ DENSE_STEP_TOKENS, MOE_STEP_TOKENS, DISK_STEP_TOKENS = 128, 512, 4096
 
 
 class NativeBackend:
-    def __init__(self, model: PackedModel, options: BackendOptions) -> None:
+    is_batch_invariant = True
+
+    def __init__(self, model: PackedModel, options: BackendOptions, weights: str) -> None:
         self.spec, layout = model.spec, model.layout
         options.check_fits(self.spec)
         context = options.context or self.spec.context
-        self.weights = layout.format.name
+        self.weights = weights
         self.threads = min(options.threads or usable_cores(), usable_cores())  # more could only take turns
         blocks, bypasses = zip(*((layer.decode_bytes, layer.bypass.size) for layer in layout.layers))
         self.weight_bytes = WeightBytes(layout.size, layout.head.size, list(blocks), list(bypasses))
@@ -103,8 +107,12 @@ class NativeBackend:
 def open_backend(folder: Path, options: BackendOptions) -> Backend:
     if options.device != "cpu":
         raise UsageError(f'The native backend runs on the CPU only. For {options.device}, use backend="torch".')
-    weights = "int8" if options.weights is None else options.weights
-    return NativeBackend(open_packed(folder, weights, may_stay_in_memory=options.expert_bytes is None), options)
+    stored = stored_weights(folder)
+    weights = (stored or "int8") if options.weights is None else options.weights
+    packing = AS_STORED if weights == stored else weight_format(weights).name
+    return NativeBackend(
+        open_packed(folder, packing, may_stay_in_memory=options.expert_bytes is None), options, weights
+    )
 
 
 def _thresholds(model: PackedModel, share: float | None) -> np.ndarray:

@@ -8,14 +8,18 @@ from typing import Any
 
 from bypath.backends.cpu.ffn import ffn_module
 from bypath.backends.cpu.formats import weight_format
+from bypath.backends.cpu.formats.base import WeightFormat
+from bypath.backends.cpu.kernels import jobs
 from bypath.backends.cpu.placement import Floats, Region, Swiglu
 from bypath.backends.cpu.sizes import BLOCK, DISK_BLOCK, round_up
 from bypath.spec import QUANTILES, FfnSpec, LayerSpec, ModelSpec
 
 
 class Layout(Region):
-    def __init__(self, spec: ModelSpec, weights: str) -> None:
+    def __init__(self, spec: ModelSpec, weights: str, roles: dict[str, str]) -> None:
+        """`roles` names the format of those matrices that do not take `weights`; see `checkpoint.roles`."""
         super().__init__()
+        self.roles = roles
         self.spec, self.format = spec, weight_format(weights)
         self.fine_format = weight_format(self.format.fine)
         self.width = round_up(spec.hidden, BLOCK)
@@ -23,20 +27,29 @@ class Layout(Region):
         self.qkv_width = (spec.heads + 2 * spec.kv_heads) * self.head_dim
         self.tables: dict[str, Floats] = {}  # that the FFNs of several layers share
         self.expert_count = self.expert_bytes = 0  # over all layers; of one
+        self.row_format = self.format if self.format.row_block_bytes else self.fine_format
         self.layers: list[LayerLayout] = []
         for layer in spec.layers:
             self.layers.append(LayerLayout(self, layer))
 
         self.frequencies, self.final_gain = self.floats(self.head_dim // 2), self.floats(self.width)
-        self.head = self.matrix(self.fine_format, spec.vocab, spec.hidden)
-        self.embedding = self.head if spec.tied else self.matrix(self.fine_format, spec.vocab, spec.hidden)
+        head, embedding = (weight_format(roles.get(role, self.fine_format.name)) for role in ("head", "embedding"))
+        self.head = self.matrix(head, spec.vocab, spec.hidden)
+        self.embedding = self.head if spec.tied else self.matrix(embedding, spec.vocab, spec.hidden)
         self.resident_bytes = round_up(self.size, DISK_BLOCK)
         self.size = self.expert_offset(self.expert_count)
+
+    def format_of(self, role: str) -> WeightFormat:
+        """In the layer that is being placed."""
+        return weight_format(self.roles.get(f"{len(self.layers)}.{role}", self.format.name))
+
+    def place_swiglu(self, width: int, region: Region | None = None) -> Swiglu:
+        return (region or self).swiglu(self.format_of("gate_up"), self.format_of("down"), self.spec.hidden, width)
 
     def add_experts(self, ffn: FfnSpec) -> tuple[int, Swiglu]:
         """Return the index of the first, and where the matrices lie within each."""
         slot, first = Region(), self.expert_count
-        swiglu = slot.swiglu(self.format, self.spec.hidden, ffn.width)
+        swiglu = self.place_swiglu(ffn.width, slot)
         self.expert_count += ffn.experts
         self.expert_bytes = max(self.expert_bytes, round_up(slot.size, DISK_BLOCK))
         return first, swiglu
@@ -57,10 +70,12 @@ class LayerLayout:
         widths = dict.fromkeys(("depth_router", "input_gain", "ffn_gain", "output_bias", "bypass_bias"), layout.width)
         widths |= {"qk_gain": (spec.heads + spec.kv_heads) * layout.head_dim, "qkv_bias": layout.qkv_width}
         self.vectors = {name: layout.floats(width) for name, width in widths.items()}  # by field of structs.Layer
-        self.qkv = layout.matrix(layout.format, present * layout.qkv_width, spec.hidden)
-        self.output = layout.matrix(layout.format, present * layout.width, spec.heads * layout.head_dim)
+        self.qkv = layout.matrix(layout.format_of("qkv"), present * layout.qkv_width, spec.hidden)
+        self.output = layout.matrix(layout.format_of("output"), present * layout.width, spec.heads * layout.head_dim)
+        self.ffn_format = layout.format_of("gate_up")
         self.ffns = {ffn.kind: ffn_module(ffn.kind).FFN(layout, ffn) for ffn in layer.ffns if present}
         self.bypass = layout.row_table(layout.fine_format, layer.bypass_rank, 2, spec.hidden)
+        self.jobs = [job for ffn in self.ffns.values() for job in ffn.jobs] + [jobs.bypass] * bool(layer.bypass_rank)
 
     @property
     def decode_bytes(self) -> int:
@@ -71,4 +86,8 @@ class LayerLayout:
         fields: dict[str, Any] = {"qkv": self.qkv, "output": self.output, "bypass": self.bypass, **self.vectors}
         for ffn in self.ffns.values():
             fields |= ffn.fields()
-        return fields | {"routed": self.spec.routed, "dropped": self.spec.dropped}
+        return fields | {
+            "ffn_reader": {"format": self.ffn_format},
+            "routed": self.spec.routed,
+            "dropped": self.spec.dropped,
+        }

@@ -47,7 +47,8 @@ class Structs:
             return self._weights_address + value.offset
         if isinstance(value, WeightFormat):
             if value not in self._formats:
-                self._formats[value] = self._stored(kind, format_routines(value) | {"zero_point": value.zero_point})
+                numbers = {"zero_point": value.zero_point, "wide_sums": value.needs_wide_sums}
+                self._formats[value] = self._stored(kind, format_routines(value) | numbers)
             return self._formats[value]
         if isinstance(kind, Struct):
             items = value if isinstance(value, list) else [value]

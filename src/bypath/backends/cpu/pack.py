@@ -10,11 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from bypath.backends.cpu.formats.base import ROW_HEADER_BYTES, to_bytes
+from bypath.backends.cpu.formats import AS_STORED, block_format
+from bypath.backends.cpu.formats.base import ROW_HEADER_BYTES, BlockFormat, to_bytes
 from bypath.backends.cpu.layout import LayerLayout, Layout
 from bypath.backends.cpu.placement import Floats, Matrix, RowTable, Swiglu
 from bypath.backends.cpu.sizes import BLOCK, LANES
 from bypath.checkpoint.reader import EMBEDDING, HEAD, Checkpoint
+from bypath.checkpoint.roles import matrix_roles
 from bypath.model.layers import rotary_frequencies
 
 WEIGHTS_AT_ONCE = 2**17  # so that quantising works within a core's own cache
@@ -31,20 +33,33 @@ VECTORS = {  # from the fields of structs.Layer to tensors that a layer may have
 class Packer:
     def __init__(self, folder: Path, weights: str) -> None:
         self.checkpoint = Checkpoint(folder)
-        self.layout = Layout(self.checkpoint.config.spec(), weights)
-        self.read = self.checkpoint.read
+        self.read, spec = self.checkpoint.read, self.checkpoint.config.spec()
+        stored = _stored_bits(self.checkpoint) if weights == AS_STORED else {}
+        self._as_levels = {name for bits in stored.values() for name in bits}
+        roles = {role: block_format(max(bits.values())).name for role, bits in stored.items()}
+        self.layout = Layout(spec, block_format(8).name if weights == AS_STORED else weights, roles)
 
     def write(self, file: BinaryIO | mmap.mmap) -> None:
         """What is not written stays zero."""
         self._file, layout = file, self.layout
         self.put_floats(layout.frequencies, rotary_frequencies(self.checkpoint.config))
         self.put_floats(layout.final_gain, self.read("model.norm.weight"))
-        self.put_matrix(layout.embedding, self.read(EMBEDDING))
+        self.put_matrix(layout.embedding, self.read_matrix(EMBEDDING))
         if not layout.spec.tied:
-            self.put_matrix(layout.head, self.read(HEAD))
+            self.put_matrix(layout.head, self.read_matrix(HEAD))
         layers = tqdm(layout.layers, "Packing", leave=False, mininterval=1, delay=PROGRESS_DELAY_SECONDS, unit="layer")
         for index, layer in enumerate(layers):
             self._put_layer(layer, f"model.layers.{index}.")
+
+    def read_matrix(self, name: str, expert: int | None = None) -> Tensor:
+        """Its weights or, if it is packed as stored, each block's levels and then its scale: 33 columns for 32.
+
+        Either way a row stays a row, so matrices are joined and padded alike.
+        """
+        if name not in self._as_levels:
+            return self.read(name) if expert is None else self.checkpoint.read_expert(name, expert)
+        levels, scales, _ = self.checkpoint.read_quantised(name, expert)
+        return torch.cat([levels.half(), scales[..., None]], 2).flatten(1)
 
     def put_floats(self, place: Floats, values: Tensor) -> None:
         self._put(place.offset, values.float().contiguous())
@@ -56,10 +71,14 @@ class Packer:
     def put_matrix(self, place: Matrix, matrix: Tensor, gain: Tensor | None = None, base: int = 0) -> None:
         """`gain` is that of the norm which makes the matrix's input, if one does."""
         padding, offset = place.columns - matrix.shape[1], base + place.offset
-        gain = None if gain is None else F.pad(gain.float(), (0, padding))
+        gain = None if gain is None else F.pad(gain.float(), (0, place.columns - len(gain)))
         for rows in matrix.split(LANES * max(1, WEIGHTS_AT_ONCE // (LANES * place.columns))):
-            tiles = F.pad(rows.float(), (0, padding, 0, -len(rows) % LANES)).unflatten(0, (-1, LANES))
-            offset += self._put(offset, place.format.encode_tiles(tiles, gain))
+            rows = F.pad(rows.float(), (0, max(0, padding), 0, -len(rows) % LANES))
+            if padding < 0 and isinstance(place.format, BlockFormat):
+                blocks = rows.unflatten(1, (-1, BLOCK + 1))
+                offset += self._put(offset, place.format.encode_levels(blocks[..., :BLOCK], blocks[..., BLOCK]))
+            else:
+                offset += self._put(offset, place.format.encode_tiles(rows.unflatten(0, (-1, LANES)), gain))
 
     def put_swiglu(self, place: Swiglu, matrices: Sequence[Tensor], gain: Tensor, base: int = 0) -> None:
         """`matrices` are gate, up and down."""
@@ -101,9 +120,10 @@ class Packer:
         if self.checkpoint.config.qkv_bias:
             bias = torch.cat([self.read(each + "bias") for each in projections])
             self.put_floats(layer.vectors["qkv_bias"], self._pad_heads(bias))
-        qkv = torch.cat([self.read(each + "weight") for each in projections])
+        qkv = torch.cat([self.read_matrix(each + "weight") for each in projections])
         self.put_matrix(layer.qkv, self._pad_heads(qkv.T).T, gain)
-        self.put_matrix(layer.output, self._pad_heads(self.read(prefix + "o_proj.weight")))
+        output = self.read_matrix(prefix + "o_proj.weight")
+        self.put_matrix(layer.output, self._pad_heads(output) if spec.head_dim % BLOCK else output)
 
     def _pad_heads(self, tensor: Tensor) -> Tensor:
         """Pad each half of each head along the last axis."""
@@ -113,3 +133,13 @@ class Packer:
     def _put(self, offset: int, tensor: Tensor) -> int:
         self._file.seek(offset)
         return self._file.write(tensor.numpy().data)
+
+
+def _stored_bits(checkpoint: Checkpoint) -> dict[str, dict[str, int]]:
+    """By role, the bits of each matrix, where the stored levels can be packed as they are. The rest take 8 bits."""
+    is_padded = checkpoint.config.head_dim % BLOCK  # which moves the columns of the output projection
+    return {
+        role: {name: checkpoint.bits[name] for name in names}
+        for role, names in matrix_roles(checkpoint.shapes).items()
+        if all(name in checkpoint.bits for name in names) and not (is_padded and role.endswith(".output"))
+    }

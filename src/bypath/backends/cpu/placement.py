@@ -83,8 +83,8 @@ class Region:
         self._take(table.size)
         return table
 
-    def swiglu(self, weights: WeightFormat, hidden: int, width: int) -> Swiglu:
-        return Swiglu(self.matrix(weights, 2 * width, hidden), self.matrix(weights, round_up(hidden, BLOCK), width))
+    def swiglu(self, gate_up: WeightFormat, down: WeightFormat, hidden: int, width: int) -> Swiglu:
+        return Swiglu(self.matrix(gate_up, 2 * width, hidden), self.matrix(down, round_up(hidden, BLOCK), width))
 
     def _take(self, size: int) -> int:
         offset, self.size = self.size, round_up(self.size + size, LINE)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from bypath.backends.cpu.expert_cache import ExpertCache
-from bypath.backends.cpu.kernels import forward, structs
-from bypath.backends.cpu.kernels.compiled import native_function
+from bypath.backends.cpu.kernels import forward, jobs, structs
+from bypath.backends.cpu.kernels.compiled import job_address, native_function
 from bypath.backends.cpu.kernels.threads import BOARD_SIZE
 from bypath.backends.cpu.kernels.tiles import Float16
 from bypath.backends.cpu.native import Structs, lazy_zeros
@@ -129,9 +129,10 @@ def _spoil_overflowed(chunks: Items[Chunk], logits: np.ndarray) -> None:
 
 def _model_fields(model: PackedModel, thresholds: np.ndarray) -> dict[str, Any]:
     spec, layout = model.spec, model.layout
+    needed = {*jobs.EVERY_MODELS, *(job for layer in layout.layers for job in layer.jobs)}
     return {
+        "jobs": {job.__name__: job_address(job) for job in needed},
         "weights": model.address,
-        "format": layout.format,
         "layers": [layer.fields() | {"threshold": value} for layer, value in zip(layout.layers, thresholds)],
         "layer_count": len(spec.layers),
         **{name: getattr(layout, name) for name in ("embedding", "head", "final_gain", "frequencies")},

@@ -1,7 +1,9 @@
 """The sizes that packing and the kernels share."""
 
+from bypath.spec import QUANTISED_BLOCK
+
 LANES = 16  # floats in a vector, and rows in a tile
-BLOCK = 32  # columns that are quantised together
+BLOCK = QUANTISED_BLOCK  # columns that are quantised together
 LINE = 64  # bytes in a cache line
 DISK_BLOCK = 4096  # a read that bypasses the page cache must be aligned to this
 

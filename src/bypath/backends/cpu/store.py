@@ -1,7 +1,7 @@
 """Packed models: immutable files in the cache folder, which are rebuilt whenever they cannot be trusted.
 
-A file is the weights, the spec as JSON, and that text's length and checksum. Its name comes from its source's files and
-from our code, and its modification time is set to a constant. So a change to any of them shows without reading it.
+A file is the weights, their description as JSON, and that text's length and checksum. Its name comes from its source's
+files and from our code, and its modification time is set to a constant. So any change shows without reading it.
 """
 
 import hashlib
@@ -24,7 +24,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import bypath
-from bypath.backends.cpu.formats import weight_format
 from bypath.backends.cpu.layout import Layout
 from bypath.backends.cpu.placement import Floats
 from bypath.cache import ABANDONED_SECONDS, OURS
@@ -69,10 +68,9 @@ class PackedModel:
 
 
 def open_packed(folder: Path, weights: str, may_stay_in_memory: bool = True) -> PackedModel:
-    weight_format(weights)  # an unknown one is refused before its name goes into a path
     root = cache_folder("weights")
     path = root / f"{_identify(folder)}.{weights}"
-    if packed := _open(path, weights):
+    if packed := _open(path):
         return packed
 
     from bypath.backends.cpu.pack import Packer  # imports torch
@@ -81,7 +79,7 @@ def open_packed(folder: Path, weights: str, may_stay_in_memory: bool = True) -> 
     log.info(f"Packing the weights as {weights}, {packer.layout.size / 1e6:,.0f} MB. Later starts reuse them.")
     try:
         _write(packer, path)
-        if packed := _open(path, weights):
+        if packed := _open(path):
             return packed
         problem = "the file did not read back as it was written"
     except OSError as error:
@@ -118,7 +116,7 @@ def _identify(folder: Path) -> str:
 
 
 def _write(packer: "Packer", path: Path) -> None:
-    size = packer.layout.size
+    layout, size = packer.layout, packer.layout.size
     if not make_writable(path.parent):
         raise OSError("the folder is not writable")
     _make_room(path.parent, size)
@@ -127,13 +125,13 @@ def _write(packer: "Packer", path: Path) -> None:
     with atomic_file(path) as draft:
         with draft.open("wb") as file:
             packer.write(file)
-            text = json.dumps(asdict(packer.layout.spec)).encode()
+            text = json.dumps([asdict(layout.spec), layout.format.name, layout.roles]).encode()
             file.seek(size)
             file.write(text + FOOTER.pack(len(text), zlib.crc32(text)))
         os.utime(draft, ns=(time.time_ns(), SEALED_NS))
 
 
-def _open(path: Path, weights: str) -> PackedModel | None:
+def _open(path: Path) -> PackedModel | None:
     with suppress(OSError), path.open("rb") as file:
         state = os.fstat(file.fileno())
         if state.st_mtime_ns != SEALED_NS or state.st_size <= FOOTER.size:
@@ -142,7 +140,8 @@ def _open(path: Path, weights: str) -> PackedModel | None:
         body = state.st_size - FOOTER.size - length
         if body <= 0 or not length or zlib.crc32(text := os.pread(file.fileno(), length, body)) != checksum:
             return None
-        layout = Layout(ModelSpec.from_dict(json.loads(text)), weights)
+        spec, weights, roles = json.loads(text)
+        layout = Layout(ModelSpec.from_dict(spec), weights, roles)
         if layout.size != body:
             return None
         with suppress(OSError):  # the access time orders eviction, and many file systems do not keep it themselves

@@ -32,6 +32,7 @@ STEP_TOKENS, STEP_PREDICTIONS = 2048, 256
 
 class TorchBackend:
     step_tokens, step_predictions = STEP_TOKENS, STEP_PREDICTIONS
+    is_batch_invariant = False
 
     def __init__(self, model: BypathForCausalLM, options: BackendOptions) -> None:
         self.model, self.spec, self.device = model, model.config.spec(), model.device

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from bypath.checkpoint import quantised
 from bypath.checkpoint.arch.base import Architecture
 
 
@@ -10,7 +11,9 @@ class Bypath(Architecture):
         return settings
 
     def fields(self) -> dict[str, Any]:
-        return self.settings
+        """Quantising belongs to the files and not to the model, which is floats again once it is loaded."""
+        fields = {name: value for name, value in self.settings.items() if name != "quantised"}
+        return fields | {"format_version": 1} if fields.get("format_version") == quantised.FORMAT_VERSION else fields
 
 
 ARCHITECTURE = Bypath

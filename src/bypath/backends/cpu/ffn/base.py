@@ -1,5 +1,6 @@
 """What a kind of FFN must say to this backend."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 from bypath.spec import FfnSpec
@@ -17,6 +18,7 @@ PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 class Ffn:
     """Built as `(layout, spec)`, when it takes its room in the layout."""
 
+    jobs: tuple[Callable[..., None], ...] = ()  # those of kernels/jobs.py that only this kind needs
     decode_bytes: int  # what a decoding token reads of it
     operand_bytes: int  # the working memory that it needs for each token
 
@@ -64,9 +66,7 @@ class ExpertFfn(Ffn):
 
     def pack(self, packer: "Packer", prefix: str, gain: "Tensor") -> None:
         for expert in range(self.spec.experts):
-            matrices = [
-                packer.checkpoint.read_expert(f"{prefix}{self.attribute}.{name}", expert) for name in PROJECTIONS
-            ]
+            matrices = [packer.read_matrix(f"{prefix}{self.attribute}.{name}", expert) for name in PROJECTIONS]
             packer.put_swiglu(self.expert, matrices, gain, packer.layout.expert_offset(self.first + expert))
 
     def fields(self) -> dict[str, Any]:

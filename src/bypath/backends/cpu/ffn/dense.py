@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 
 class Dense(Ffn):
     def __init__(self, layout: "Layout", spec: FfnSpec) -> None:
-        self.swiglu = layout.swiglu(layout.format, layout.spec.hidden, spec.width)
+        self.swiglu = layout.place_swiglu(spec.width)
         self.gate = layout.floats(layout.width * spec.router_rows)
         self.decode_bytes, self.operand_bytes = self.swiglu.size, self.swiglu.operand_bytes
 
     def pack(self, packer: "Packer", prefix: str, gain: "Tensor") -> None:
-        packer.put_swiglu(self.swiglu, [packer.read(f"{prefix}mlp.{name}.weight") for name in PROJECTIONS], gain)
+        packer.put_swiglu(self.swiglu, [packer.read_matrix(f"{prefix}mlp.{name}.weight") for name in PROJECTIONS], gain)
         if self.gate.length:
             packer.put_floats(self.gate, packer.read(f"{prefix}mlp.router.weight"))
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from bypath.backends.cpu.ffn.base import PROJECTIONS, Ffn, FfnState
+from bypath.backends.cpu.kernels import jobs
 from bypath.backends.cpu.sizes import BLOCK, LANES, round_up
 from bypath.spec import PRIOR_TOKENS, FfnSpec
 
@@ -19,11 +20,13 @@ KIND = "neuron_pool"
 
 
 class NeuronPool(Ffn):
+    jobs = (jobs.group_pool, jobs.run_neurons, jobs.add_neurons, jobs.make_offsets)
+
     def __init__(self, layout: "Layout", spec: FfnSpec) -> None:
         hidden, earlier = layout.spec.hidden, layout.ffns(KIND).values()
         self.neurons = spec.experts
-        self.whole = layout.swiglu(layout.format, hidden, self.neurons)
-        self.rows = layout.row_table(layout.format, self.neurons, 3, hidden)
+        self.whole = layout.place_swiglu(self.neurons)
+        self.rows = layout.row_table(layout.row_format, self.neurons, 3, hidden)
         self.correction = layout.row_table(layout.fine_format, spec.correction_rank or 0, 2, hidden)
         # A sequence sums each activation, its square and the input, and counts its tokens.
         self.prior = layout.floats(2 * round_up(self.neurons, BLOCK) + layout.width + LANES)

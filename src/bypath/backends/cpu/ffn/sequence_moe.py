@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from bypath.backends.cpu.ffn.base import ExpertFfn, FfnState
+from bypath.backends.cpu.kernels import jobs
 from bypath.spec import FfnSpec
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class SequenceMoe(ExpertFfn):
-    attribute = "experts"
+    attribute, jobs = "experts", (jobs.group_experts,)
 
     def __init__(self, layout: "Layout", spec: FfnSpec) -> None:
         super().__init__(layout, spec)

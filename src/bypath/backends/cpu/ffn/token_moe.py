@@ -6,6 +6,7 @@ import numpy as np
 
 from bypath.backends.cpu.ffn.base import ExpertFfn, FfnState
 from bypath.backends.cpu.formats import weight_format
+from bypath.backends.cpu.kernels import jobs
 from bypath.backends.cpu.native import lazy_zeros
 from bypath.spec import FfnSpec
 
@@ -20,7 +21,7 @@ KIND = "token_moe"
 
 
 class TokenMoe(ExpertFfn):
-    attribute = "moe"
+    attribute, jobs = "moe", (jobs.score_experts, jobs.stick, jobs.group_experts)
 
     def __init__(self, layout: "Layout", spec: FfnSpec) -> None:
         super().__init__(layout, spec)

@@ -8,14 +8,19 @@ What is read a neuron at a time lies as rows instead: a float32 scale, padding, 
 A format writes with torch, which it imports only then, and reads by emitting LLVM IR for kernels/tiles.py.
 """
 
+from functools import reduce
 from typing import TYPE_CHECKING
 
 from llvmlite import ir
 
-from bypath.backends.cpu.sizes import BLOCK, LANES, round_up
+from bypath.backends.cpu.kernels.isa import BYTES, HALVES, ISA, SHORTS, constant
+from bypath.backends.cpu.kernels.memory import read
+from bypath.backends.cpu.sizes import BLOCK, LANES, LINE, round_up
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from bypath.checkpoint.quantised import Quantised
 
 ROW_HEADER_BYTES = 16
 
@@ -25,8 +30,9 @@ class WeightFormat:
     fine: str  # the format for the matrices that suffer most: the embedding, the head and low-rank maps
     tile_header_bytes = 0
     tile_block_bytes: int
-    row_block_bytes: int
+    row_block_bytes = 0  # a format without rows leaves them to its `fine` one
     zero_point = 0  # what an integer format stores for 0, since x86's byte products take unsigned weights
+    needs_wide_sums = False  # whether half a block of weights can be longer than sizes.HALF_BLOCK_LENGTH
 
     def tile_bytes(self, columns: int) -> int:
         return self.tile_header_bytes + round_up(columns, BLOCK) // BLOCK * self.tile_block_bytes
@@ -67,27 +73,80 @@ class IntegerFormat(WeightFormat):
         return None
 
 
+class BlockFormat(IntegerFormat):
+    """Levels of a few bits, with a signed float16 scale for each row and block.
+
+    A block of a tile is a cache line for each bit, then the 16 scales. Four lines hold the low nibbles, two quads in
+    each. The lines after them hold the higher bits, of as many quads as fit a byte.
+    """
+
+    fine = "int8"
+
+    def __init__(self, name: str, bits: int, trials: list[float]) -> None:
+        """`trials` are the levels that a block's largest weight may map to. Clipping it gives the rest a finer step."""
+        self.name, self.bits, self.trials = name, bits, trials
+        self.zero_point, self.tile_block_bytes = 2 ** (bits - 1), bits * LINE + 2 * LANES
+
+    def quantise(self, matrix: "Tensor", importance: "Tensor") -> "Quantised":
+        """Round a float32 matrix of whole blocks. Each scale is the trial's with the least error, by `importance`."""
+        import torch.nn.functional as F
+
+        from bypath.backends.cpu.kernels.compiled import native_function
+        from bypath.backends.cpu.kernels.scales import search_scales
+        from bypath.checkpoint.quantised import Quantised
+
+        padding = (0, 0, 0, -len(matrix) % LANES)
+        tiles, weighing = (
+            F.pad(each, padding).unflatten(0, (-1, LANES)).mT.contiguous() for each in (matrix, importance)
+        )
+        found, trials = tiles.new_empty(len(tiles), tiles.shape[1] // BLOCK, LANES), tiles.new_tensor(self.trials)
+        addresses, blocks = (each.data_ptr() for each in (tiles, weighing, found)), found.numel() // LANES
+        native_function(search_scales)(*addresses, blocks, trials.data_ptr(), len(trials), self.zero_point)
+        scales = found.mT.flatten(0, 1)[: len(matrix)].half()
+        levels = matrix.unflatten(1, (-1, BLOCK)) * scales.float().reciprocal().nan_to_num(0, 0, 0)[..., None]
+        return Quantised(levels.round_().clamp_(-self.zero_point, self.zero_point - 1).char(), scales, self.bits)
+
+    def encode_tiles(self, tiles: "Tensor", gain: "Tensor | None") -> "Tensor":
+        # An error costs most on a large weight, and in a column whose inputs are large.
+        rows = tiles.flatten(0, 1)
+        found = self.quantise(rows, rows.abs() * (1 if gain is None else gain.square() + 1e-8))
+        return self.encode_levels(found.levels, found.scales)
+
+    def encode_levels(self, levels: "Tensor", scales: "Tensor") -> "Tensor":
+        """[rows, blocks, 32] signed levels and [rows, blocks] scales, of whole tiles -> [tiles, bytes]"""
+        import torch
+
+        stored = (levels.short() + self.zero_point).byte().unflatten(0, (-1, LANES))
+        quads = stored.unflatten(3, (-1, 4)).permute(0, 2, 3, 1, 4)  # [tiles, blocks, quads, 16, 4]
+        halves = scales.half().unflatten(0, (-1, LANES)).mT.contiguous().view(torch.uint8)
+        return to_bytes(torch.cat([self.encode_lines(quads).flatten(2), halves], 2))
+
+    def encode_lines(self, quads: "Tensor") -> "Tensor":
+        """[tiles, blocks, quads, 16, 4] -> [tiles, blocks, lines, 16, 4]"""
+        import torch
+
+        def packed(fields: "Tensor", width: int) -> "Tensor":
+            shifted = (each << (width * at) for at, each in enumerate(fields.unflatten(2, (-1, 8 // width)).unbind(3)))
+            return reduce(torch.bitwise_or, shifted)
+
+        return torch.cat([packed(quads & 15, 4), *([packed(quads >> 4, self.bits - 4)] if self.bits > 4 else [])], 2)
+
+    def read_quad(self, builder: ir.IRBuilder, block: ir.Value, quad: int) -> ir.Value:
+        def field(first_line: int, width: int, lowest_bit: int) -> ir.Value:
+            line, at = divmod(quad * width, 8)
+            packed, shift = read(builder, block, SHORTS, LINE * (first_line + line)), lowest_bit - at
+            moved = (builder.shl if shift > 0 else builder.lshr)(packed, constant(SHORTS, abs(shift)))
+            return builder.and_(moved, constant(SHORTS, 0x0101 * (2**width - 1) << lowest_bit))
+
+        nibbles = field(0, 4, 0)
+        return builder.bitcast(builder.or_(nibbles, field(4, self.bits - 4, 4)) if self.bits > 4 else nibbles, BYTES)
+
+    def read_block_scales(self, builder: ir.IRBuilder, block: ir.Value) -> ir.Value:
+        return ISA.widen(builder, read(builder, block, HALVES, self.bits * LINE))
+
+
 def to_bytes(tensor: "Tensor") -> "Tensor":
     """[items, ...] -> [items, bytes]"""
     import torch
 
     return tensor.flatten(1).contiguous().view(torch.uint8)
-
-
-def quantise_blocks(
-    tiles: "Tensor", importance: "Tensor", trials: list[float], zero_point: int
-) -> tuple["Tensor", "Tensor"]:
-    """[tiles, 16, columns] -> levels [tiles, 16, blocks, 32], and a signed float16 scale [tiles, 16, blocks, 1].
-
-    `trials` are the levels that a block's largest weight may map to.
-    """
-    from bypath.backends.cpu.kernels.compiled import native_function
-    from bypath.backends.cpu.kernels.scales import search_scales
-
-    weights, importance, tried = tiles.mT.contiguous(), importance.mT.contiguous(), tiles.new_tensor(trials)
-    found = tiles.new_empty(len(tiles), tiles.shape[2] // BLOCK, LANES)
-    addresses = (each.data_ptr() for each in (weights, importance, found))
-    native_function(search_scales)(*addresses, found.numel() // LANES, tried.data_ptr(), len(trials), zero_point)
-    scales = found.mT[..., None].half()
-    levels = tiles.unflatten(2, (-1, BLOCK)) * scales.float().reciprocal().nan_to_num(0, 0, 0)
-    return (levels.round_().clamp_(-zero_point, zero_point - 1) + zero_point).byte(), scales

@@ -18,11 +18,13 @@ from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
+from bypath import spec
 from bypath.backends.cpu.formats.base import WeightFormat
 from bypath.backends.cpu.kernels import rows, tiles
 from bypath.backends.cpu.kernels.isa import ISA, TARGET
 from bypath.backends.cpu.kernels.matmul import routine_type
 from bypath.backends.cpu.kernels.memory import OPTIONS
+from bypath.backends.cpu.kernels.structs import Step
 from bypath.files import atomic_file, cache_folder, make_writable
 
 log = logging.getLogger("bypath")
@@ -37,9 +39,15 @@ DAMAGE = (OSError, EOFError, pickle.UnpicklingError)  # a damaged cache, or a fu
 
 
 def native_function(function: Callable[..., None]) -> Callable[..., None]:
-    """Compile an entry point, all of whose arguments are integers or addresses."""
+    """Compile a function for Python to call, without the GIL. All its arguments are integers or addresses."""
     with global_compiler_lock:
-        return _load_function(function)
+        return _load(_compile_function, function)
+
+
+def job_address(job: Callable[..., None]) -> int:
+    """Compile one of jobs.py, for the step to call."""
+    with global_compiler_lock:
+        return _load(_compile_job, job).address
 
 
 def format_routines(weights: WeightFormat) -> dict[str, int]:
@@ -52,7 +60,9 @@ def format_routines(weights: WeightFormat) -> dict[str, int]:
 @cache
 def _source_digest() -> str:
     here = Path(__file__).parent
-    paths = sorted([*here.glob("*.py"), *here.with_name("formats").glob("*.py"), here.with_name("sizes.py")])
+    paths = sorted(
+        [*here.glob("*.py"), *here.with_name("formats").glob("*.py"), here.with_name("sizes.py"), Path(spec.__file__)]
+    )
     return hashlib.sha256(repr(([path.read_bytes() for path in paths], TARGET, numba.__version__)).encode()).hexdigest()
 
 
@@ -61,33 +71,34 @@ def _folder() -> Path:
 
 
 @cache
-def _load_function(function: Callable[..., None]) -> Callable[..., None]:
+def _load(compile_: Callable[[Any, bool], Any], function: Callable[..., None]) -> Any:
     folder = _folder()
-    if not any(folder.glob("*/*")):
-        log.info(f"Compiling the engine for {ISA.name}. This takes some seconds, once.")
-    if not make_writable(folder):
-        return _compile(function, None)
-    try:
-        return _compile(function, folder)
-    except DAMAGE:
-        shutil.rmtree(folder, ignore_errors=True)
-        return _compile(function, None)
-
-
-def _compile(function: Callable[..., None], folder: Path | None) -> Callable[..., None]:
-    jitted = numba.njit(nogil=True, **OPTIONS)(function)
-    if folder is not None:
+    if make_writable(folder):
+        if not any(folder.glob("*/*")):
+            log.info(f"Compiling the engine for {ISA.name}. This takes some seconds, once.")
         # The setting is global, and read only here; other users of Numba in this process get theirs back.
         theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:
-            jitted.enable_caching()
+            return compile_(function, True)
+        except DAMAGE:
+            shutil.rmtree(folder, ignore_errors=True)
         finally:
             numba.config.CACHE_DIR = theirs
-    return jitted.compile(numba.void(*[numba.int64] * function.__code__.co_argcount))
+    return compile_(function, False)
+
+
+def _compile_function(function: Any, cached: bool) -> Any:
+    signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
+    return numba.njit(nogil=True, cache=cached, **OPTIONS)(function).compile(signature)
+
+
+def _compile_job(job: Any, cached: bool) -> Any:
+    signature = numba.void(Step, numba.int64, numba.int64, numba.int64)
+    return numba.cfunc(signature, cache=cached, **OPTIONS | {"no_cfunc_wrapper": False})(job)
 
 
 def _routines(weights: WeightFormat) -> list[str]:
-    return ["multiply"] if isinstance(weights, tiles.Float16) else list(EMITTERS)
+    return [name for name in EMITTERS if weights.row_block_bytes or name in ("multiply", "read_row")]
 
 
 @cache
@@ -104,6 +115,8 @@ def _load_routines(weights: WeightFormat) -> Any:
     module = library.create_ir_module(weights.name)
     for name in _routines(weights):
         function = ir.Function(module, routine_type(name), f"bypath_{weights.name}_{name}")
+        if ISA.features:  # llvmlite's own `add` takes no attribute that has a value
+            set.add(function.attributes, f'"target-features"="{ISA.features}"')
         builder = ir.IRBuilder(function.append_basic_block())
         result = EMITTERS[name](builder, weights, *function.args)
         builder.ret_void() if result is None else builder.ret(result)

@@ -12,7 +12,7 @@ from bypath.backends.cpu.kernels.matmul import multiply
 from bypath.backends.cpu.kernels.memory import Address, as_bytes, bytes_at, kernel
 from bypath.backends.cpu.kernels.operands import store_operand
 from bypath.backends.cpu.kernels.pools import record_activations, record_input
-from bypath.backends.cpu.kernels.residual import dot
+from bypath.backends.cpu.kernels.residual import dot, normalise_floats, scale_by
 from bypath.backends.cpu.kernels.vectors import Lanes, exp, filled, load, store, unzip
 from bypath.backends.cpu.sizes import BLOCK, LANES
 
@@ -20,8 +20,8 @@ TILES_PER_BLOCK = 2 * BLOCK // LANES  # gate and up rows for one block of the in
 
 
 @kernel
-def make_groups(step: Address, layer: Address) -> bool:
-    """List the layer's groups. Return whether all their weights are in memory."""
+def group_dense(step: Address, layer: Address) -> None:
+    """Start the layer's list of groups."""
     step.group_count = step.groups_done = step.planned_count = 0
     if layer.has_dense:
         group = _add_group(step, layer.dense, -1, 0)
@@ -31,19 +31,22 @@ def make_groups(step: Address, layer: Address) -> bool:
                 score = dot(step.normed + number * step.width, layer.dense_gate, step.width)
                 weight /= float32(1) + math.exp(-score)
             _join(group, number, weight)
-    is_resident = _group_experts(step, layer) if layer.experts else True
-    if layer.has_pool:
-        _group_pool(step, layer)
 
-    inner = step.inner
+
+@kernel
+def place_inner(step: Address) -> bool:
+    """Give each group its working memory. Return whether all their weights are in memory."""
+    inner, is_resident = step.inner, True
     for index in range(step.group_count):
         group = step.groups[index]
         group.inner, inner = inner, inner + group.count * group.swiglu.operand_bytes
+        if group.expert >= 0 and not step.expert_addresses[group.expert]:
+            is_resident = False
     return is_resident
 
 
 @kernel
-def _group_experts(step: Address, layer: Address) -> bool:
+def group_experts(step: Address, layer: Address) -> None:
     group_of = step.group_of  # first each expert's count of tokens, then the index of its group
     for expert in range(layer.experts):
         group_of[expert] = 0
@@ -51,28 +54,27 @@ def _group_experts(step: Address, layer: Address) -> bool:
         for choice in range(layer.top_k):
             group_of[step.tokens[step.active[index]].experts[choice]] += 1
 
-    is_resident, members = True, step.active_count  # the dense FFN's come first
+    members = step.active_count  # the dense FFN's come first
     for expert in range(layer.experts):
         count = group_of[expert]
         if count:
             group_of[expert] = step.group_count
             _add_group(step, layer.expert, layer.first_expert + expert, members)
-            is_resident &= step.expert_addresses[layer.first_expert + expert] != 0
             members += count
     for index in range(step.active_count):
         token = step.tokens[step.active[index]]
         for choice in range(layer.top_k):
             _join(step.groups[group_of[token.experts[choice]]], step.active[index], token.expert_weights[choice])
-    return is_resident
 
 
 @kernel
-def _group_pool(step: Address, layer: Address) -> None:
+def group_pool(step: Address, layer: Address) -> None:
     """A prompt's token runs the whole pool as one more group; a later one reads its plan's neurons."""
     group = _add_group(step, layer.pool.whole, -1, step.active_count * (1 + layer.top_k))
     group.is_pool = 1
     for index in range(step.active_count):
         number = step.active[index]
+        scale_by(normalise_floats(step, number), layer.ffn_gain, step.width)
         if step.tokens[number].position < step.tokens[number].sequence.prompt_length:
             _join(group, number, float32(1))
             record_input(step, layer, number)

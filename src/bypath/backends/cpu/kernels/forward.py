@@ -2,12 +2,10 @@
 
 from numba import types
 
-from bypath.backends.cpu.kernels import jobs
 from bypath.backends.cpu.kernels.attention import find_spans
-from bypath.backends.cpu.kernels.ffn import make_groups, select_groups
+from bypath.backends.cpu.kernels.ffn import group_dense, place_inner, select_groups
 from bypath.backends.cpu.kernels.memory import ADDRESS, Address, kernel, primitive
-from bypath.backends.cpu.kernels.residual import apply_gates, select_tokens
-from bypath.backends.cpu.kernels.routing import settle_experts
+from bypath.backends.cpu.kernels.residual import add_to, apply_gates, select_tokens
 from bypath.backends.cpu.kernels.structs import MAKE_OFFSETS, RESUME, SLICES, START, Step
 from bypath.backends.cpu.kernels.threads import STEPPING, assist, publish, run_job
 from bypath.backends.cpu.sizes import BLOCK, LANES
@@ -27,9 +25,9 @@ def enter(address: int, thread: int) -> None:
     publish(step.board + STEPPING, 1)
     if step.command == START:
         step.layer = 0
-        run_job(step, jobs.EMBED, step.count, 4 * step.count * step.width * ROW_WORK)
+        run_job(step, step.jobs.embed, step.count, 4 * step.count * step.width * ROW_WORK)
     if step.command == MAKE_OFFSETS:
-        run_job(step, jobs.OFFSETS, step.layer_count, step.layer_count * step.width * step.width)
+        run_job(step, step.jobs.make_offsets, step.layer_count, step.layer_count * step.width * step.width)
     elif _run_layers(step, step.command == RESUME):
         _predict(step)
     publish(step.board + STEPPING, 0)
@@ -44,7 +42,7 @@ def _run_layers(step: Address, resuming: bool) -> bool:
             select_tokens(step, layer)
             if layer.bypass.count:
                 skipped = step.count - step.active_count
-                run_job(step, jobs.BYPASS, skipped, skipped * layer.bypass.count * 2 * step.width * FLOAT_WORK)
+                run_job(step, step.jobs.bypass, skipped, skipped * layer.bypass.count * 2 * step.width * FLOAT_WORK)
             if step.active_count:
                 _attention(step, layer)
                 if not _route(step, layer):
@@ -59,37 +57,57 @@ def _run_layers(step: Address, resuming: bool) -> bool:
 
 
 @kernel
+def _normalise(step: Address, gain: Address, reader: Address) -> None:
+    """`reader` is a matrix that the result is for."""
+    step.norm_gain, step.matrix = gain, reader
+    run_job(step, step.jobs.normalise, step.active_count, step.active_count * step.width * ROW_WORK)
+
+
+@kernel
+def _project(step: Address, matrix: Address, product: Address, rows: Address, adds: bool) -> None:
+    step.matrix, step.product, step.product_rows, step.product_adds = matrix, product, rows, adds
+    run_job(step, step.jobs.project, matrix.tiles, step.active_count * matrix.tiles * LANES * matrix.columns)
+
+
+@kernel
 def _attention(step: Address, layer: Address) -> None:
-    count, width = step.active_count, step.width
-    run_job(step, jobs.INPUT_NORM, count, count * width * ROW_WORK)
-    run_job(step, jobs.QKV, layer.qkv.tiles, count * layer.qkv.tiles * LANES * width)
-    run_job(step, jobs.ROTATE, count, 2 * count * width * ROW_WORK)
+    _normalise(step, layer.input_gain, layer.qkv)
+    _project(step, layer.qkv, step.qkv, step.active, False)
+    run_job(step, step.jobs.rotate, step.active_count, 2 * step.active_count * step.width * ROW_WORK)
     slots = find_spans(step)
-    run_job(step, jobs.ATTEND, step.span_count * step.kv_heads, slots * layer.output.columns * ATTENTION_WORK)
-    run_job(step, jobs.OUTPUT, layer.output.tiles, count * layer.output.columns * width)
+    run_job(step, step.jobs.attend, step.span_count * step.kv_heads, slots * layer.output.columns * ATTENTION_WORK)
+    _project(step, layer.output, step.hidden, step.active, True)
+    for index in range(step.active_count if step.biased else 0):
+        add_to(step.hidden + step.active[index] * step.width, layer.output_bias, step.width)
 
 
 @kernel
 def _route(step: Address, layer: Address) -> bool:
     """Group the tokens by what they run. Return whether all of that is in memory."""
-    run_job(step, jobs.FFN_NORM, step.active_count, step.active_count * step.width * ROW_WORK)
+    _normalise(step, layer.ffn_gain, layer.ffn_reader)
+    if layer.has_router:
+        run_job(step, step.jobs.score_experts, step.active_count, step.active_count * step.width * ROW_WORK)
+        run_job(step, step.jobs.stick, 1, 0)
+    group_dense(step, layer)
     if layer.experts:
-        settle_experts(step, layer)
-    return make_groups(step, layer)
+        run_job(step, step.jobs.group_experts, 1, 0)
+    if layer.has_pool:
+        run_job(step, step.jobs.group_pool, 1, 0)
+    return place_inner(step)
 
 
 @kernel
 def _ffn(step: Address, layer: Address) -> bool:
     """Run what is in memory. Return whether that was all."""
-    width = step.width
+    width, planned = step.width, step.planned_count
     blocks, token_blocks = select_groups(step, True)
-    run_job(step, jobs.EXPAND, blocks, 2 * token_blocks * BLOCK * width)
-    planned = step.planned_count
-    if planned:
-        run_job(step, jobs.NEURONS, planned * SLICES, planned * layer.pool.chosen * 3 * width * FLOAT_WORK)
+    run_job(step, step.jobs.expand, blocks, 2 * token_blocks * BLOCK * width)
     token_blocks = select_groups(step, False)[1]
-    run_job(step, jobs.CONTRACT, width // LANES, token_blocks * BLOCK * width)
+    run_job(step, step.jobs.contract, width // LANES, token_blocks * BLOCK * width)
     step.groups_done += step.selection_count
+    if planned:
+        run_job(step, step.jobs.run_neurons, planned * SLICES, planned * layer.pool.chosen * 3 * width * FLOAT_WORK)
+        run_job(step, step.jobs.add_neurons, width // LANES, planned * SLICES * width * FLOAT_WORK)
     return step.groups_done == step.group_count
 
 
@@ -102,5 +120,5 @@ def _predict(step: Address) -> None:
             count += 1
     step.active_count = count
     if count:
-        run_job(step, jobs.FINAL_NORM, count, count * step.width * ROW_WORK)
-        run_job(step, jobs.HEAD, step.head.tiles, count * step.head.tiles * LANES * step.width)
+        _normalise(step, step.final_gain, step.head)
+        _project(step, step.head, step.logits, step.counting, False)

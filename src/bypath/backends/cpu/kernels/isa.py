@@ -4,14 +4,17 @@ The choice follows Numba's own target, so NUMBA_CPU_NAME and NUMBA_CPU_FEATURES 
 Every instruction set gives the same integers.
 """
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
-from numba.core import cgutils
+from numba.core import cgutils, config
 from numba.core.registry import cpu_target
 
 from bypath.backends.cpu.sizes import LANES
+
+AT_HWCAP, HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's headers
 
 I8, I16, I32, I64, FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 INTS, FLOATS = ir.VectorType(I32, LANES), ir.VectorType(FLOAT, LANES)
@@ -71,6 +74,11 @@ class Plain:
     name: str
     registers: int  # that one vector takes
     has_float16: bool = True
+    features: str = ""  # that a function must ask for, since Numba's target may lack them
+
+    def with_wide_sums(self) -> "Plain":
+        """The form for weights whose half blocks may pass what 16 bits can sum."""
+        return self
 
     def correction(self, builder: ir.IRBuilder, halves: ir.Value) -> ir.Value:
         """One 32-bit word for `start`, from the two sums that cancel the weights' zero point in each half block."""
@@ -122,6 +130,9 @@ class Plain:
 class Avx2(Plain):
     """Sums stay in 16 bits for a block, which halves the multiplies. They may wrap; `sizes` bounds where they end."""
 
+    def with_wide_sums(self) -> Plain:
+        return WideAvx2(self.name, self.registers)
+
     def correction(self, builder: ir.IRBuilder, halves: ir.Value) -> ir.Value:
         return builder.bitcast(builder.trunc(halves, ir.VectorType(I16, 2)), I32)
 
@@ -135,6 +146,14 @@ class Avx2(Plain):
 
     def finish(self, builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
         return _in_registers(builder, 2, "llvm.x86.avx2.pmadd.wd", INTS, sums, constant(SHORTS, 1))
+
+
+class WideAvx2(Plain):
+    def add(
+        self, builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value, zero_point: int
+    ) -> ir.Value:
+        pairs = _in_registers(builder, 2, "llvm.x86.avx2.pmadd.ub.sw", SHORTS, weights, inputs)
+        return builder.add(sums, _in_registers(builder, 2, "llvm.x86.avx2.pmadd.wd", INTS, pairs, constant(SHORTS, 1)))
 
 
 class Vnni(Plain):
@@ -160,11 +179,22 @@ class ArmDot(Plain):
         return _in_registers(builder, 4, "llvm.aarch64.neon.sdot.v4i32.v16i8", INTS, sums, signed, inputs)
 
 
+def host_features(triple: str, features: str) -> str:
+    """LLVM does not report Arm Linux's dot product, so the kernel is asked, unless the user has set the target."""
+    if triple.startswith("aarch64") and "linux" in triple and config.CPU_FEATURES is None:
+        return features + ",+dotprod" * bool(ctypes.CDLL(None).getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+    return features
+
+
 def choose(triple: str, features: str) -> Plain:
     have = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     if triple.startswith(("aarch64", "arm64")):
         # LLVM lists no features on Apple's chips, all of which have the dot product.
-        return ArmDot("arm-dot", 4) if "dotprod" in have or "apple" in triple else Plain("plain", 4)
+        return (
+            ArmDot("arm-dot", 4, features="+neon,+dotprod")
+            if "dotprod" in have or "apple" in triple
+            else Plain("plain", 4)
+        )
     if not {"avx2", "f16c"} <= have:
         return Plain("plain", 4, has_float16="f16c" in have)
     if {"avx512vnni", "avx512bw"} <= have:
@@ -173,4 +203,4 @@ def choose(triple: str, features: str) -> Plain:
 
 
 TARGET = cpu_target.target_context.codegen().magic_tuple()  # triple, CPU name, features
-ISA = choose(TARGET[0], TARGET[2])
+ISA = choose(TARGET[0], host_features(TARGET[0], TARGET[2]))

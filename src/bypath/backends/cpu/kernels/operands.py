@@ -3,7 +3,7 @@
 from functools import partial
 
 from llvmlite import ir
-from numba import int64, none
+from numba import boolean, int64, none
 
 from bypath.backends.cpu.kernels.isa import FLOAT, FLOATS, I8, I32, INTS, ISA, constant, lanewise, larger, pick, splat
 from bypath.backends.cpu.kernels.memory import Address, BytePointer, as_floats, kernel, primitive, write
@@ -17,25 +17,29 @@ def store_operand(weights: Address, row: Address, block: int, low: Lanes, high: 
         store(as_floats(row) + block * BLOCK, low)
         store(as_floats(row) + block * BLOCK + LANES, high)
     else:
-        _quantise(row + block * OPERAND_BLOCK_BYTES, low, high, weights.zero_point)
+        _quantise(row + block * OPERAND_BLOCK_BYTES, low, high, weights.zero_point, weights.wide_sums != 0)
 
 
-@primitive(none, BytePointer, Vector, Vector, int64)
-def _quantise(builder: ir.IRBuilder, target: ir.Value, low: ir.Value, high: ir.Value, zero_point: ir.Value) -> None:
+@primitive(none, BytePointer, Vector, Vector, int64, boolean)
+def _quantise(
+    builder: ir.IRBuilder, target: ir.Value, low: ir.Value, high: ir.Value, zero_point: ir.Value, wide_sums: ir.Value
+) -> None:
     """A half block is the columns that meet in one 16-bit sum: the first two of every four, or the last two."""
     is_int8 = builder.icmp_signed("==", zero_point, zero_point.type(128))
+    is_long = builder.and_(builder.icmp_signed(">", zero_point, zero_point.type(16)), builder.not_(wide_sums))
     size, top = partial(lanewise, builder, "fabs"), partial(larger, builder)
 
     def neighbours(vector: ir.Value, distance: int) -> ir.Value:
         return pick(builder, vector, [lane ^ distance for lane in range(vector.type.count)])
 
-    # Against int8 weights, two more limits keep AVX2 exact: no pair's sum may saturate, no half block's overflow.
+    # Two more limits keep AVX2 exact. With 8-bit weights no pair's sum may saturate, and with more than 5 bits no
+    # half block's may overflow.
     pairs = top(*(size(builder.fadd(vector, neighbours(vector, 1))) for vector in (low, high)))
     peaks = fold(builder, top, top(top(size(low), size(high)), builder.select(is_int8, pairs, constant(FLOATS, 0))), 4)
     squares = fold(builder, builder.fadd, builder.fadd(builder.fmul(low, low), builder.fmul(high, high)), 4)
     lengths = lanewise(builder, "sqrt", builder.fadd(squares, neighbours(squares, 1)))
     lengths = builder.fmul(
-        lengths, splat(builder, builder.select(is_int8, FLOAT(127 / HALF_BLOCK_LENGTH), FLOAT(0)), 4)
+        lengths, splat(builder, builder.select(is_long, FLOAT(127 / HALF_BLOCK_LENGTH), FLOAT(0)), 4)
     )
     peak = top(builder.extract_element(fold(builder, top, top(peaks, lengths)), I32(0)), FLOAT(1e-15))
     inverse = splat(builder, builder.fdiv(FLOAT(126.999), peak))
@@ -50,4 +54,6 @@ def _quantise(builder: ir.IRBuilder, target: ir.Value, low: ir.Value, high: ir.V
 
     write(builder, builder.trunc(pick(builder, rounded[0], range(BLOCK), rounded[1]), ir.VectorType(I8, BLOCK)), target)
     write(builder, builder.fmul(peak, FLOAT(1 / 126.999)), target, BLOCK)
-    write(builder, ISA.correction(builder, builder.mul(halves, splat(builder, offset, 2))), target, BLOCK + 4)
+    cancelling = builder.mul(halves, splat(builder, offset, 2))
+    corrections = (isa.correction(builder, cancelling) for isa in (ISA.with_wide_sums(), ISA))
+    write(builder, builder.select(wide_sums, *corrections), target, BLOCK + 4)

@@ -39,24 +39,30 @@ def score_experts(step: Address, layer: Address, first: int, last: int, scratch:
 
 
 @kernel
-def settle_experts(step: Address, layer: Address) -> None:
-    """Give each active token its final experts. Tokens go in order, since a sticky one changes its successor's plan."""
+def stick_to_plans(step: Address, layer: Address) -> None:
+    """Choose again for each token of a sticky response, and mark its plan as worth keeping in memory."""
     use = step.expert_use[layer.first_expert]
     for index in range(step.active_count):
         token = step.tokens[step.active[index]]
-        sequence = token.sequence
+        if token.sequence.stickiness and token.position >= token.sequence.prompt_length:
+            _prefer_plan(step, layer, step.active[index], _plan_at(step, layer, token.sequence, token.position))
+            plan = _plan_at(step, layer, token.sequence, token.position + 1)
+            for expert in range(layer.experts):
+                use[expert].planned = max(use[expert].planned, float32(plan[expert]))
+
+
+@kernel
+def record_use(step: Address, layer: Address) -> None:
+    """Tell the expert cache what the active tokens run. In a layer without a router, that is their sequence's plan."""
+    use = step.expert_use[layer.first_expert]
+    for index in range(step.active_count):
+        token = step.tokens[step.active[index]]
+        if not layer.has_router:
+            token.experts, token.expert_weights = token.sequence.experts, token.sequence.expert_weights
         for expert in range(layer.experts):
             use[expert].uses = _faded(use[expert].uses, USE_DECAY)
             use[expert].recent_uses = _faded(use[expert].recent_uses, RECENT_USE_DECAY)
             use[expert].planned = _faded(use[expert].planned, PLANNED_DECAY)
-        if not layer.has_router:
-            token.experts, token.expert_weights = sequence.experts, sequence.expert_weights
-        elif sequence.stickiness and token.position >= sequence.prompt_length:
-            plan = _plan_at(step, layer, sequence, token.position)
-            _prefer_plan(step, layer, step.active[index], plan)
-            plan = _plan_at(step, layer, sequence, token.position + 1)
-            for expert in range(layer.experts):
-                use[expert].planned = max(use[expert].planned, float32(plan[expert]))
         for choice in range(layer.top_k):
             use[token.experts[choice]].uses += float32(1)
             use[token.experts[choice]].recent_uses += float32(1)

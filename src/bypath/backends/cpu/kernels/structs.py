@@ -12,7 +12,9 @@ SLICES = 8  # that a token's chosen neurons are cut into, for threads to share
 START, RESUME, MAKE_OFFSETS = range(3)  # what a call of the step should do
 
 # The addresses of a weight format's routines; see matmul.py.
-Format = Struct("Format", multiply=int64, read_row=int64, row_dot=int64, add_row=int64, zero_point=int64)
+Format = Struct(
+    "Format", multiply=int64, read_row=int64, row_dot=int64, add_row=int64, zero_point=int64, wide_sums=int64
+)
 
 # An offset counts from the start of the packed model or, for an expert's matrices, from its slot in the expert cache.
 Matrix = Struct("Matrix", format=Format, offset=int64, tiles=int64, tile_bytes=int64, columns=int64)
@@ -37,6 +39,7 @@ Layer = Struct(
     output=Matrix,
     input_gain=FloatPointer,
     ffn_gain=FloatPointer,
+    ffn_reader=Matrix,  # only its format, which all the matrices that read the FFN's input have
     qk_gain=FloatPointer,  # [query and key heads, head_dim]
     qkv_bias=FloatPointer,
     output_bias=FloatPointer,
@@ -122,12 +125,20 @@ ExpertUse = Struct("ExpertUse", uses=float32, recent_uses=float32, planned=float
 # One thread's own memory.
 Scratch = Struct("Scratch", floats=FloatPointer, index=IntPointer)
 
+# The addresses of the functions in jobs.py.
+Jobs = Struct(
+    "Jobs",
+    **dict.fromkeys(("embed", "normalise", "project", "rotate", "attend", "expand", "contract", "bypass"), int64),
+    **dict.fromkeys(("score_experts", "stick", "group_experts"), int64),
+    **dict.fromkeys(("group_pool", "run_neurons", "add_neurons", "make_offsets"), int64),
+)
+
 Step = Struct(
     "Step",
     command=int64,
+    jobs=Jobs,
     # The model.
     weights=BytePointer,
-    format=Format,  # of the blocks' matrices
     layers=Layer,
     layer_count=int64,
     embedding=Matrix,
@@ -187,6 +198,12 @@ Step = Struct(
     group_weights=FloatPointer,
     inner=BytePointer,
     counting=IntPointer,  # 0, 1, 2, ...
+    # The norm or the projection under way.
+    norm_gain=FloatPointer,
+    matrix=Matrix,
+    product=FloatPointer,
+    product_rows=IntPointer,
+    product_adds=int64,
     # The threads.
     threads=int64,
     scratch=Scratch,

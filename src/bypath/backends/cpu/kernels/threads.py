@@ -8,8 +8,8 @@ from llvmlite import ir
 from numba import boolean, int64, none
 
 from bypath.backends.cpu.kernels.isa import I32, I64, TARGET, call
-from bypath.backends.cpu.kernels.jobs import run_units
-from bypath.backends.cpu.kernels.memory import Address, IntPointer, kernel, primitive, typed
+from bypath.backends.cpu.kernels.memory import ADDRESS, Address, IntPointer, kernel, primitive, typed
+from bypath.backends.cpu.kernels.structs import Step
 
 # Places on the board. Those that different threads write are a cache line apart.
 UNCLAIMED, JOB, UNITS, TASKS, STEPPING, FINISHED, BOARD_SIZE = 0, 1, 2, 3, 4, 16, 32
@@ -17,6 +17,12 @@ UNCLAIMED, JOB, UNITS, TASKS, STEPPING, FINISHED, BOARD_SIZE = 0, 1, 2, 3, 4, 16
 # second is cut finer, so that a slow thread holds up less.
 LEAST_TASK, LARGE_TASK = 20_000, 2_000_000
 SPINS_BEFORE_YIELD, SPINS_BEFORE_SLEEP = 256, 2048
+
+
+@primitive(none, int64, Step, int64, int64, int64)
+def _call(builder: ir.IRBuilder, job: ir.Value, *arguments: ir.Value) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [ADDRESS, I64, I64, I64])
+    builder.call(builder.inttoptr(job, signature.as_pointer()), arguments)
 
 
 @primitive(int64, IntPointer)
@@ -58,18 +64,18 @@ def _claim_and_run(step: Address, thread: int) -> bool:
     if left and _decrement_from(board + UNCLAIMED, left):
         # Read only now: the job cannot change while a task of it is held.
         units, tasks = board[UNITS], board[TASKS]
-        run_units(step, board[JOB], units * (tasks - left) // tasks, units * (tasks - left + 1) // tasks, thread)
+        _call(board[JOB], step, units * (tasks - left) // tasks, units * (tasks - left + 1) // tasks, thread)
         _increment(board + FINISHED)
     return left > 0
 
 
 @kernel
 def run_job(step: Address, job: int, units: int, work: int) -> None:
-    """Run all the units of a job, and return when they are done."""
+    """Run all the units of the job at this address, and return when they are done."""
     threads, board = step.threads, step.board
     tasks = min(units, work // LEAST_TASK, threads * max(1, min(8, work // (threads * LARGE_TASK))))
     if tasks <= 1 or threads == 1:
-        run_units(step, job, 0, units, 0)
+        _call(job, step, 0, units, 0)
         return
     board[JOB], board[UNITS], board[TASKS], board[FINISHED] = job, units, tasks, 0
     publish(board + UNCLAIMED, tasks)

@@ -145,7 +145,7 @@ def emit_read_row(builder: ir.IRBuilder, weights: WeightFormat, *arguments: ir.V
 def integer_sums(
     builder: ir.IRBuilder, isa: Plain, weights: IntegerFormat, tiles: Tiles, inputs: list[ir.Value]
 ) -> Sums:
-    totals = _zeros(builder, tiles, inputs)
+    isa, totals = isa.with_wide_sums() if weights.needs_wide_sums else isa, _zeros(builder, tiles, inputs)
     with cgutils.for_range(builder, builder.udiv(tiles.columns, I64(BLOCK))) as loop:
         blocks = [_block_address(builder, weights, address, loop.index) for address in tiles.addresses]
         operands = [builder.gep(row, [builder.mul(loop.index, I64(OPERAND_BLOCK_BYTES))]) for row in inputs]

@@ -1,0 +1,94 @@
+"""Rounding a matrix so that its outputs on real inputs change least: GPTQ (arXiv:2210.17323), in its LDL form.
+
+Columns are rounded one by one, the most used first, and each takes up the errors of those before it.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bypath.backends.cpu.formats.base import BlockFormat
+from bypath.backends.cpu.sizes import BLOCK
+from bypath.checkpoint.quantised import Quantised
+
+DAMPING = 0.005  # of the Hessian's mean diagonal
+SHRINKAGE = 0.5  # towards the diagonal, times the columns a token; so thin statistics end as plain rounding
+PANEL = 128  # columns whose errors reach the later ones in one product
+
+
+def hessian_of(inputs: Tensor) -> Tensor:
+    """[tokens, columns] -> [columns, columns], in float32. Only half of it is computed, since it is symmetric."""
+    inputs, columns = inputs.float(), inputs.shape[1]
+    hessian = inputs.new_empty(columns, columns)
+    for start in range(0, columns, 4 * PANEL):
+        panel = inputs[:, start : start + 4 * PANEL].T @ inputs[:, start:]
+        hessian[start : start + 4 * PANEL, start:], hessian[start:, start : start + 4 * PANEL] = panel, panel.T
+    return hessian
+
+
+def fit(
+    weights: Tensor, hessians: Tensor, tokens: Tensor, target: BlockFormat, drift: Tensor | None = None
+) -> Quantised:
+    """`weights` is [matrices, rows, columns], with a Hessian for each, and the number of tokens behind that.
+
+    `drift` has their shape: the errors in their outputs that earlier rounding has caused, times the inputs. As much of
+    those as a linear map can undo is undone first.
+    """
+    columns, padding = weights.shape[2], -weights.shape[2] % BLOCK
+    weights, hessians = F.pad(weights.float(), (0, padding)), F.pad(hessians, (0, padding, 0, padding))
+    diagonals = hessians.diagonal(dim1=1, dim2=2)
+    floors = DAMPING * diagonals.mean(1, keepdim=True) + 1e-20
+    diagonals += diagonals * (SHRINKAGE * columns / tokens.clamp(min=1))[:, None] + floors
+
+    # The factor of the Hessian in rising order of use, flipped, is an upper triangle in the order of rounding.
+    rising = diagonals.argsort(1)
+    lower = torch.linalg.cholesky(torch.stack([hessian[each][:, each] for hessian, each in zip(hessians, rising)]))
+    if drift is not None:
+        change = torch.cholesky_solve(_rows_in(rising, F.pad(drift, (0, padding)).mT), lower)
+        weights = weights + _rows_in(rising.argsort(1), change).mT
+    order, feedback = rising.flip(1), (lower / lower.diagonal(dim1=1, dim2=2)[:, None]).flip(1, 2)
+
+    # A column's error costs what the later columns cannot take up.
+    costs = lower.diagonal(dim1=1, dim2=2).square().gather(1, rising.argsort(1))
+    scales = target.quantise(weights.flatten(0, 1), costs[:, None].expand_as(weights).flatten(0, 1)).scales
+    scales = scales.float().unflatten(0, weights.shape[:2])
+    steps = _rows_in(order // BLOCK, scales.mT)
+    levels = _round_in_order(_rows_in(order, weights.mT), steps, feedback, target.zero_point)
+    levels = _rows_in(order.argsort(1), levels).mT.unflatten(2, (-1, BLOCK))
+    scales = _refit_scales(weights, levels, scales, hessians)
+    return Quantised(levels.char(), scales.half(), target.bits)
+
+
+def _rows_in(order: Tensor, matrices: Tensor) -> Tensor:
+    return torch.stack([matrix[each] for matrix, each in zip(matrices, order)])
+
+
+def _round_in_order(weights: Tensor, steps: Tensor, feedback: Tensor, zero_point: int) -> Tensor:
+    """`weights` and `steps` are [matrices, columns, rows], so that a column is one run of memory."""
+    levels, errors, inverses = (
+        torch.empty_like(weights),
+        torch.empty_like(weights),
+        steps.reciprocal().nan_to_num(0, 0, 0),
+    )
+    for start in range(0, weights.shape[1], PANEL):
+        panel = slice(start, start + PANEL)
+        wanted = weights[:, panel].baddbmm(feedback[:, :start, panel].mT, errors[:, :start])
+        within = feedback[:, panel, panel].mT.contiguous()
+        for at in range(wanted.shape[1]):
+            column = start + at
+            value = wanted[:, at : at + 1].baddbmm(within[:, at : at + 1, :at], errors[:, start:column])[:, 0]
+            levels[:, column] = level = value.mul_(inverses[:, column]).round_().clamp_(-zero_point, zero_point - 1)
+            errors[:, column] = weights[:, column] - level * steps[:, column]
+    return levels
+
+
+def _refit_scales(weights: Tensor, levels: Tensor, scales: Tensor, hessians: Tensor) -> Tensor:
+    """With the levels fixed, move each block's scale in turn to where the error in the outputs is least."""
+    errors = weights - (levels * scales[..., None]).flatten(2)
+    for block in range(scales.shape[2]):
+        own, block_levels = slice(block * BLOCK, (block + 1) * BLOCK), levels[:, :, block]
+        slope = (errors @ hessians[:, :, own] * block_levels).sum(2)
+        change = slope / (block_levels @ hessians[:, own, own] * block_levels).sum(2).clamp(min=1e-30)
+        scales[..., block] += change
+        errors[..., own] -= change[..., None] * block_levels
+    return scales

@@ -1,0 +1,47 @@
+"""Text through a model of which only one block is in memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bypath.checkpoint.reader import Checkpoint
+from bypath.model.layers import rotation_at
+from bypath.model.planning import layer_parts
+from bypath.model.segments import Segments
+
+
+@contextmanager
+def loaded(checkpoint: Checkpoint, backbone: Any, name: str) -> Iterator[Any]:
+    """One module of an empty backbone, in float32 for as long as the block lasts."""
+    module = backbone.get_submodule(name)
+    state = {key: checkpoint.read(f"model.{name}.{key}").to(torch.float32, copy=True) for key in module.state_dict()}
+    module.load_state_dict(state, assign=True)
+    del state
+    try:
+        yield module.requires_grad_(False)
+    finally:
+        module.to("meta")
+
+
+class Text:
+    """Windows of one length, each with the plan that its first `prompt_tokens` make."""
+
+    def __init__(self, checkpoint: Checkpoint, backbone: Any, windows: Tensor, prompt_tokens: int) -> None:
+        with loaded(checkpoint, backbone, "embed_tokens") as embedding:
+            embeds = embedding(windows)
+        segments, plan = Segments.of_batch(embeds, None, None), None
+        if backbone.planner is not None:
+            with loaded(checkpoint, backbone, "planner") as planner:
+                plan = planner(segments.flatten(embeds), segments, prompt_tokens)
+        self.embedded = segments.flatten(embeds) * backbone.config.embedding_scale  # [tokens, hidden]
+        self._segments = segments.with_prompts(segments.sizes().clamp(max=prompt_tokens), None)
+        self._rotation = rotation_at(segments.positions, backbone.frequencies)
+        self._parts = list(layer_parts(plan, backbone.config))
+
+    def through(self, block: Any, layer: int, hidden: Tensor) -> Tensor:
+        return block(
+            hidden, self._rotation, *self._parts[layer], segments=self._segments, rule="threshold", cache=None
+        )[0]

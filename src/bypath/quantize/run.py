@@ -1,0 +1,175 @@
+"""A quantisation from start to end: the text, each layer in turn, the head, and what it all cost on other text."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+
+from bypath.backends.cpu.formats import block_format
+from bypath.checkpoint.origin import read_origin
+from bypath.checkpoint.quantised import Quantised
+from bypath.checkpoint.reader import Checkpoint
+from bypath.checkpoint.roles import EMBEDDING, matrix_roles
+from bypath.checkpoint.save import check_free, save_quantised
+from bypath.checkpoint.source import find_folder
+from bypath.convert.windows import cut_spans, read_spans, start_with_bos, write_spans
+from bypath.engine.runtime import Runtime
+from bypath.errors import UsageError, check_choice, check_integer
+from bypath.evaluate.stickiness import FullScoring
+from bypath.model.card import write_card
+from bypath.quantize.allocation import allocate_bits
+from bypath.quantize.gptq import fit, hessian_of
+from bypath.quantize.layer import LayerQuantiser, fast_products, round_plainly
+from bypath.quantize.passes import Text, loaded
+
+log = logging.getLogger("bypath")
+
+BITS = {"int4": 4, "int5": 5, "int6": 6}
+WINDOW, HELD_OUT_WINDOWS = 256, 8
+LEAST_TOKENS, MOST_TOKENS = 256, 2**18
+HEAD_ROWS = 8192  # that are rounded at once
+
+
+class Quantisation:
+    def __init__(self, checkpoint: Checkpoint, bits: int, calibration: Tensor, held_out: Tensor) -> None:
+        self.checkpoint, self.model = checkpoint, checkpoint.empty_model().eval()
+        self.model.tie_weights()
+        self.roles, self.backbone = matrix_roles(checkpoint.shapes), self.model.model
+        self.formats = {role: block_format(each) for role, each in allocate_bits(checkpoint, bits).items()}
+        self.text, self.held_out = (
+            Text(checkpoint, self.backbone, windows, _prompt_tokens(windows)) for windows in (calibration, held_out)
+        )
+        self.exact_held_out = self.held_out.embedded  # as it enters the head, once the shards have been taken
+
+    def shards(self) -> Iterator[dict[str, Tensor]]:
+        """The stored tensors: those of each layer, and then the rest."""
+        exact = rounded = self.text.embedded
+        for layer in tqdm(
+            range(len(self.backbone.layers)), "Quantising", leave=False, mininterval=1, delay=3, unit="layer"
+        ):
+            with loaded(self.checkpoint, self.backbone, f"layers.{layer}") as block:
+                self.exact_held_out = self.held_out.through(block, layer, self.exact_held_out)
+                exact, rounded, found = self._layer(block, layer, exact, rounded)
+            yield self._stored(
+                found, [name for name in self.checkpoint.shapes if name.startswith(f"model.layers.{layer}.")]
+            )
+        with loaded(self.checkpoint, self.backbone, "norm") as norm:
+            self.exact_held_out, rounded = norm(self.exact_held_out), norm(rounded)
+        yield self._stored(self._tables(rounded), [name for name in self.checkpoint.shapes if ".layers." not in name])
+
+    def _layer(
+        self, block: Any, layer: int, exact: Tensor, rounded: Tensor
+    ) -> tuple[Tensor, Tensor, dict[str, Quantised]]:
+        def run(hidden: Tensor) -> Tensor:
+            with fast_products():
+                return self.text.through(block, layer, hidden)
+
+        if block.spec.dropped:
+            return run(exact), run(rounded), {}
+        prefix = f"model.layers.{layer}."
+        own = {role.partition(".")[2]: role for role in self.roles if role.startswith(f"{layer}.")}
+        quantiser = LayerQuantiser(block, {kind: self.formats[role] for kind, role in own.items()}, run)
+        exact, rounded = quantiser.quantise(exact, rounded)
+        if not rounded.isfinite().all():
+            raise UsageError(f"Layer {layer} gives values that are not finite, so this model cannot be quantised.")
+        quantiser.round_the_rest(
+            {name.removeprefix(prefix): kind for kind, role in own.items() for name in self.roles[role]}
+        )
+        return exact, rounded, {prefix + name: each for name, each in quantiser.found.items()}
+
+    def _tables(self, inputs: Tensor) -> dict[str, Quantised]:
+        """The head, and the embedding if it is another matrix."""
+        (name,), hessian, tokens = self.roles["head"], hessian_of(inputs)[None], torch.tensor([len(inputs)])
+        parts = [
+            fit(rows[None], hessian, tokens, self.formats["head"])
+            for rows in self.checkpoint.read(name).split(HEAD_ROWS)
+        ]
+        found = {name: Quantised.joined(parts, 1).at(0)}
+        if "embedding" in self.roles:
+            found[EMBEDDING] = round_plainly(self.checkpoint.read(EMBEDDING), self.formats["embedding"])
+        return found
+
+    def _stored(self, found: dict[str, Quantised], names: list[str]) -> dict[str, Tensor]:
+        tensors = {name: self.checkpoint.read(name).clone() for name in names if name not in found}
+        for name, quantised in found.items():
+            if not quantised.scales.isfinite().all():
+                raise UsageError(f"The weights of {name} are too large for float16 scales.")
+            tensors |= quantised.stored(name)
+        return tensors
+
+
+@torch.no_grad()
+def quantize(
+    source: str, weights: str, out: Path, data: Sequence[str], columns: Sequence[str], tokens: int, seed: int
+) -> dict[str, Any]:
+    check_choice("--weights", weights, BITS)
+    check_integer("--calibration-tokens", tokens, LEAST_TOKENS, MOST_TOKENS)
+    check_integer("--seed", seed, least=0, most=2**32 - 1)
+    if columns and not data:
+        raise UsageError("--column needs --data.")
+    check_free(out)
+    started, folder = time.perf_counter(), find_folder(source)
+    checkpoint = Checkpoint(folder)
+    if checkpoint.bits:
+        log.warning(f"{source} is quantised already, so the errors of both roundings will add up.")
+    calibration, held_out = _windows(checkpoint, folder, data, columns, tokens, seed)
+    work = Quantisation(checkpoint, BITS[weights], calibration, held_out)
+    save_quantised(checkpoint.config, weights, work.shards(), folder, out)
+
+    log.info(f"Saved {out}. Scoring it on text that it was not calibrated on.")
+    size, budget = sum(path.stat().st_size for path in out.glob("*.safetensors")), work.model.parameter_budget()
+    figures = _scores(Runtime(out), held_out, work.exact_held_out, checkpoint.read(work.roles["head"][0]).float())
+    figures |= {
+        "weights": weights,
+        "bytes": size,
+        "bits_per_weight": 8 * size / sum(map(math.prod, checkpoint.shapes.values())),
+    }
+    scores = [f"Quantised as {weights}. Its KL from the original is {figures['kl']:.4f} nats, on held-out text."]
+    write_card(out, checkpoint.config, budget, read_origin(source, folder), scores)
+    return figures | {"calibration_tokens": calibration.numel(), "seconds": time.perf_counter() - started}
+
+
+def _windows(
+    checkpoint: Checkpoint, folder: Path, data: Sequence[str], columns: Sequence[str], tokens: int, seed: int
+) -> tuple[Tensor, Tensor]:
+    """For calibration, and held out. They come from different spans of the text."""
+    config = checkpoint.config
+    size = min(WINDOW, config.spec().context)
+    count = math.ceil(tokens / size)
+    if data:
+        spans = read_spans(data, columns, seed, folder, config.vocab_size, HELD_OUT_WINDOWS + count)
+    else:
+        spans = write_spans(folder, config, [size] * (HELD_OUT_WINDOWS + count), seed)
+    held = min(HELD_OUT_WINDOWS, len(spans) // 4 or 1)
+    windows = cut_spans(spans[held:], size, count), cut_spans(spans[:held], size, HELD_OUT_WINDOWS)
+    if data:
+        start_with_bos(folder, *windows)
+    return windows
+
+
+def _prompt_tokens(windows: Tensor) -> int:
+    return max(1, windows.shape[1] // 8)
+
+
+def _scores(runtime: Runtime, windows: Tensor, exact_hidden: Tensor, head: Tensor) -> dict[str, Any]:
+    """Of the stored model as the engine runs it, against the original in float32."""
+    prompt, sums = _prompt_tokens(windows), torch.zeros(3, dtype=torch.float64)
+    for window, hidden in zip(windows, exact_hidden.unflatten(0, windows.shape)):
+        request = FullScoring(window[:prompt].tolist(), window[prompt:].tolist())
+        runtime.finish([request])
+        ours, exact = (
+            torch.stack(list(map(torch.from_numpy, request.distributions))),
+            (hidden[prompt - 1 : -1] @ head.T).log_softmax(1),
+        )
+        kl = F.kl_div(ours, exact, reduction="batchmean", log_target=True)
+        sums += torch.stack([kl, F.nll_loss(ours, window[prompt:]), F.nll_loss(exact, window[prompt:])])
+    kl, loss, exact_loss = (sums / len(windows)).tolist()
+    perplexities = {"perplexity": math.exp(min(loss, 700)), "original_perplexity": math.exp(min(exact_loss, 700))}
+    return {"kl": kl, **perplexities, "held_out_tokens": windows[:, prompt:].numel()}
