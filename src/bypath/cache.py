@@ -15,6 +15,7 @@ from bypath.files import cache_folder, is_draft, is_in_use
 
 KINDS = {
     "weights": "Models packed for the engine",
+    "gguf": "GGUF files, as imported",
     "kernels": "Compiled kernels",
     "tokens": "Trained tokenizers and tokenized data",
     "text": "Text streamed from hub data sets",

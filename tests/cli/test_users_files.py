@@ -34,12 +34,15 @@ def run_among(names, folder, *arguments):
     return exit.value.code == 0
 
 
-@pytest.mark.parametrize("name", ["train", "train --resume", "convert", "hf", "standalone", "qmod", "compare"])
+@pytest.mark.parametrize(
+    "name", ["train", "train --resume", "convert", "hf", "standalone", "qmod", "quantize", "compare"]
+)
 def test_a_folder_of_a_users_files(name, text_file, trained_dense, tmp_path):
     arguments = {
         "train": ["train", *tiny_flags(text_file), "--steps=1"],
         "train --resume": ["train", f"--from={trained_dense}", f"--data={text_file}", "--steps=1", "--resume"],
         "convert": ["convert", trained_dense, f"--data={text_file}", "--ffn=0.5"],
+        "quantize": ["quantize", trained_dense, "--weights=int4", f"--data={text_file}"],
         "hf": ["export", trained_dense, "--format=hf"],
         "standalone": ["export", trained_dense, "--format=standalone"],
         "qmod": ["export", GOLDEN / "qmod_a", "--format=qmod"],

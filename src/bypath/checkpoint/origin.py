@@ -13,7 +13,7 @@ NOTICES = ["LICEN[CS]E*", "NOTICE*"]
 
 def read_origin(source: Source, folder: Path) -> Origin:
     """A local model passes on the hub id that its own card names."""
-    from_hub = Path(source).expanduser() != folder
+    from_hub = not Path(source).expanduser().exists()
     if from_hub:
         with suppress(Exception):  # offline, the weights may be here without the card
             download(str(source), folder.name, ["README.md", *NOTICES])  # a snapshot's name is its revision

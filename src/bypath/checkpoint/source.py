@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from bypath.checkpoint.gguf import imported_folder, is_gguf
 from bypath.checkpoint.tokenizer import TOKENIZER_FILES, eos_id, template_texts
 from bypath.errors import UsageError
 from bypath.files import read_json
@@ -21,8 +22,11 @@ def find_folder(source: Source, revision: str | None = None, patterns: list[str]
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
+    # Repositories on the hub are often called something.GGUF too, but in capitals.
+    if is_gguf(folder) and (folder.exists() or folder.suffix.islower()):
+        return imported_folder(folder)
     if folder.exists():
-        raise UsageError(f"{source} is a file. Give the folder that holds the model.")
+        raise UsageError(f"{source} is a file. Give the folder that holds the model, or a .gguf file.")
     if not isinstance(source, str) or not HUB_ID.fullmatch(source):
         raise UsageError(f"There is no folder {source}. Give a model's folder, or a hub id such as owner/name.")
     try:
@@ -73,14 +77,15 @@ def _hub_reason(error: BaseException, revision: str | None) -> str:
 
 
 def model_name(source: str) -> str:
-    """A hub id, or a folder's own name with no path."""
+    """A hub id, or a folder's or a file's own name with no path."""
     folder = Path(source).expanduser()
-    return folder.resolve().name if folder.is_dir() else source
+    return folder.resolve().name if folder.is_dir() else folder.stem if folder.is_file() else source
 
 
 def weight_files(folder: Path) -> list[Path]:
     if not (folder / "config.json").is_file():
-        raise UsageError(f"{folder} is not a model: it has no config.json.")
+        hint = "".join(f" To run {path.name}, name that file." for path in sorted(folder.glob("*.gguf"))[:1])
+        raise UsageError(f"{folder} is not a model: it has no config.json.{hint}")
     if (single := folder / "model.safetensors").is_file():
         return [single]
     if not (index := folder / "model.safetensors.index.json").is_file():

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from bypath.errors import check_integer
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A model's folder, or its hub id.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A model's folder, its hub id, or a .gguf file.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 Data = Annotated[

@@ -1,6 +1,5 @@
 """A stock model's config, tensors and tokenizer as one GGUF file."""
 
-import re
 from pathlib import Path
 
 import gguf
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from bypath.checkpoint.gguf.settings import ROTATES_NEIGHBOURS, gguf_names
 from bypath.checkpoint.reader import EMBEDDING, HEAD
 from bypath.config import BypathConfig
 from bypath.errors import UsageError
@@ -17,14 +17,7 @@ from bypath.model.layers import rotary_frequencies
 
 FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "f32": gguf.LlamaFileType.ALL_F32}
 ARCHITECTURES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "qwen2_moe": "qwen2moe"}  # where the names differ
-ROTATES_NEIGHBOURS = ("llama", "granitemoe")
 NEEDS_OWN_HEAD = ("qwen3moe", "qwen2moe", "olmoe")
-EXPERT_NAMES = (
-    (r"moe\.router\.weight", "ffn_gate_inp.weight"),
-    (r"moe\.(\w+)_proj", r"ffn_\2_exps.weight"),
-    (r"mlp\.router\.weight", "ffn_gate_inp_shexp.weight"),
-    (r"mlp\.(\w+)_proj\.weight", r"ffn_\2_shexp.weight"),
-)
 
 
 def check_gguf(config: BypathConfig) -> None:
@@ -62,13 +55,11 @@ def write_gguf(
         if ours.num_token_experts:
             _write_experts(writer, stock, ours)
         vocabulary.write(writer, stock.vocab_size)
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, stock.num_hidden_layers)
+        names = gguf_names([*tensors], stock.num_hidden_layers, bool(ours.num_token_experts))
         for name, tensor in tensors.items():
             if kind in ROTATES_NEIGHBOURS and ("q_proj" in name or "k_proj" in name):
                 tensor = tensor.unflatten(0, (-1, 2, stock.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-            for pattern, replacement in EXPERT_NAMES if ours.num_token_experts else ():
-                name = re.sub(rf"model\.layers\.(\d+)\.{pattern}", rf"blk.\1.{replacement}", name)
-            writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")) or name, tensor.numpy())
+            writer.add_tensor(names[name], tensor.numpy())
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

@@ -7,18 +7,10 @@ from typing import Any
 import gguf
 from tokenizers import Tokenizer
 
+from bypath.checkpoint.gguf.vocabulary import PRE_TOKENIZERS
 from bypath.checkpoint.source import stop_ids
 from bypath.checkpoint.tokenizer import read_tokenizer, special_tokens, start_ids, template_texts
 from bypath.errors import UsageError
-
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-# llama.cpp knows a pre-tokenizer only by name. These are the names of the steps that we can recognise.
-PRE_TOKENIZERS = {
-    ("words",): "gpt-2",
-    ("digits", "words"): "smollm",
-    (_WORDS % r"\p{N}", "bytes"): "qwen2",
-    (_WORDS % r"\p{N}{1,3}", "bytes"): "llama-bpe",
-}
 
 
 class Vocabulary:
@@ -30,7 +22,7 @@ class Vocabulary:
         if self.tokenizer is not None:
             self.described = json.loads(self.tokenizer.to_str())
             first = self.described["pre_tokenizer"] or {}
-            self.name = PRE_TOKENIZERS.get(tuple(map(_step_name, first.get("pretokenizers", [first]))))
+            self.name, *_ = PRE_TOKENIZERS.get(tuple(map(_step_name, first.get("pretokenizers", [first]))), [""])
             normaliser = (self.described["normalizer"] or {}).get("type")
             if not self.name or self.described["model"]["type"] != "BPE" or normaliser not in (None, "NFC"):
                 raise UsageError(
@@ -50,7 +42,7 @@ class Vocabulary:
                 if index in added:
                     kinds[index] = gguf.TokenType.CONTROL if added[index].special else gguf.TokenType.USER_DEFINED
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(self.name or "")
+        writer.add_tokenizer_pre(self.name)
         writer.add_token_list(tokens)
         writer.add_token_types(kinds)
         writer.add_token_merges([" ".join(pair) for pair in self.described["model"]["merges"]])

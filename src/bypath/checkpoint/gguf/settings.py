@@ -1,0 +1,128 @@
+"""A GGUF file's metadata as a BypathConfig, and its names for our tensors."""
+
+import math
+import re
+from typing import Any
+
+import gguf
+import numpy as np
+
+from bypath.checkpoint.arch import import_config
+from bypath.checkpoint.gguf.file import GgufFile
+from bypath.config import BypathConfig
+from bypath.errors import UsageError, check_number
+from bypath.model.layers import rotary_frequencies
+
+# Mistral and Mixtral are "llama" too.
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "granite", "granitemoe", "qwen2moe", "qwen3moe", "olmoe")
+ROTATES_NEIGHBOURS = ("llama", "granite", "granitemoe")  # features (2j, 2j + 1), where we rotate (j, j + half)
+KEEPS_SOFTMAX_WEIGHTS = ("qwen2moe", "olmoe")
+ROPE_FACTORS = "rope_freqs.weight"
+LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+EXPERT_NAMES = (
+    (r"moe\.router\.weight", "ffn_gate_inp.weight"),
+    (r"moe\.(\w+)_proj", r"ffn_\2_exps.weight"),
+    (r"mlp\.router\.weight", "ffn_gate_inp_shexp.weight"),
+    (r"mlp\.(\w+)_proj\.weight", r"ffn_\2_shexp.weight"),
+)
+
+
+def gguf_names(names: list[str], layers: int, has_experts: bool) -> dict[str, str]:
+    """From our names to llama.cpp's."""
+    dense_names, found = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, layers), {}
+    for name in names:
+        theirs = name
+        for pattern, replacement in EXPERT_NAMES if has_experts else ():
+            theirs = re.sub(rf"model\.layers\.(\d+)\.{pattern}", rf"blk.\1.{replacement}", theirs)
+        found[name] = dense_names.get_name(theirs, try_suffixes=(".weight", ".bias")) or theirs
+    return found
+
+
+def read_config(file: GgufFile) -> BypathConfig:
+    if file.architecture not in ARCHITECTURES:
+        raise UsageError(
+            f"{file.path} holds a model of the architecture {file.architecture[:40]}. "
+            f"Bypath runs {', '.join(ARCHITECTURES)}."
+        )
+    hidden, heads = file.setting("embedding_length"), file.setting("attention.head_count")
+    head_dim = file.setting("attention.key_length", int, hidden // max(heads, 1))
+    _refuse_unless(file, "rope.dimension_count", int, head_dim)
+    # Granite scales what each block adds. Scaling the embeddings the other way does the same, and changes no weight.
+    residual = multiplier(file, "residual_scale")
+    settings = {
+        "model_type": "bypath",
+        "vocab_size": file.shape("token_embd.weight")[0],
+        "hidden_size": hidden,
+        "intermediate_size": file.setting("feed_forward_length", int, 0),
+        "num_hidden_layers": file.setting("block_count"),
+        "num_attention_heads": heads,
+        "num_key_value_heads": file.setting("attention.head_count_kv", int, heads),
+        "head_dim": head_dim,
+        "max_position_embeddings": file.setting("context_length"),
+        "attention_window": file.setting("attention.sliding_window", int, 0) or None,
+        "rope_parameters": _rope(file),
+        "rms_norm_eps": file.setting("attention.layer_norm_rms_epsilon", float) / residual**2,
+        "embedding_scale": multiplier(file, "embedding_scale") / residual,
+        "qk_norm": "blk.0.attn_q_norm.weight" in file.tensors,
+        "qk_norm_across_heads": file.architecture == "olmoe",
+        "qkv_bias": "blk.0.attn_q.bias" in file.tensors,
+        "output_bias": "blk.0.attn_output.bias" in file.tensors,
+        "tie_word_embeddings": "output.weight" not in file.tensors,
+    }
+    config = import_config(settings | _experts(file))
+    if ROPE_FACTORS in file.tensors:
+        _check_rope_factors(file, config)
+    return config
+
+
+def multiplier(file: GgufFile, key: str) -> float:
+    """In llama.cpp, 0 means that there is none."""
+    value = file.setting(key, float, 0) or 1.0
+    check_number(f"{key} in {file.path}", value, positive=True)
+    return float(value)
+
+
+def gain_of(file: GgufFile, config: BypathConfig, name: str) -> float:
+    """What our tensor `name` is multiplied by, to take in Granite's other two multipliers."""
+    if ".q_proj." in name and file.setting("attention.scale", float, 0):
+        return multiplier(file, "attention.scale") * math.sqrt(config.head_dim)
+    return 1 / multiplier(file, "logit_scale") if name == "model.norm.weight" else 1.0
+
+
+def _experts(file: GgufFile) -> dict[str, Any]:
+    if not (count := file.setting("expert_count", int, 0)):
+        return {}
+    _refuse_unless(file, "expert_weights_scale", float, 0, 1)
+    _refuse_unless(file, "expert_gating_func", int, 0, gguf.ExpertGatingFuncType.SOFTMAX)
+    shared = "blk.0.ffn_up_shexp.weight"
+    return {
+        "num_token_experts": count,
+        "experts_per_token": file.setting("expert_used_count"),
+        "token_expert_intermediate_size": file.shape("blk.0.ffn_down_exps.weight")[-1],
+        "normalise_top_k": file.architecture not in KEEPS_SOFTMAX_WEIGHTS,
+        "shared_expert_intermediate_size": file.shape(shared)[0] if shared in file.tensors else 0,
+        "shared_expert_gate": "blk.0.ffn_gate_inp_shexp.weight" in file.tensors,
+    }
+
+
+def _rope(file: GgufFile) -> dict[str, Any]:
+    rope = {"rope_type": "default", "rope_theta": file.setting("rope.freq_base", float, 10000.0)}
+    _refuse_unless(file, "rope.scaling.type", str, "none", "linear")
+    if ROPE_FACTORS in file.tensors:
+        return rope | LLAMA3_ROPE | {"rope_type": "llama3", "factor": float(file.tensors[ROPE_FACTORS].data.max())}
+    factor = multiplier(file, "rope.scaling.factor") * multiplier(file, "rope.scale_linear")  # the older name
+    is_scaled = factor != 1 and file.setting("rope.scaling.type", str, "linear") == "linear"
+    return rope | {"rope_type": "linear", "factor": factor} if is_scaled else rope
+
+
+def _check_rope_factors(file: GgufFile, config: BypathConfig) -> None:
+    """The file holds only the outcome of its rope scaling, so Llama 3's settings are tried against that."""
+    plain = (config.rope_parameters or {})["rope_theta"] ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    stored, ours = file.tensors[ROPE_FACTORS].data, plain / rotary_frequencies(config).numpy()
+    if stored.shape != ours.shape or not np.allclose(stored, ours, rtol=1e-3):
+        raise UsageError(f"{ROPE_FACTORS} in {file.path} is a rope scaling other than Llama 3's, which Bypath lacks.")
+
+
+def _refuse_unless(file: GgufFile, key: str, kind: type, *allowed: Any) -> None:
+    if (value := file.setting(key, kind, allowed[0])) not in allowed:
+        raise UsageError(f"{file.path} sets {key} to {value!r}, which Bypath does not support.")

@@ -1,0 +1,239 @@
+"""GGUF files as a source. The tests write them with the gguf package, from our own exports."""
+
+import contextlib
+import json
+import logging
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import close, new_model, prose, random_ids, run_python, torch_scores
+from tokenizer_kinds import CHATML, save_tokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import bypath
+from bypath.checkpoint.gguf.file import GgufFile
+from bypath.checkpoint.gguf.importer import Importer
+from bypath.checkpoint.gguf.vocabulary import Vocabulary
+from bypath.checkpoint.source import find_folder, stop_ids
+from bypath.checkpoint.tokenizer import read_tokenizer
+from bypath.errors import UsageError
+from bypath.export.run import export
+
+SHAPE = {"hidden_size": 64, "head_dim": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "qk_norm": False}
+SHAPE |= {"intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 416, "initializer_range": 0.08}
+MOE = {"num_token_experts": 4, "experts_per_token": 2, "token_expert_intermediate_size": 32}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+KINDS = {
+    "llama": {"qkv_bias": True, "output_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+    "llama 3": {
+        "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 8192},
+        "max_position_embeddings": 9000,
+    },
+    "qwen3": {"qk_norm": True, "tie_word_embeddings": True},
+    "mixtral": MOE,
+    "granitemoe": MOE | {"embedding_scale": 3.0},
+    "qwen3moe": MOE | {"qk_norm": True},
+    "qwen2moe": MOE | {"normalise_top_k": False, "shared_expert_intermediate_size": 32, "shared_expert_gate": True},
+    "olmoe": MOE | {"qk_norm": True, "qk_norm_across_heads": True, "normalise_top_k": False},
+}
+TEXT = prose(3) + "  It's 2026,\t<|im_end|> isn't it?\n\n"
+IDS = random_ids(1, 30)
+
+
+def exported(model, folder, precision="f32"):
+    model.save_pretrained(folder)
+    export(str(folder), "gguf", folder / "m.gguf", None, False, precision)
+    return folder / "m.gguf"
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    folder = save_tokenizer("byte level", tmp_path_factory.mktemp("plain"), chat_template=CHATML)
+    return exported(new_model("dense", **SHAPE), folder)
+
+
+def rewritten(source, path, metadata=(), encode=lambda name, data: (data, None), **options):
+    """A copy with other metadata, or with other tensors: `encode` gives each one's data and type."""
+    reader = gguf.GGUFReader(source)
+    values = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    values |= dict(metadata)
+    writer = gguf.GGUFWriter(path, values.pop("general.architecture"), **options)
+    for key, value in values.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for tensor in reader.tensors:
+        data, kind = encode(tensor.name, np.array(tensor.data))
+        writer.add_tensor(tensor.name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def quantising(kind):
+    return lambda name, data: (data, None) if data.ndim < 2 or "_inp" in name else (gguf.quantize(data, kind), kind)
+
+
+def dequantised(source, path):
+    types = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(source).tensors}
+    return rewritten(source, path, encode=lambda name, data: (gguf.dequantize(data, types[name]), None))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_architecture_comes_back(tmp_path, kind):
+    model = new_model("dense", **SHAPE | KINDS[kind])
+    close(bypath.load(exported(model, tmp_path))(IDS).logits, model(IDS).logits, 1e-4)
+
+
+def test_granites_multipliers_and_qwen2s_rotation_are_transformers(tmp_path):
+    fields = {name: value for name, value in SHAPE.items() if name != "qk_norm"}
+    scales = {
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.2,
+        "logits_scaling": 2.0,
+    }
+    keys = {"embedding_scale": 3.0, "attention.scale": 0.1, "residual_scale": 0.2, "logit_scale": 2.0}
+    source = exported(model := new_model("dense", **SHAPE), tmp_path)
+    own = {key.removeprefix("llama."): field.contents() for key, field in gguf.GGUFReader(source).fields.items()}
+
+    def as_architecture(name, more, **options):
+        metadata = {f"{name}.{key}": value for key, value in (own | more).items()}
+        return rewritten(source, tmp_path / f"{name}.gguf", metadata | {"general.architecture": name}, **options)
+
+    granite = AutoModelForCausalLM.from_config(AutoConfig.for_model("granite", **fields | scales))
+    granite.load_state_dict(model.state_dict())
+    close(bypath.load(as_architecture("granite", keys))(IDS).logits, granite(IDS).logits, 1e-4)
+
+    def unpermuted(name, data):
+        is_rotated = "attn_q" in name or "attn_k" in name
+        return data.reshape(-1, 16, 2, 64).swapaxes(1, 2).reshape(data.shape) if is_rotated else data, None
+
+    close(bypath.load(as_architecture("qwen2", {}, encode=unpermuted))(IDS).logits, model(IDS).logits, 1e-4)
+
+
+@pytest.mark.parametrize("kind", [Type.Q4_0, Type.Q5_0, Type.Q8_0, Type.F16, Type.BF16, Type.Q4_1])
+def test_the_files_own_weights_are_kept(tmp_path, kind):
+    path = rewritten(
+        exported(new_model("dense", **SHAPE | MOE), tmp_path), tmp_path / "q.gguf", encode=quantising(kind)
+    )
+    expected = bypath.load(dequantised(path, tmp_path / "f32.gguf"))
+    close(bypath.load(path).state_dict(), expected.state_dict(), 0.002 if kind == Type.Q4_1 else 0)
+    if kind in (Type.Q4_0, Type.Q8_0):
+        context, rest = IDS[0, :5].tolist(), IDS[0, 5:].tolist()
+        scores = torch.tensor(bypath.Engine(path, threads=1).score(context, rest))
+        assert (scores - torch_scores(expected, context, rest)).abs().median() < 0.01
+
+
+def test_a_k_quant_grows_and_says_so(plain, tmp_path, caplog, monkeypatch):
+    def encode(name, data):
+        if "ffn_down" not in name:
+            return data, None
+        blocks = np.random.default_rng(0).integers(256, size=(64, 144), dtype=np.uint8)
+        blocks[:, :4] = np.float16([1e-3, 4e-3]).view(np.uint8)
+        return blocks, Type.Q4_K
+
+    monkeypatch.setattr(logging.getLogger("bypath"), "propagate", True)
+    caplog.set_level(logging.INFO, "bypath")
+    path = rewritten(plain, tmp_path / "k.gguf", encode=encode)
+    ours, exact = (
+        bypath.load(each).model.layers[0].mlp.down_proj.weight
+        for each in (path, dequantised(path, tmp_path / "f.gguf"))
+    )
+    assert 0 < (ours - exact).norm() < 0.01 * exact.norm()
+    assert "take 8 bits" in caplog.text
+
+
+def test_the_tokenizer_the_template_and_the_end_tokens_come_too(plain):
+    folder, messages = find_folder(plain), [{"role": "user", "content": "Hi <|im_end|>"}]
+    assert AutoTokenizer.from_pretrained(folder).encode(TEXT) == read_tokenizer(plain.parent).encode(TEXT).ids
+    assert read_tokenizer(folder).encode(TEXT).ids == read_tokenizer(plain.parent).encode(TEXT).ids
+    engines = [bypath.Engine(source, threads=1) for source in (plain, plain.parent)]
+    assert engines[0].chat_prompt(messages) == engines[1].chat_prompt(messages)
+    assert stop_ids(folder) == [2, 4]
+
+
+def test_a_sentencepiece_tokenizer(plain, tmp_path):
+    original = read_tokenizer(save_tokenizer("sentencepiece", tmp_path))
+    tokens = [original.id_to_token(index) for index in range(original.get_vocab_size())]
+    types = [3 if index < 5 else 6 if text.startswith("<0x") else 1 for index, text in enumerate(tokens)]
+    metadata = {
+        "model": "llama",
+        "tokens": tokens,
+        "token_type": types,
+        "scores": [-1.0 * at for at in range(len(tokens))],
+    }
+    metadata |= {"merges": None, "pre": None, "add_bos_token": None}
+    path = rewritten(plain, tmp_path / "s.gguf", {f"tokenizer.ggml.{key}": value for key, value in metadata.items()})
+    ours = read_tokenizer(find_folder(path))
+    assert ours.encode(TEXT).ids == (ids := original.encode(TEXT).ids)
+    assert ours.decode(ids) == original.decode(ids)
+
+
+def test_a_split_file_opens_by_any_part_and_needs_them_all(plain, tmp_path):
+    rewritten(plain, tmp_path / "m.gguf", split_max_tensors=8)
+    first, second, third = sorted(tmp_path.iterdir())
+    close(bypath.load(second)(IDS).logits, bypath.load(plain)(IDS).logits, 0)
+    third.unlink()
+    with pytest.raises(UsageError, match=f"no file {third}"):
+        bypath.load(first)
+    with pytest.raises(UsageError, match="one of 3 parts"):
+        bypath.load(first.rename(tmp_path / "m.gguf"))
+
+
+def test_a_warm_start_is_light_and_a_damaged_import_is_made_again(plain):
+    shard = next(find_folder(plain).glob("model-*"))
+    shard.write_bytes(shard.read_bytes()[:-1] + b"\x7f")
+    close(bypath.load(plain).state_dict(), bypath.load(plain.parent).state_dict(), 0)
+    expected = bypath.Engine(plain, threads=1).generate(["A"], 5)[0].token_ids
+    script = f"""
+        import sys, bypath
+        print(bypath.Engine({str(plain)!r}, threads=1).generate(["A"], 5)[0].token_ids)
+        assert not {{"torch", "transformers", "gguf"}} & sys.modules.keys()
+    """
+    assert json.loads(run_python(script)) == expected
+
+
+@pytest.mark.parametrize(
+    ("metadata", "cause"),
+    [
+        ({"general.architecture": "gemma3"}, "architecture gemma3"),
+        ({"llama.rope.scaling.type": "yarn"}, "'yarn'"),
+        ({"llama.block_count": 3}, "lacks the tensor blk.2"),
+        ({"llama.block_count": 1}, "no place for, such as blk.1"),
+        ({"llama.feed_forward_length": 128}, "ffn_gate.weight .* has the shape"),
+        ({"llama.attention.head_count": [2, 2]}, "head_count"),
+        ({"llama.context_length": None}, "lacks llama.context_length"),
+        ({"tokenizer.ggml.pre": "novel"}, "pre-tokenizer novel"),
+        ({"tokenizer.ggml.merges": ["no such"]}, "tokenizer .* is damaged"),
+    ],
+)
+def test_what_cannot_run_is_named(plain, tmp_path, metadata, cause):
+    with pytest.raises(UsageError, match=cause):
+        find_folder(rewritten(plain, tmp_path / "m.gguf", metadata))
+
+
+@pytest.mark.parametrize("size", [10, 2000, -40])
+def test_a_cut_file_is_refused(plain, tmp_path, size):
+    (path := tmp_path / "m.gguf").write_bytes(plain.read_bytes()[:size])
+    with pytest.raises(UsageError, match="cut short"):
+        find_folder(path)
+
+
+@settings(max_examples=40)
+@given(data=st.data())
+def test_a_damaged_header_is_read_or_refused(plain, tmp_path_factory, data):
+    content, reader = bytearray(plain.read_bytes()), gguf.GGUFReader(plain)
+    field = data.draw(st.sampled_from([*reader.fields.values(), *(tensor.field for tensor in reader.tensors)]))
+    content[field.offset + data.draw(st.integers(0, 60))] = data.draw(st.sampled_from([0, 1, 9, 127, 255]))
+    (path := tmp_path_factory.mktemp("damaged") / "m.gguf").write_bytes(content)
+    with contextlib.suppress(UsageError):
+        file = GgufFile([path])
+        assert Importer(file).config.hidden_size == 64
+        Vocabulary(file)
