@@ -190,11 +190,8 @@ def choose(triple: str, features: str) -> Plain:
     have = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     if triple.startswith(("aarch64", "arm64")):
         # LLVM lists no features on Apple's chips, all of which have the dot product.
-        return (
-            ArmDot("arm-dot", 4, features="+neon,+dotprod")
-            if "dotprod" in have or "apple" in triple
-            else Plain("plain", 4)
-        )
+        has_dot = "dotprod" in have or "apple" in triple
+        return ArmDot("arm-dot", 4, features="+neon,+dotprod") if has_dot else Plain("plain", 4)
     if not {"avx2", "f16c"} <= have:
         return Plain("plain", 4, has_float16="f16c" in have)
     if {"avx512vnni", "avx512bw"} <= have:

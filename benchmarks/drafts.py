@@ -1,0 +1,54 @@
+"""Decoding with drafts against without, on answers that repeat their prompt and on answers that do not."""
+
+import argparse
+import inspect
+import statistics
+import textwrap
+from functools import partial
+
+from common import THREADS, interleaved, print_row, ratio
+
+import bypath
+
+PASSAGE = (
+    "The harbour at Kessen freezes from December until late March. In those months the mail comes over the ice by "
+    "sledge, twice a week if the wind allows, and the keeper of the north light counts each sledge out and back. "
+    "Visitors must sign the keeper's book, carry a rope and a whistle, and keep to the road that is marked with "
+    "spruce branches. Anyone who leaves the marked road pays for the search, whether or not a search was needed."
+)
+SIGNATURE, _, BODY = inspect.getsource(textwrap.indent).split('"""')
+CODE = f"```python\n{SIGNATURE.rstrip()}{BODY}```"
+CASES = {  # a question and a temperature
+    "Editing code": (f"Rename the argument `prefix` to `margin`, and give the whole function.\n{CODE}", 0),
+    "Answering from a passage": (f"{PASSAGE}\n\nWhat must visitors do, and why? Answer by quoting the passage.", 0),
+    "Free prose": ("Write a story about a beekeeper.", 0),
+    "Text that never repeats": ("Write anything.", 10),
+}
+
+
+def decode(engine, prompt, temperature, tokens):
+    return engine.generate([prompt], tokens, temperature, seed=0, ignore_eos=bool(temperature))[0]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--tokens", type=int, default=80)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    engines = [bypath.Engine(arguments.model, threads=THREADS, draft=draft) for draft in ("auto", None)]
+    print_row("Answer", "Tokens from drafts", "Tokens a second, with / without", "Ratio", "Same tokens")
+    for name, (question, temperature) in CASES.items():
+        prompt = engines[0].chat_prompt([{"role": "user", "content": question}])
+        contenders = {each: partial(decode, each, prompt, temperature, arguments.tokens) for each in engines}
+        drafted, plain = interleaved(contenders, arguments.rounds).values()
+        ours, theirs = (
+            [(len(done.token_ids) - 1) / done.stats["decode_seconds"] for done in runs] for runs in (drafted, plain)
+        )
+        print_row(
+            name,
+            f"{drafted[-1].stats['accepted_draft_tokens']} of {len(drafted[-1].token_ids)}",
+            f"{statistics.median(ours):.1f} / {statistics.median(theirs):.1f}",
+            ratio(ours, theirs),
+            all(done.token_ids == plain[0].token_ids for done in drafted),
+        )
