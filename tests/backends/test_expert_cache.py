@@ -2,13 +2,14 @@
 
 import errno
 import itertools
+import operator
 import os
 import shutil
 import signal
 import threading
 
 import pytest
-from support import random_ids, run_python, saved_model, shared_engine
+from support import new_model, random_ids, run_python, saved_model, shared_engine
 
 import bypath
 from bypath.backends.cpu.store import open_packed
@@ -38,6 +39,13 @@ def test_any_budget_gives_the_same_bits_and_is_kept(routing, weights, slots):
     assert results(engine) == results(shared_engine(routing, weights))
     cache = engine._runtime.backend.runner.experts
     assert (cache.addresses != 0).sum() <= slots and cache._memory.nbytes == slots * expert_bytes(routing, weights)
+
+
+def test_one_slot_serves_a_model_with_one_layer_of_experts(tmp_path):
+    """The slot then often holds the very expert that the next token needs first."""
+    new_model("moe", token_expert_layers=[1], num_token_experts=4, experts_per_token=2).save_pretrained(tmp_path)
+    engines = (bypath.Engine(tmp_path, threads=1, expert_bytes=each) for each in (expert_bytes("moe"), None))
+    assert operator.eq(*(engine.generate([[1]], 80, 1.0, 0)[0].token_ids for engine in engines))
 
 
 def test_reads_that_bypass_the_page_cache_give_the_same_bits():
@@ -73,6 +81,14 @@ def test_a_model_larger_than_the_free_memory_runs_and_says_what_it_chose(monkeyp
     monkeypatch.undo()
     expected = shared_engine("moe", stickiness=0.3).generate([[1, 2]], 20)[0].token_ids
     assert engine.generate([[1, 2]], 20)[0].token_ids == expected
+
+
+def test_experts_that_were_packed_in_memory_are_never_read(tmp_path, monkeypatch):
+    expected, size = results(shared_engine("moe")), open_packed(saved_model("moe"), "int8").layout.size
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("BYPATH_CACHE", str(tmp_path / "file" / "cache"))
+    monkeypatch.setattr("bypath.backends.cpu.backend.free_memory", lambda: 2 * size)
+    assert results(bypath.Engine(saved_model("moe"), cache_bytes=10**7)) == expected
 
 
 @pytest.mark.parametrize("fault", ["short", "failed"])

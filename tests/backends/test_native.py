@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from support import documents, new_model, random_ids, shared_engine, torch_scores
 
 import bypath
+from bypath.engine.backend import Chunk
 from bypath.engine.runtime import Runtime
 
 FORMATS = ["f32", "int8", "int4"]
@@ -77,6 +78,17 @@ def test_shared_work_gives_the_bits_of_one_thread(tmp_path, weights):
 def test_each_further_bit_is_closer(routing, tmp_path):
     errors = [relative_error(odd_model(routing, ODD_SIZES[3]), weights, tmp_path) for weights in BLOCK_FORMATS]
     assert errors == sorted(errors, reverse=True) and errors[2] < 0.4 * errors[0] and errors[3] < 0.05
+
+
+@pytest.mark.parametrize("stickiness", [0, 0.2])
+def test_router_logits_that_are_nan_still_choose_different_experts(tmp_path, stickiness):
+    model = new_model("moe")
+    model.model.layers[0].moe.router.weight.data.fill_(3e38)
+    model.save_pretrained(tmp_path)
+    backend = Runtime(tmp_path, threads=1).backend
+    state = backend.allocate([1] * 9, 390, stickiness)
+    backend.step([Chunk(state, random_ids(390).tolist(), 1)])
+    assert {len(set(chosen)) for chosen in backend.routes(state).token_experts[0]} == {4}
 
 
 def test_values_past_the_range_of_the_kv_cache_fail_only_their_request(tmp_path):

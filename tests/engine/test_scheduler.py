@@ -112,6 +112,14 @@ def test_the_prefix_cache_saves_prefill_and_frees_what_it_drops():
     assert hit.tokens == expected(hit.prompt, 10)
 
 
+def test_a_request_that_is_cancelled_during_a_failing_step_leaves_nothing_in_the_prefix_cache():
+    scheduler, request = Scheduler(backend := FakeBackend(), cached_prefixes=2), Generation([1, POISON], 5, np.argmax)
+    step, backend.step = backend.step, lambda chunks: setattr(request, "finish_reason", "cancelled") or step(chunks)
+    scheduler.waiting.append(request)
+    scheduler.step()
+    assert not backend.live
+
+
 def test_an_error_fails_only_the_requests_that_it_touches():
     scheduler = Scheduler(backend := FakeBackend(), cached_prefixes=2)
     unallocated, broken, fine = drain(scheduler, [[POISON], [POISON] * 16, [1, 2]])

@@ -49,12 +49,11 @@ def evaluate(
         if data or columns or held_out or windows is not None:
             raise UsageError("--tasks cannot go with --data, --column, --held-out or --windows. Run them separately.")
         require_extra("eval", "lm_eval")
+        from bypath.engine.backend import backend_for
         from bypath.evaluate.adapter import BypathLM
         from bypath.evaluate.tasks import run_tasks, task_lines
 
-        scorer = BypathLM(
-            model, weights, threads, context, share, backend=None if device == "cpu" else "torch", **placement
-        )
+        scorer = BypathLM(model, weights, threads, context, share, backend=backend_for(device), **placement)
         figures = run_tasks(scorer, tasks, include_path or [], limit, num_fewshot, chat)
         return options.report(figures, as_json, task_lines(figures))
     if include_path or chat or limit is not None or num_fewshot is not None:

@@ -20,7 +20,7 @@ CHAT_TOKENS = 1024  # the 64 of `generate` would cut most answers short
 class Engine:
     """Runs any model that `bypath.load` takes. Threads may share one engine, and their requests are batched.
 
-    `weights` is "int8", "int6", "int5", "int4" or "f32", and a float type on the torch backend, which serves GPUs.
+    `weights` is a format such as "int8", "int4" or "f32", and a float type on the torch backend, which serves GPUs.
     `context` lowers the model's limit on tokens in a request. `cache_bytes` bounds the KV cache, and `expert_bytes` the
     experts in memory. `share` sets the depth routers to run about that share of tokens. With `stickiness` above 0, a
     response prefers the experts of its plan. docs/engine.md has the details.

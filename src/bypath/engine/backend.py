@@ -13,6 +13,7 @@ from bypath.spec import ModelSpec
 
 # Each module has `open_backend(folder, options)`, and is imported only when it is chosen.
 BACKENDS = {"native": "bypath.backends.cpu.backend", "torch": "bypath.backends.torch.backend"}
+DEVICE_BACKENDS = {"cpu": "native"}  # torch serves every other device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,8 +126,12 @@ class Backend(Protocol):
         """Give back threads and memory. No other call follows."""
 
 
+def backend_for(device: str) -> str:
+    return DEVICE_BACKENDS.get(device, "torch")
+
+
 def open_backend(name: str | None, folder: Path, options: BackendOptions) -> Backend:
     """With no `name`, the backend follows the device."""
-    name = name or ("native" if options.device == "cpu" else "torch")
+    name = name or backend_for(options.device)
     check_choice("backend", name, BACKENDS)
     return import_module(BACKENDS[name]).open_backend(folder, options)

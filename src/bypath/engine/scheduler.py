@@ -44,6 +44,7 @@ class Scheduler:
             logits = self.backend.step(chunks)
         except Exception as error:
             for request, _ in scheduled:
+                self._drop_state(request)  # it is half written, and a cancelled request's would be cached
                 request.fail(error)
         else:
             if is_decoding:
@@ -155,10 +156,10 @@ class Scheduler:
     def _release_finished(self) -> None:
         for request in self.running:
             if request.finish_reason and request.state:
-                state, request.state = request.state, None
                 if request.error:
-                    self.backend.free(state)
+                    self._drop_state(request)
                 else:
+                    state, request.state = request.state, None
                     self.prefix_cache.add(request, state)
         self.running = [request for request in self.running if request.state]
 
@@ -166,8 +167,11 @@ class Scheduler:
         request = self.running[-1]
         if request not in self.waiting:
             self.waiting.appendleft(request)
-        state, request.state = request.state, None
+        self._drop_state(request)
         self.running.pop()
+
+    def _drop_state(self, request: Request) -> None:
+        state, request.state = request.state, None
         if state:
             self.backend.free(state)
 

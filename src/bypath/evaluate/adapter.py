@@ -45,7 +45,7 @@ class BypathLM(TemplateLM):
     ) -> None:
         """The engine batches by itself and runs no remote code, so lm-eval's settings for those change nothing.
 
-        lm-eval's `device` defaults to a GPU even where there is none, so it counts only with backend="torch".
+        lm-eval's `device` defaults to a GPU even where there is none, so it counts only with a `backend` for it.
         """
         super().__init__()
         self.runtime = Runtime(
@@ -55,7 +55,7 @@ class BypathLM(TemplateLM):
             context,
             share=share,
             revision=revision,
-            device=device if device and backend == "torch" else "cpu",
+            device=device if device and backend not in (None, "native") else "cpu",
             backend=backend,
             expert_bytes=expert_bytes,
             stickiness=stickiness,

@@ -37,7 +37,7 @@ class NativeBackend:
 
         budget = divide_memory(layout, options, free_memory(), context * len(layout.layers) * self.slot_bytes)
         experts = ExpertCache(model, budget.expert_slots if model.path else layout.expert_count)
-        if budget.reads_bypass_page_cache:
+        if model.path and budget.reads_bypass_page_cache:
             experts.bypass_page_cache()
         self.cache_bytes, self.step_predictions = budget.cache_bytes, STEP_PREDICTIONS
         self.step_tokens = MOE_STEP_TOKENS if self.spec.experts("token_moe") else DENSE_STEP_TOKENS

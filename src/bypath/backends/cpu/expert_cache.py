@@ -61,14 +61,15 @@ class ExpertCache:
                 fcntl.fcntl(self._model.descriptor, fcntl.F_NOCACHE, 1)
 
     def fetch(self, needed: list[int]) -> list[int]:
-        """Bring the first of `needed` nearer: start the reads that there is room for, or else wait for one to end.
+        """Bring the first of `needed` nearer: start the reads that there is room for, or else wait for one under way.
 
         `needed` is in the order of use. Return the experts whose reads were started.
         """
         next_up = needed[: self.slots]
         missing = [expert for expert in next_up if expert not in self._slot_of]
         if not missing:
-            self._wait()
+            if not self.addresses[next_up].all():
+                self._wait()
             return []
         if self._readers is None:
             self._requests, self._results = SimpleQueue[tuple[int, int]](), SimpleQueue[int | Exception]()

@@ -85,6 +85,10 @@ class LayerLayout:
     def fields(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"qkv": self.qkv, "output": self.output, "bypass": self.bypass, **self.vectors}
         for ffn in self.ffns.values():
+            if taken := fields.keys() & ffn.fields().keys():
+                raise ValueError(
+                    f"Two FFNs of a layer fill {sorted(taken)}. One needs its own fields in structs.Layer."
+                )
             fields |= ffn.fields()
         return fields | {
             "ffn_reader": {"format": self.ffn_format},

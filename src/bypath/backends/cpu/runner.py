@@ -157,7 +157,7 @@ def _buffers(model: PackedModel, tokens: int) -> dict[str, Any]:
     experts, top_k = (max(layer.fields().get(name, 0) for layer in layout.layers) for name in ("experts", "top_k"))
     inner = max(sum(ffn.operand_bytes for ffn in layer.ffns.values()) for layer in layout.layers)
     operand_stride = operand_bytes(layout.format, max(layout.width, spec.heads * layout.head_dim))
-    members = tokens * (2 + top_k)  # beside its experts, a token may run a dense FFN and a pool
+    members = tokens * (structs.OTHER_GROUPS + top_k)
     return {
         "tokens": lazy_zeros(tokens, structs.Token.dtype),
         **{name: lazy_zeros((tokens, layout.width)) for name in ("hidden", "before", "normed")},
@@ -169,8 +169,8 @@ def _buffers(model: PackedModel, tokens: int) -> dict[str, Any]:
         "operand_stride": operand_stride,
         "logits": lazy_zeros((STEP_PREDICTIONS, layout.head.tiles * LANES)),
         **{name: lazy_zeros(tokens + 1, np.int64) for name in ("active", "skipped", "planned", "spans")},
-        "groups": lazy_zeros(2 + experts, structs.Group.dtype),
-        **{name: lazy_zeros(2 + experts, np.int64) for name in ("selection", "group_of")},
+        "groups": lazy_zeros(structs.OTHER_GROUPS + experts, structs.Group.dtype),
+        **{name: lazy_zeros(structs.OTHER_GROUPS + experts, np.int64) for name in ("selection", "group_of")},
         "group_tokens": lazy_zeros(members, np.int64),
         "group_weights": lazy_zeros(members),
         "inner": lazy_zeros((tokens, inner), np.uint8),

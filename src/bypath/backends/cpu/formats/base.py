@@ -77,7 +77,8 @@ class BlockFormat(IntegerFormat):
     """Levels of a few bits, with a signed float16 scale for each row and block.
 
     A block of a tile is a cache line for each bit, then the 16 scales. Four lines hold the low nibbles, two quads in
-    each. The lines after them hold the higher bits, of as many quads as fit a byte.
+    each. The lines after them hold the higher bits, of as many quads as fit a byte. That serves 4, 5 and 6 bits, and
+    a format of any other width overrides `encode_lines` and `read_quad`.
     """
 
     fine = "int8"

@@ -11,7 +11,7 @@ from bypath.spec import ALWAYS_RUN, BONUS_DEVIATIONS, PLAN_DECAY
 
 USE_DECAY, RECENT_USE_DECAY, PLANNED_DECAY = 0.98, 0.3, 0.9  # for each token
 LEAST_WORTH = 1e-9  # added at each decay, since subnormal floats are slow
-TAKEN = -math.inf
+TAKEN, LOWEST_RANK = -math.inf, -3e38
 
 
 @kernel
@@ -29,7 +29,7 @@ def score_experts(step: Address, layer: Address, first: int, last: int, scratch:
         token.experts, token.expert_weights = token.sequence.choices + record, token.sequence.choice_weights + record
         peak = logits[0]
         for expert in range(layer.experts):
-            ranking[expert], peak = logits[expert] + layer.router_bias[expert], max(peak, logits[expert])
+            ranking[expert], peak = _rank(logits[expert] + layer.router_bias[expert]), max(peak, logits[expert])
         _take_best(layer, ranking, token.experts, 0)
         total = float32(0)
         for at in range(layer.top_k if step.normalise_top_k else layer.experts):
@@ -80,6 +80,12 @@ def _record(step: Address, layer: Address, position: int) -> int:
 
 
 @kernel
+def _rank(score: float) -> float:
+    """Above TAKEN even for NaN, since the step's buffers count on a token choosing no expert twice."""
+    return score if score > LOWEST_RANK else float32(LOWEST_RANK)
+
+
+@kernel
 def _take_best(layer: Address, ranking: Address, chosen: Address, first: int) -> None:
     """Fill `chosen` from `first` on. The lower index wins a tie."""
     for choice in range(first, layer.top_k):
@@ -102,7 +108,7 @@ def _prefer_plan(step: Address, layer: Address, number: int, plan: Address) -> N
     bonus = float32(token.sequence.stickiness * BONUS_DEVIATIONS * math.sqrt(variance))
     kept = min(ALWAYS_RUN, layer.top_k - 1)
     for expert in range(layer.experts):
-        ranking[expert] = logits[expert] + layer.router_bias[expert] + (bonus if plan[expert] else float32(0))
+        ranking[expert] = _rank(logits[expert] + layer.router_bias[expert] + (bonus if plan[expert] else float32(0)))
     for choice in range(kept):
         ranking[token.experts[choice]] = TAKEN
     # Weights keep the exact choice's normalisation, so an expert that stays keeps its weight.

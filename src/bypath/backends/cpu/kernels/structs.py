@@ -9,6 +9,7 @@ from bypath.backends.cpu.kernels.memory import BytePointer, FloatPointer, IntPoi
 
 SPAN = 4  # consecutive tokens of one sequence that attend together
 SLICES = 8  # that a token's chosen neurons are cut into, for threads to share
+OTHER_GROUPS = 2  # beside its experts, a token may run a layer's dense FFN and its pool
 START, RESUME, MAKE_OFFSETS = range(3)  # what a call of the step should do
 
 # The addresses of a weight format's routines; see matmul.py.
