@@ -35,7 +35,7 @@ def evaluate(
     limit: Annotated[int | None, Option(help="Only this many items of each task.")] = None,
     num_fewshot: Annotated[int | None, Option(help="Examples before each item. Default: the task's.")] = None,
     chat: Annotated[bool, Option("--chat", help="Put each item through the chat template.")] = False,
-    weights: Annotated[str, Option(help="f32, int8 or int4. Off the CPU: f32, bf16 or f16.")] = "f32",
+    weights: Annotated[str, Option(help="Any format that generate takes.")] = "f32",
     threads: options.Threads = None,
     share: options.Share = None,
     device: options.EngineDevice = "cpu",

@@ -41,7 +41,8 @@ class Background:
             between_steps()
             return self._stopped or is_idle
 
-        while self._work.wait() and not self._stopped:
+        while not self._stopped:  # tested after each clear, which may have swallowed the signal to stop
+            self._work.wait()
             self._work.clear()
             try:
                 self.runtime.run_until(is_done)

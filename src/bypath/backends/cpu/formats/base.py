@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from bypath.backends.cpu.kernels.isa import BYTES, HALVES, ISA, SHORTS, constant
 from bypath.backends.cpu.kernels.memory import read
-from bypath.backends.cpu.sizes import BLOCK, LANES, LINE, round_up
+from bypath.backends.cpu.sizes import BLOCK, HALF_BLOCK_LENGTH, LANES, LINE, round_up
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -87,6 +87,7 @@ class BlockFormat(IntegerFormat):
         """`trials` are the levels that a block's largest weight may map to. Clipping it gives the rest a finer step."""
         self.name, self.bits, self.trials = name, bits, trials
         self.zero_point, self.tile_block_bytes = 2 ** (bits - 1), bits * LINE + 2 * LANES
+        self.needs_wide_sums = self.zero_point * (BLOCK // 2) ** 0.5 > HALF_BLOCK_LENGTH
 
     def quantise(self, matrix: "Tensor", importance: "Tensor") -> "Quantised":
         """Round a float32 matrix of whole blocks. Each scale is the trial's with the least error, by `importance`."""

@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
 
 class Int8Blocks(BlockFormat):
-    needs_wide_sums = True
-
     def encode_lines(self, quads: "Tensor") -> "Tensor":
         return quads
 
