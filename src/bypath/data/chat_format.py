@@ -21,7 +21,7 @@ PLAIN_TEMPLATE = (
     "{% for tool in tools %}{{ tool | tojson }}\n{% endfor %}"
     "{{ " + json.dumps(TOOLS_CLOSING) + " }}\n{% endif %}"
     "{% for message in messages %}"
-    "{{ message.role | capitalize }}: {{ message.content or '' }}"
+    "{{ message.role | capitalize }}: {{ (message.content or '') | trim }}"
     "{% for call in message.tool_calls or [] %}"
     "{{ '\\n' if message.content or not loop.first }}<tool_call>\n"
     "{{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}\n</tool_call>"

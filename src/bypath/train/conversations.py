@@ -28,7 +28,7 @@ log = logging.getLogger("bypath")
 
 EPOCHS = 2
 LEARNING_RATE = 3e-5  # at 1e-4, the second epoch raised the held-out loss
-SHORTEST_ROW, LONGEST_ROW = 256, 2048
+SHORTEST_ROW, LONGEST_ROW = 64, 2048
 STEP_TOKENS, LEAST_STEPS_PER_EPOCH = 8192, 32
 RISE = 0.02  # nats of held-out loss above its lowest
 
@@ -124,7 +124,9 @@ def longest_example(settings: Settings, config: BypathConfig) -> int:
 def tuning_defaults(settings: Settings, config: BypathConfig, corpus: Corpus) -> Settings:
     """Rows just long enough for the longest conversation, and batches small enough that little data gets many steps."""
     longest = max(int(np.diff(bounds_of(tokens)).max()) for tokens in (corpus.train, corpus.held_out))
-    row_length = settings.row_length or min(max(longest - 1, SHORTEST_ROW), config.max_position_embeddings)
+    row_length = settings.row_length or min(
+        max(longest - 1, SHORTEST_ROW, config.plan_prefix + 1), config.max_position_embeddings
+    )
     step_tokens = min(STEP_TOKENS, len(corpus.train) // LEAST_STEPS_PER_EPOCH)
     processes = int(os.environ.get("WORLD_SIZE", 1))
     defaults: dict[str, object] = {
