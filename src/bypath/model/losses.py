@@ -16,6 +16,7 @@ from bypath.model.planning import AnyPlan
 from bypath.model.segments import Segments
 
 IGNORED = -100
+LEAST_PROBABILITY = 1e-37  # about where float32 ends. A token's loss stops at 85 nats, and its gradient stays exact
 CHUNK_LOGITS = {"cpu": 2**20}  # a chunk should fit a CPU's cache, and fill any other device
 LARGE_CHUNK_LOGITS = 2**27
 
@@ -77,16 +78,20 @@ class ChunkedCrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         tokens = max(64, CHUNK_LOGITS.get(hidden.device.type, LARGE_CHUNK_LOGITS) // len(head))
         total = hidden.new_zeros((), dtype=torch.float32)
-        hidden_grads, head_grad = [], torch.zeros_like(head, dtype=torch.float32)
-        for rows, wanted, weight in zip(*(part.split(tokens) for part in (hidden, targets[:, None], weights[:, None]))):
-            scored, wanted = (wanted != IGNORED) * weight, wanted.clamp(min=0)
-            log_probs = F.linear(rows, head).log_softmax(-1, dtype=torch.float32)
-            total -= (log_probs.gather(1, wanted) * scored).sum()
-            errors = log_probs.exp_().scatter_add_(1, wanted, torch.full_like(wanted, -1, dtype=torch.float32))
-            errors = errors.to(head.dtype)
-            hidden_grads.append((errors @ head) * scored.to(head.dtype))
-            head_grad += errors.T @ (rows * scored.to(rows.dtype))
-        ctx.save_for_backward(torch.cat(hidden_grads).to(hidden.dtype), head_grad.to(head.dtype))
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
+        matrix, inputs = head.to(dtype), hidden.to(dtype)
+        scored, targets = ((targets != IGNORED) * weights)[:, None], targets.clamp(min=0)[:, None]
+        # Transposed, so that no product has to transpose the logits, which are by far the largest operand.
+        hidden_grads, head_grad = [], head.new_zeros(head.shape[::-1], dtype=torch.float32)
+        for rows, wanted, weight in zip(*(part.split(tokens) for part in (inputs, targets, scored))):
+            probabilities = F.linear(rows, matrix).softmax(-1, dtype=torch.float32)
+            right = probabilities.gather(1, wanted)
+            total -= (right.clamp(min=LEAST_PROBABILITY).log() * weight).sum()
+            errors = probabilities.scatter_(1, wanted, right - 1).to(dtype)
+            hidden_grads.append((errors @ matrix) * weight)
+            head_grad += (rows * weight).to(dtype).T @ errors
+        ctx.save_for_backward(torch.cat(hidden_grads).to(hidden.dtype), head_grad.T.to(head.dtype).contiguous())
         return total
 
     @staticmethod
