@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SAMPLE := --max-new-tokens 48 --temperature 0.7 --top-k 20 --seed 0
 
 .PHONY: install demo test test-arm lint
 
@@ -12,9 +13,9 @@ install: .venv/.installed
 
 demo: install
 	rm -rf runs/demo
-	$(BIN)/bypath train --routing both --size tiny --minutes 2 --set compile=false --out runs/demo
-	$(BIN)/bypath generate runs/demo --prompt "def " --temperature 0.7 --top-k 20 --seed 0
-	$(BIN)/bypath eval runs/demo
+	$(BIN)/bypath compare --twin experts --size micro --tokens 2500000 --out runs/demo
+	$(BIN)/bypath generate runs/demo/experts-0 $(SAMPLE) --prompt "This function returns a new list, and is used when the"
+	$(BIN)/bypath generate runs/demo/experts-0 $(SAMPLE) --prompt "def __init__(self, name): self._name = name; self."
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

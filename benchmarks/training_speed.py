@@ -1,6 +1,6 @@
 """Tokens a second in training: our recipes against a stock Qwen3 of the same shape under transformers' Trainer.
 
-All have the same batch, precision and device, a GPU if there is one. The peer runs as it comes, and compiled.
+All have the same batch, precision and device, a GPU if there is one. The peer is compiled only on request.
 """
 
 import argparse
@@ -15,10 +15,10 @@ from common import THREADS, interleaved, print_row, ratio
 from transformers import PrinterCallback, Qwen3Config, Qwen3ForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from bypath.train.loop import Run
-from bypath.train.recipes import dense_shape
+from bypath.train.recipes import ROUTINGS, dense_shape
 from bypath.train.settings import Settings
 
-WARM_STEPS, STEPS = 4, 20
+WARM_STEPS, STEPS = 2, 16
 
 
 class Stopwatch(TrainerCallback):
@@ -72,21 +72,23 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", default="tiny")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], help="default: bfloat16 if the device has it")
+    parser.add_argument("--also", nargs="*", choices=[*ROUTINGS[1:], "compiled"], default=[], help="more contenders")
     arguments = parser.parse_args()
     torch.set_num_threads(THREADS)
+    shared = {"size": arguments.size, "precision": arguments.precision, "steps": 1, "compile": True}
+    routings = [name for name in arguments.also if name in ROUTINGS]
     with tempfile.TemporaryDirectory() as folder:
-        runs = {
-            routing: Run(Settings(routing=routing, size=arguments.size, steps=1, compile=True), Path(folder))
-            for routing in ("dense", "depth", "experts")
-        }
+        runs = {name: Run(Settings(routing=name, **shared), Path(folder)) for name in ("dense", *routings)}
         for run in runs.values():
             run.warm_up()
         contenders = {routing: partial(ours, run) for routing, run in runs.items()}
-        for name, compiled in (("Trainer", False), ("Trainer, compiled", True)):
+        peers = {"Trainer": False} | ({"Trainer, compiled": True} if "compiled" in arguments.also else {})
+        for name, compiled in peers.items():
             contenders[name] = stock(runs["dense"], arguments.size, compiled, folder)
         rates = interleaved(contenders, arguments.rounds)
 
     print(runs["dense"].hardware)
-    for name, peer in (("dense", "Trainer"), ("dense", "Trainer, compiled"), ("experts", "dense"), ("depth", "dense")):
+    for name, peer in [("dense", peer) for peer in peers] + [(routing, "dense") for routing in routings]:
         medians = " / ".join(f"{statistics.median(rates[each]):,.0f}" for each in (name, peer))
         print_row(f"{name} / {peer}", medians, ratio(rates[name], rates[peer]))

@@ -38,7 +38,7 @@ def text_file(tmp_path_factory):
 def trained(text_file, tmp_path_factory):
     """A folder with a model that uses both routings, and its tokenizer. Do not change it."""
     folder = tmp_path_factory.mktemp("trained")
-    tiny_run(text_file, folder, steps=80).train()
+    tiny_run(text_file, folder, steps=80, planner="learned").train()
     return folder
 
 

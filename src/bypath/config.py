@@ -60,6 +60,7 @@ class BypathConfig(PreTrainedConfig):
     experts_per_plan: int = 2
     expert_intermediate_size: int = 64
     expert_output_scale: float = 1.0
+    planner: str = "learned"
     plan_prefix: int = 32
     plan_reads: str = "first"
     plan_jitter: float = 0.0
@@ -92,7 +93,7 @@ class BypathConfig(PreTrainedConfig):
         self._check_experts()
         self._check_token_experts()
         self._check_conversion()
-        if self.num_token_experts or self.qk_norm_across_heads or self.attention_window:
+        if self.num_token_experts or self.qk_norm_across_heads or self.attention_window or self.has_clusters():
             self.format_version = 3
         elif self.is_converted():
             self.format_version = 2
@@ -117,6 +118,9 @@ class BypathConfig(PreTrainedConfig):
 
     def has_plan(self) -> bool:
         return bool(self.num_experts) or self.has_pools()
+
+    def has_clusters(self) -> bool:
+        return bool(self.num_experts) and self.planner == "clusters"
 
     def has_token_experts(self, layer: int) -> bool:
         return bool(self.num_token_experts) and (self.token_expert_layers is None or layer in self.token_expert_layers)
@@ -215,10 +219,13 @@ class BypathConfig(PreTrainedConfig):
         check_integer("experts_per_plan", self.experts_per_plan, most=self.num_experts or float("inf"))
         check_integer("expert_intermediate_size", self.expert_intermediate_size)
         check_integer("plan_prefix", self.plan_prefix)
+        check_choice("planner", self.planner, ("learned", "clusters"))
         check_choice("plan_reads", self.plan_reads, ("first", "last"))
         check_number("plan_jitter", self.plan_jitter, most=1)
         for name in ("expert_output_scale", "balance_loss_weight", "balance_bias_rate", "z_loss_weight"):
             check_number(name, getattr(self, name))
+        if self.has_clusters() and (self.plan_jitter or self.balance_bias_rate):
+            raise UsageError('plan_jitter and balance_bias_rate need a planner that learns: planner="learned".')
 
     def _check_token_experts(self) -> None:
         check_integer("num_token_experts", self.num_token_experts, least=0)

@@ -12,6 +12,8 @@ from transformers import Trainer, TrainingArguments
 
 from bypath.train.sharding import whole
 
+SHORT = {"steps": 6, "own_period": 2}  # so that the experts branch and move
+
 
 def sharded_edges(hardware):
     """Steps in bfloat16 in which the ranks share no expert, and the second selects no token."""
@@ -55,7 +57,7 @@ def under_trainer(folder, world):
 data, out = sys.argv[1], Path(sys.argv[2])
 results = {}
 for parallel in ("ddp", "fsdp"):
-    run = tiny_run(data, out / parallel, steps=6, parallel=parallel, micro_rows=1, checkpointing=parallel == "ddp")
+    run = tiny_run(data, out / parallel, **SHORT, parallel=parallel, micro_rows=1, checkpointing=parallel == "ddp")
     stepper, batch = run.stepper, run.setup.batches.at(0)
     idle = replace(batch, targets=batch.targets.index_fill(0, torch.tensor([2, 3]), -100))
     for name, case in (("full", batch), ("no targets on one rank", idle)):
@@ -77,9 +79,12 @@ for parallel in ("ddp", "fsdp"):
 
     results[parallel, "trained"] = run.train()["causal_loss"]
     run.hardware.barrier()
-    again = tiny_run(data, out / parallel, resume=True, steps=6, parallel=parallel)
+    again = tiny_run(data, out / parallel, resume=True, **SHORT, parallel=parallel)
     results[parallel, "resumed"] = again.stepper.step(batch, 1.0), again.stepper.step(batch, 1.0)
 
+moe = tiny_run(data, out / "moe", routing="moe", steps=1).stepper
+moe.step(batch, 1.0)
+results["moe"] = [router.balance_bias for router in moe.model.model.token_routers().values()]
 results["edges"] = sharded_edges(run.hardware)
 results["trainer"] = under_trainer(out / "trainer", run.hardware.world)
 if not run.hardware.rank:

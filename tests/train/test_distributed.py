@@ -17,7 +17,8 @@ TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0
 def results(text_file, tmp_path_factory):
     found = []
     for launcher in ([], TORCHRUN):
-        out, environment = tmp_path_factory.mktemp("run"), os.environ | {"PYTHONPATH": str(WORKER.parents[1])}
+        paths = os.pathsep.join(filter(None, [str(WORKER.parents[1]), os.environ.get("PYTHONPATH")]))
+        out, environment = tmp_path_factory.mktemp("run"), os.environ | {"PYTHONPATH": paths}
         subprocess.run([sys.executable, *launcher, WORKER, text_file, out], env=environment, check=True, timeout=240)
         found.append(torch.load(out / "results.pt"))
     return found
@@ -46,3 +47,9 @@ def test_sharded_bfloat16_steps_finish_with_float32_routers_whatever_each_rank_s
 def test_trainer_in_two_processes_gives_the_weights_thresholds_and_bias_of_one(results):
     one, two = results
     close(two["trainer"], one["trainer"])
+
+
+def test_token_experts_are_balanced_over_the_whole_batch(results):
+    one, two = results
+    assert all(bias.any() for bias in one["moe"])
+    close(two["moe"], one["moe"])

@@ -20,7 +20,7 @@ from bypath.train.settings import Settings, gather_settings
 from bypath.train.validation import routing_warnings, validate
 
 
-@pytest.mark.parametrize("recipe", ["dense", "depth", "experts", "both", "qmod", "slmoe"])
+@pytest.mark.parametrize("recipe", ["dense", "depth", "experts", "both", "moe", "qmod", "slmoe"])
 def test_every_recipe_learns(recipe, text_file, tmp_path):
     first, last = (tiny_run(text_file, tmp_path / str(steps), routing=recipe, steps=steps).train() for steps in (1, 40))
     assert last["bits_per_byte"] < 0.7 * first["bits_per_byte"]
@@ -65,7 +65,7 @@ def test_muon_follows_torchs_and_treats_each_expert_as_a_matrix():
 
 
 def test_a_routed_matrix_moves_once_a_period(text_file, tmp_path):
-    run = tiny_run(text_file, tmp_path, steps=6, routed_period=3)
+    run = tiny_run(text_file, tmp_path, steps=6, routed_period=3, planner="learned")
     first, routed = run.stepper.model.model.layers
     watched, moves = [first.mlp.up_proj.weight, first.experts.up_proj, routed.self_attn.v_proj.weight], []
     for step in range(6):

@@ -55,6 +55,18 @@ def test_a_signal_saves_first(text_file, tmp_path, number):
     assert tiny_run(text_file, tmp_path, resume=True, steps=9).train()["resumed_from_step"] == 5
 
 
+@pytest.mark.parametrize("stop", [2, 11])
+@pytest.mark.parametrize("routing", ["both", "moe"])
+def test_a_run_resumes_to_the_same_bits_before_and_after_the_branch(text_file, tmp_path, routing, stop):
+    settings = {"routing": routing, "steps": 16, "dense_share": 0.3, "own_period": 4}
+    run = tiny_run(text_file, tmp_path / "stopped", **settings)
+    with pytest.raises(KeyboardInterrupt):
+        before_step(run, stop, lambda: signal.raise_signal(signal.SIGTERM)).train()
+    tiny_run(text_file, tmp_path / "stopped", resume=True, **settings).train()
+    tiny_run(text_file, tmp_path / "whole", **settings).train()
+    assert weights(tmp_path / "stopped") == weights(tmp_path / "whole")
+
+
 def test_a_full_disk_leaves_the_last_checkpoint(text_file, tmp_path, monkeypatch):
     def fill(tensors, path, metadata):
         path.write_bytes(b"half")

@@ -8,7 +8,7 @@ from typer import Option
 from bypath.cli import options
 from bypath.files import atomic_file, write_json
 
-TWIN_HELP = "control, depth, experts, both, qmod or slmoe, beside dense; repeatable. Default: the first three."
+TWIN_HELP = "control, depth, experts, both, moe, qmod or slmoe, beside dense; repeatable. Default: the first three."
 
 
 def compare(

@@ -54,6 +54,8 @@ def generate(
             completion = end.value
         print(json.dumps(asdict(completion)) if as_json else echo, flush=True)
         stats = completion.stats
+        if experts := stats["experts"]:
+            log.info(f"The plan: expert{'s' * (len(experts) > 1)} {', '.join(map(str, experts))}.")
         if stats["new_tokens"] > 1:
             log.info(
                 f"{stats['new_tokens']} tokens, {(stats['new_tokens'] - 1) / stats['decode_seconds']:,.0f} a second."

@@ -23,7 +23,9 @@ Columns = Annotated[
     list[str] | None, Option("--column", help="A table's column of text; repeatable. Default: text, or messages.")
 ]
 
-Size = Annotated[str | None, Option(help="tiny (default), small, medium, large, 1b, or a number from 2 to 64.")]
+Size = Annotated[
+    str | None, Option(help="micro, tiny (default), small, medium, large, 1b, 2 to 64, qmod-50m or slmoe-25m.")
+]
 Config = Annotated[Path | None, Option(help="A JSON file of settings, such as an earlier run's training/run.json.")]
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; repeatable.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or mps. Default: a GPU if there is one.")]

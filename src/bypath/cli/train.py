@@ -12,7 +12,7 @@ def train(
     out: Annotated[Path, Option(help="The folder for the model.")],
     data: options.Data = None,
     columns: options.Columns = None,
-    routing: Annotated[str | None, Option(help="dense, depth, experts or both (default); or qmod or slmoe.")] = None,
+    routing: Annotated[str | None, Option(help="dense, depth, experts, both (default), moe, qmod or slmoe.")] = None,
     size: options.Size = None,
     start_from: Annotated[str | None, Option("--from", metavar="MODEL", help="Continue this model.")] = None,
     tokenizer: options.Tokenizer = None,

@@ -16,8 +16,8 @@ from bypath.errors import UsageError, check_choice, check_integer
 from bypath.model.block import Block
 from bypath.model.cache import BypathCache
 from bypath.model.depth import RULES, DepthRouter, Route
-from bypath.model.ffn.sequence_moe import Planner
-from bypath.model.ffn.token_moe import TokenExperts
+from bypath.model.ffn.sequence_moe import ClusterPlanner, Planner
+from bypath.model.ffn.token_moe import TokenExperts, TokenRouter
 from bypath.model.layers import RMSNorm, rotary_frequencies, rotation_at
 from bypath.model.planning import AnyPlan, fill_in, join_parts, layer_parts
 from bypath.model.pretrained import BypathPreTrainedModel
@@ -37,11 +37,14 @@ class DecoderOutput(ModelOutput):
 
 
 class BypathModel(BypathPreTrainedModel):
+    _original: Any = None
+
     def __init__(self, config: BypathConfig) -> None:
         super().__init__(config)
         frozen_row = config.pad_token_id if config.freeze_pad_embedding else None
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, frozen_row)
-        self.planner = Planner(config) if config.num_experts else None
+        planner = ClusterPlanner if config.has_clusters() else Planner
+        self.planner = planner(config) if config.num_experts else None
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.frequencies = rotary_frequencies(config)
@@ -50,6 +53,16 @@ class BypathModel(BypathPreTrainedModel):
 
     def depth_routers(self) -> dict[int, DepthRouter]:
         return {layer: self.get_submodule(f"layers.{layer}.router") for layer in self.config.depth_layers or ()}
+
+    def token_routers(self) -> dict[int, TokenRouter]:
+        layers = filter(self.config.has_token_experts, range(len(self.layers)))
+        return {layer: self.get_submodule(f"layers.{layer}.moe.router") for layer in layers}
+
+    def _replicate_for_data_parallel(self) -> Any:
+        """DataParallel runs copies that last one forward, so what their routers see must reach the original."""
+        replica = super()._replicate_for_data_parallel()
+        vars(replica)["_original"] = self  # not as a submodule
+        return replica
 
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     @can_return_tuple
@@ -89,7 +102,9 @@ class BypathModel(BypathPreTrainedModel):
         hidden = segments.flatten(embeds)  # [tokens, hidden]
         if plan is None and lead_ids is not None:
             plan = self._plan_from_lead(lead_ids, segments, plan_tokens)
-        plan = self._resolve_plan(hidden, segments, cache, plan, plan_tokens)
+        plan = self._resolve_plan(
+            segments.flatten(self._plan_input(input_ids, embeds)), segments, cache, plan, plan_tokens
+        )
         record = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         states: list[Tensor] | None = [] if record else None
         hidden, routes, plan, token_experts = self._run_blocks(hidden, segments, rule, plan, plan_tokens, cache, states)
@@ -98,7 +113,7 @@ class BypathModel(BypathPreTrainedModel):
 
         last = segments.unflatten(self.norm(hidden))
         if self.training and last.requires_grad:
-            watch(self, last, routes, plan, segments, kwargs.get("track", True))
+            watch(self._original or self, last, routes, plan, token_experts, segments, kwargs.get("track", True))
         hidden_states = None if states is None else (*states, last)
         return DecoderOutput(last, cache, hidden_states, plan, routes, segments, token_experts or None)
 
@@ -114,9 +129,8 @@ class BypathModel(BypathPreTrainedModel):
             return None
         embeds = self._embed(input_ids, embeds)
         segments = Segments.of_batch(embeds, _new_columns(attention_mask, embeds, None), None)
-        return self._new_plan(
-            segments.flatten(embeds), segments, segments.columns if plan_tokens is None else plan_tokens
-        )
+        read = segments.flatten(self._plan_input(input_ids, embeds))
+        return self._new_plan(read, segments, segments.columns if plan_tokens is None else plan_tokens)
 
     def _run_blocks(
         self,
@@ -155,6 +169,14 @@ class BypathModel(BypathPreTrainedModel):
         window = self.config.attention_window
         if window is not None and (segments.positions >= window).any():
             raise UsageError(f"Bypath runs this model only within its sliding window of {window:,} tokens. Give fewer.")
+
+    def _plan_input(self, input_ids: Tensor | None, embeds: Tensor) -> Tensor:
+        """A planner of clusters reads ids. Given only embeddings, it takes each for the token that is nearest."""
+        if not self.config.has_clusters():
+            return embeds
+        if input_ids is not None:
+            return input_ids.to(embeds.device)
+        return torch.cdist(embeds.detach().float(), self.embed_tokens.weight.detach().float()[None]).argmin(-1)
 
     def _new_plan(self, embeds: Tensor, segments: Segments, plan_tokens: Tensor | int | None) -> Any:
         if self.planner is None:

@@ -13,6 +13,7 @@ from bypath.config import BypathConfig
 from bypath.files import atomic_model
 from bypath.model.ffn.base import ExpertBank
 from bypath.model.ffn.neuron_pool import NeuronPool
+from bypath.model.ffn.sequence_moe import ClusterPlanner
 from bypath.model.layers import LowRank, RMSNorm, Router
 
 
@@ -30,6 +31,7 @@ class BypathPreTrainedModel(PreTrainedModel):
         "prior",
         "input_prior",
         "worth",
+        "votes",
         "moe.router",
     ]
 
@@ -37,7 +39,7 @@ class BypathPreTrainedModel(PreTrainedModel):
         deviation = self.config.initializer_range
         if isinstance(module, RMSNorm):
             init.ones_(module.weight)
-        elif isinstance(module, Router | ExpertBank | NeuronPool | LowRank):
+        elif isinstance(module, Router | ClusterPlanner | ExpertBank | NeuronPool | LowRank):
             for weight in module.parameters(recurse=False):
                 init.normal_(weight, std=deviation)
             for state in module.buffers(recurse=False):

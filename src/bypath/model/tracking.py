@@ -16,6 +16,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from bypath.model.depth import Route
 from bypath.model.ffn.sequence_moe import Plan, expert_counts
+from bypath.model.ffn.token_moe import TokenExperts
 from bypath.model.planning import AnyPlan
 from bypath.model.segments import Segments
 
@@ -26,6 +27,7 @@ MOST_PASSES = 4096  # kept for a loop that never steps
 class Seen(NamedTuple):
     scores: dict[int, Tensor]  # each depth router's, one for each token
     counts: Tensor | None  # how often each expert was chosen
+    token_counts: dict[int, Tensor]  # the same in each layer whose tokens choose
 
 
 _pending: WeakKeyDictionary[Any, deque[Seen]] = WeakKeyDictionary()
@@ -37,8 +39,16 @@ def advance(backbone: Any, seen: Seen) -> None:
         if router.quantiles is not None and router.weight.requires_grad:
             scores = seen.scores[layer].to(router.quantiles.device)
             router.track(scores[scores.isfinite()], TRACKING_RATE if router.quantiles.any() else 1.0)
-    if seen.counts is not None and backbone.planner.weight.requires_grad:
-        backbone.planner.rebalance(seen.counts.to(backbone.planner.weight.device))
+    balanced = [(router, seen.token_counts[layer]) for layer, router in backbone.token_routers().items()]
+    for router, counts in [*balanced, (backbone.planner, seen.counts)]:
+        if counts is not None and router.balance_bias is not None and router.weight.requires_grad:
+            # Experts that the step chose less than the mean are favoured, and the others held back.
+            wanted = (counts.mean() - counts).sign().to(router.balance_bias.device)
+            router.balance_bias += backbone.config.balance_bias_rate * wanted
+
+
+def count_choices(experts: Tensor, count: int) -> Tensor:
+    return experts.flatten().bincount(minlength=count).float()
 
 
 def watch(
@@ -46,6 +56,7 @@ def watch(
     output: Tensor,
     routes: dict[int, Route],
     plan: AnyPlan | None,
+    token_experts: dict[int, TokenExperts],
     segments: Segments,
     track: bool | Tensor,
 ) -> None:
@@ -56,7 +67,9 @@ def watch(
         return
     counted = track[segments.documents()] if isinstance(track, Tensor) else slice(None)
     scores = {layer: segments.flatten(route.scores.detach())[counted] for layer, route in routes.items()}
-    seen = Seen(scores, expert_counts(plan) if isinstance(plan, Plan) else None)
+    chosen = {layer: segments.flatten(choices.experts)[counted] for layer, choices in token_experts.items()}
+    counts = {layer: count_choices(experts, config.num_token_experts) for layer, experts in chosen.items()}
+    seen = Seen(scores, expert_counts(plan) if isinstance(plan, Plan) else None, counts)
     _follow_optimizers()
     output.register_hook(lambda _: _pending.setdefault(backbone, deque(maxlen=MOST_PASSES)).append(seen))
 
@@ -79,6 +92,10 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _joined(parts: list[Seen]) -> Seen:
-    scores = {layer: torch.cat([part.scores[layer] for part in parts]).cpu() for layer in parts[0].scores}
-    counts = [part.counts for part in parts if part.counts is not None]
-    return Seen(scores, torch.stack(counts).sum(0).cpu() if counts else None)
+    """On the host, since the parts may come from several devices."""
+    scores = {layer: torch.cat([part.scores[layer].cpu() for part in parts]) for layer in parts[0].scores}
+    counts = [part.counts.cpu() for part in parts if part.counts is not None]
+    by_layer = {
+        layer: torch.stack([part.token_counts[layer].cpu() for part in parts]).sum(0) for layer in parts[0].token_counts
+    }
+    return Seen(scores, torch.stack(counts).sum(0) if counts else None, by_layer)

@@ -54,7 +54,7 @@ def compare(
     log.info("Scoring the held-out text, and timing the engine.")
     window = min(WINDOW_TOKENS, *(resolve(twin, model_config(twin)).row_length or 0 for twin in twins.values()))
     groups = source_groups(setup.text, shared.data)
-    scores = [score_sources(folder, groups, shared.held_out_share, window) for folder in folders]
+    scores = [score_sources(folder, groups, shared.held_out_share, window, threads) for folder in folders]
     rates = decode_rates(folders, setup.text, shared.held_out_share, threads)
     results: dict[str, list[dict[str, Any]]] = {name: [] for name in twins}
     for (name, seed), training, score, rate in zip(runs, trained, scores, rates):

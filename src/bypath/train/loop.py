@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +15,8 @@ from torch._dynamo.exc import TorchDynamoException
 
 from bypath.checkpoint.tokenizer import read_tokenizer, token_bytes
 from bypath.errors import UsageError
+from bypath.model.causal_lm import BypathForCausalLM
+from bypath.train.branching import fit_planner
 from bypath.train.conversations import overfitting_warning
 from bypath.train.hardware import compile_blocks, find_hardware
 from bypath.train.monitor import Monitor
@@ -50,6 +53,8 @@ class Run:
         self.first_loss = 0.0
         self.held_out_losses: dict[int, float] = {}  # by step
         model = self.setup.new_model()
+        if model.config.has_clusters() and not self.settings.start_from and not self.resumed_from:
+            self._fit_planner(model, sets_rate=settings.own_rate is None)
         if self.hardware.device.type == "cpu" and batches.row_length <= EAGER_ROW_LENGTH:
             model.set_attn_implementation("eager")
         if settings.checkpointing:
@@ -101,10 +106,20 @@ class Run:
             | {"parameters": budget["total"], "active_parameters": budget["expected_active_training"]}
         )
 
+    def _fit_planner(self, model: BypathForCausalLM, sets_rate: bool) -> None:
+        """The time that this takes comes out of a budget in minutes."""
+        tokens, started = self.setup.corpus.train, time.perf_counter()
+        distinct = fit_planner(model, tokens["id"] if self.settings.conversations else tokens, self.settings.seed)
+        if sets_rate and self.settings.own_rate:
+            self.settings = replace(self.settings, own_rate=distinct * self.settings.own_rate)
+        seconds = self.hardware.total(torch.tensor(time.perf_counter() - started)).item()
+        self.clock.seconds += seconds / self.hardware.world
+
     def _step(self, progress: float, signals: list[int]) -> tuple[float, bool]:
         clock, started = self.clock, time.perf_counter()
         torch.manual_seed(hash((self.settings.seed, clock.step, self.hardware.rank)))
         ahead = self._progress(Clock(clock.step + 1, clock.seconds * (1 + 1 / max(clock.step, 1))))
+        self.stepper.branched = progress >= (self.settings.dense_share or 0)
         rate = rate_factor(progress, ahead, self.settings)
         if clock.extended_at:  # the rate had fallen, and must not leap back
             rate *= min(1.0, (clock.step + 1 - clock.extended_at) / REWARM_STEPS)
@@ -162,6 +177,8 @@ class Run:
         stepper.model.zero_grad()
 
     def _progress(self, clock: Clock) -> float:
+        if not clock.step:
+            return 0.0  # even if clustering took all the time
         return min(1.0, clock.step / self.steps if self.steps else clock.seconds / (60 * (self.settings.minutes or 0)))
 
     def _position(self) -> dict[str, Any]:

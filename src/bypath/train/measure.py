@@ -38,9 +38,11 @@ def source_groups(text: Survey, data: Sequence[str]) -> dict[str, Survey]:
     }
 
 
-def score_sources(folder: Path, groups: dict[str, Survey], held_out_share: float, window: int) -> dict[str, Any]:
+def score_sources(
+    folder: Path, groups: dict[str, Survey], held_out_share: float, window: int, threads: int | None
+) -> dict[str, Any]:
     """What `bypath eval` reports for all the held-out text, and each source's bits per byte."""
-    runtime, prompt = Runtime(folder, "f32"), min(PROMPT_TOKENS, window // 2)
+    runtime, prompt = Runtime(folder, "f32", threads=threads), min(PROMPT_TOKENS, window // 2)
     scores = {}
     for name, text in groups.items():
         with suppress(UsageError):  # a source whose documents are all shorter than the prompt has no score

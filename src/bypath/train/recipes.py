@@ -15,17 +15,43 @@ from bypath.files import read_json
 from bypath.train.settings import BUDGETS, MODEL_KEYS, Settings
 
 SIZES = {"tiny": 2, "small": 4, "medium": 8, "large": 16, "1b": 28}
-ROUTINGS = ("dense", "depth", "experts", "both", "qmod", "slmoe")
+REFERENCE_SIZES = {"qmod-50m": "qmod", "slmoe-25m": "slmoe"}  # and the routing that each has unless another is given
+MICRO = {"vocab_size": 2048, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
+MICRO_CONTEXT, MICRO_ROWS = 128, 16
+ROUTINGS = ("dense", "depth", "experts", "both", "moe", "qmod", "slmoe")
 TOKENS_PER_PARAMETER = 20
 ROUTED_TRAINING = {"plan_from_lead": True, "short_prefix_share": 0.25, "routed_rate": 0.5, "routed_period": 4}
 REFERENCE_TRAINING = {"plan_from_lead": False, "short_prefix_share": 0.0, "routed_rate": 1.0, "routed_period": 1}
+CLUSTER_TRAINING = {"short_prefix_share": 0.0, "dense_share": 0.1, "own_rate": 2.0, "own_period": 8}
+# Whoever sets one of these and names no planner means the learned one, which plans mixtures of narrow experts.
+LEARNED_KEYS = {
+    *("experts_per_plan", "expert_output_scale", "plan_jitter"),
+    *("balance_loss_weight", "balance_bias_rate", "z_loss_weight"),
+}
 
 
 def dense_shape(size: str | int) -> dict[str, Any]:
     """The dial is the hidden size in units of 64."""
-    dial = SIZES.get(str(size).lower()) or (int(size) if str(size).isdecimal() else 0)
+    name = str(size).lower()
+    if name in REFERENCE_SIZES:
+        return _reference_shape(name)
+    if name == "micro":
+        return _dial_shape(1) | MICRO | {"max_position_embeddings": MICRO_CONTEXT}
+    dial = SIZES.get(name) or (int(name) if name.isdecimal() else 0)
     if not 2 <= dial <= 64:
-        raise UsageError(f"size must be one of {', '.join(SIZES)}, or a number from 2 to 64, not {size!r}.")
+        names = ", ".join(["micro", *SIZES, *REFERENCE_SIZES])
+        raise UsageError(f"size must be one of {names}, or a number from 2 to 64, not {size!r}.")
+    return _dial_shape(dial)
+
+
+def _reference_shape(name: str) -> dict[str, Any]:
+    """The published model without its routing: a dense FFN of the width that a token uses."""
+    config = BypathConfig.preset(name)
+    width = config.intermediate_size or config.experts_per_plan * config.expert_intermediate_size
+    return {key: getattr(config, key) for key in (*_dial_shape(2), "rope_parameters")} | {"intermediate_size": width}
+
+
+def _dial_shape(dial: int) -> dict[str, Any]:
     return {
         "vocab_size": min(1024 * 2 ** math.floor(math.log2(dial)), 32768),
         "hidden_size": 64 * dial,
@@ -40,13 +66,14 @@ def dense_shape(size: str | int) -> dict[str, Any]:
     }
 
 
-def routing_fields(routing: str, dense: BypathConfig) -> dict[str, Any]:
+def routing_fields(routing: str, dense: BypathConfig, given: dict[str, Any]) -> dict[str, Any]:
+    """`given` is the model's fields that the user set, which say what kind of experts is meant."""
     check_choice("routing", routing, ROUTINGS)
     width = dense.intermediate_size
     qmod = {"depth_layers": list(range(1, dense.num_hidden_layers, 2)), "depth_capacity": 0.125}
     depth = qmod | {"depth_gate": "sigmoid", "depth_tracking": True}
     expert_width = max(1, width // 6)
-    experts = {
+    learned = {
         "intermediate_size": width - 2 * expert_width,
         "num_experts": 4,
         "experts_per_plan": 2,
@@ -56,6 +83,24 @@ def routing_fields(routing: str, dense: BypathConfig) -> dict[str, Any]:
         "balance_loss_weight": 0.0,
         "balance_bias_rate": 0.01,
     }
+    clusters = {
+        "intermediate_size": 0,
+        "num_experts": 8,
+        "experts_per_plan": 1,
+        "expert_intermediate_size": max(1, width),
+        "planner": "clusters",
+        "plan_reads": "last",
+        "balance_loss_weight": 0.0,
+        "z_loss_weight": 0.0,
+    }
+    planner = given.get("planner", "learned" if given.keys() & LEARNED_KEYS else "clusters")
+    experts = clusters if planner == "clusters" else learned
+    moe = {
+        "num_token_experts": 16,
+        "experts_per_token": 2,
+        "token_expert_intermediate_size": max(1, width // 2),
+        "balance_bias_rate": 0.01,
+    }
     slmoe = {
         "intermediate_size": 0,
         "num_experts": 64,
@@ -63,7 +108,7 @@ def routing_fields(routing: str, dense: BypathConfig) -> dict[str, Any]:
         "expert_intermediate_size": max(1, round(width / 13)),
         "embedding_scale": math.sqrt(dense.hidden_size),
     }
-    recipes: list[dict[str, Any]] = [{}, depth, experts, depth | experts, qmod, slmoe]
+    recipes: list[dict[str, Any]] = [{}, depth, experts, depth | experts, moe, qmod, slmoe]
     return recipes[ROUTINGS.index(routing)]
 
 
@@ -74,7 +119,19 @@ def model_config(settings: Settings) -> BypathConfig:
         return BypathConfig(**model_fields(import_config(read_json(folder / "config.json"))) | settings.model)
     shape = dense_shape(settings.size or "tiny")
     dense = BypathConfig(**shape | {key: value for key, value in settings.model.items() if key in shape})
-    return BypathConfig(**shape | routing_fields(settings.routing or "both", dense) | settings.model)
+    routed = routing_fields(_routing(settings), dense, settings.model)
+    return BypathConfig(**shape | routed | (as_experts(settings.model) if "planner" in routed else settings.model))
+
+
+def as_experts(given: dict[str, Any]) -> dict[str, Any]:
+    """An expert of a cluster is the whole FFN, so the FFN's width, if given alone, is the expert's."""
+    if not given.get("intermediate_size") or "expert_intermediate_size" in given:
+        return given
+    return given | {"intermediate_size": 0, "expert_intermediate_size": given["intermediate_size"]}
+
+
+def _routing(settings: Settings) -> str:
+    return settings.routing or REFERENCE_SIZES.get(str(settings.size).lower(), "both")
 
 
 def model_fields(config: BypathConfig) -> dict[str, Any]:
@@ -99,11 +156,15 @@ def resolve(settings: Settings, config: BypathConfig) -> Settings:
         "learning_rate": 1e-4 if pretrained else 0.01 / width,
         "muon_learning_rate": 0.001 if pretrained else 0.008 / math.sqrt(width),
     }
-    defaults |= REFERENCE_TRAINING if settings.routing in ("qmod", "slmoe") else ROUTED_TRAINING
+    if str(settings.size).lower() == "micro":
+        defaults["batch_rows"] = max(1, MICRO_ROWS * MICRO_CONTEXT // row_length)
+    defaults |= REFERENCE_TRAINING if _routing(settings) in ("qmod", "slmoe") else ROUTED_TRAINING
+    if config.has_clusters():
+        defaults |= CLUSTER_TRAINING | ({"dense_share": 0.0} if pretrained else {})
     if config.has_pools():  # a pool plans from tokens that ran in the same row, and its shapes follow the plan
         defaults |= {"plan_from_lead": False, "compile": False}
     if not pretrained:
-        defaults |= {"routing": "both", "size": "tiny"}
+        defaults |= {"routing": _routing(settings), "size": "tiny"}
     if all(getattr(settings, name) is None for name in BUDGETS):
         defaults["tokens"] = TOKENS_PER_PARAMETER * active
     chosen = {name: value for name, value in defaults.items() if getattr(settings, name) is None}

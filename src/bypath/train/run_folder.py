@@ -19,12 +19,13 @@ import bypath
 from bypath.checkpoint.save import MODEL_FILES, save_model
 from bypath.errors import UsageError
 from bypath.files import atomic_file, make_writable, read_json, refuse_to_replace, remove_drafts, write_json
+from bypath.train.recipes import as_experts
 from bypath.train.settings import BUDGETS, OLDER_RUNS, RECORD_KEY, Settings
 from bypath.train.setup import Setup
 from bypath.train.sharding import placed_like, whole
 from bypath.train.step import Stepper
 
-STATE_VERSION = 1
+STATE_VERSION = 2  # added the experts' own momentum, and the step at which a run was extended
 # These change where and how fast a run goes, not what it learns. The data is checked by its hashes instead.
 FREE_ON_RESUME = {
     *("data", "tokenizer", "device", "precision", "compile", "checkpointing", "parallel", "micro_rows"),
@@ -81,7 +82,8 @@ class RunFolder:
         given = FREE_ON_RESUME | set(BUDGETS if has_budget else ())
         open_ = {key: getattr(stored, key) for key, value in vars(settings).items() if value is None}
         kept = {key: value for key, value in open_.items() if key not in given}
-        return replace(settings, **kept, model=stored.model | settings.model)
+        model = as_experts(settings.model) if stored.model.get("planner") == "clusters" else settings.model
+        return replace(settings, **kept, model=stored.model | model)
 
     def read_clock(self, setup: Setup) -> Clock:
         """Where the stored run stands, if it is this very run, or this one with a smaller budget. Else the start."""

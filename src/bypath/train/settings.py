@@ -13,7 +13,17 @@ from bypath.errors import UsageError, check_choice, check_integer, check_number
 from bypath.files import read_json
 
 BUDGETS = ("steps", "tokens", "minutes", "epochs", "flops")
-COUNTS = ("steps", "tokens", "batch_rows", "micro_rows", "row_length", "save_every", "routed_period", "hub_characters")
+COUNTS = (
+    "steps",
+    "tokens",
+    "batch_rows",
+    "micro_rows",
+    "row_length",
+    "save_every",
+    "routed_period",
+    "own_period",
+    "hub_characters",
+)
 MODEL_KEYS = [name for name in BypathConfig.__annotations__ if name != "format_version"]
 OLDER_RUNS = {"conversations": False}  # how runs went whose stored settings lack these
 RECORD_KEY = "provenance"  # what a run's own record adds to its settings
@@ -47,6 +57,9 @@ class Settings:
     muon_learning_rate: float | None = None
     routed_rate: float | None = None
     routed_period: int | None = None
+    dense_share: float | None = None
+    own_rate: float | None = None
+    own_period: int | None = None
     weight_decay: float = 0.0
     warmup_share: float = 0.02
     decay_share: float = 0.6
@@ -77,7 +90,7 @@ class Settings:
         for name in COUNTS:
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), least=2 if name == "row_length" else 1)
-        for name in ("minutes", "epochs", "flops", "learning_rate", "muon_learning_rate", "routed_rate"):
+        for name in ("minutes", "epochs", "flops", "learning_rate", "muon_learning_rate", "routed_rate", "own_rate"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), positive=True)
         for name in ("weight_decay", "warmup_share", "decay_share"):
@@ -86,6 +99,7 @@ class Settings:
             check_choice(name, getattr(self, name) or False, (True, False))
         check_number("held_out_share", self.held_out_share, positive=True, most=0.5)
         check_number("short_prefix_share", self.short_prefix_share or 0, most=1)
+        check_number("dense_share", self.dense_share or 0, most=1)
         check_number("clip_norm", self.clip_norm, positive=True)
         check_integer("seed", self.seed, least=0, most=2**32 - 1)
         check_integer("validations", self.validations)

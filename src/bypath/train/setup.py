@@ -16,6 +16,7 @@ from bypath.data.sources import HUB_CHARACTERS, find_sources
 from bypath.errors import UsageError
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.train.batches import Batch, Batches
+from bypath.train.branching import unbranched_model
 from bypath.train.conversations import (
     ConversationBatches,
     conversation_batches,
@@ -66,7 +67,7 @@ class Setup:
                 model.generation_config.eos_token_id = sorted({*stop_ids(folder), turn_end_id(self.corpus)})
             return model
         torch.manual_seed(self.settings.seed)
-        return BypathForCausalLM(self.config)
+        return unbranched_model(self.config) if self.config.has_clusters() else BypathForCausalLM(self.config)
 
 
 def set_up(settings: Settings) -> Setup:

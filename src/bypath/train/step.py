@@ -14,7 +14,7 @@ from bypath.errors import UsageError
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.model.ffn.sequence_moe import expert_counts
 from bypath.model.losses import IGNORED
-from bypath.model.tracking import Seen, advance
+from bypath.model.tracking import Seen, advance, count_choices
 from bypath.train.batches import Batch
 from bypath.train.hardware import Hardware, spread
 from bypath.train.optimizer import build_optimizers
@@ -30,18 +30,24 @@ class Stepper:
     def __init__(self, model: BypathForCausalLM, settings: Settings, hardware: Hardware) -> None:
         self.model, self.settings, self.hardware = model, settings, hardware
         self.caller: Any = spread(model.to(hardware.device).train(), hardware, settings.parallel)
+        self.parameters = list(model.parameters())
         self.optimizers = build_optimizers(model, settings, hardware.dtype)
         self.compiled = False
+        self.branched = True  # until then, experts that come from clusters are one FFN
 
     def step(self, batch: Batch, rate_factor: float) -> float:
         """Return the cross-entropy. If it or the gradient is not finite, change nothing and return NaN."""
         cross_entropy, seen = self.backward(batch)
-        norm = whole(torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_norm))
+        total = torch.nn.utils.get_total_norm([each.grad for each in self.parameters if each.grad is not None])
+        norm = whole(total)
         loss = cross_entropy.item() if norm.isfinite() else math.nan
         if math.isfinite(loss):
+            if norm > self.settings.clip_norm:  # most steps are spared a pass over every gradient
+                torch.nn.utils.clip_grads_with_norm_(self.parameters, self.settings.clip_norm, total)
             for optimizer in self.optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = group["peak_lr"] * rate_factor
+                    group["branched"] = self.branched
                 optimizer.step()
             advance(self.model.model, seen)
         self.model.zero_grad()
@@ -67,6 +73,7 @@ class Stepper:
         loss = torch.zeros((), device=hardware.device)
         counts = torch.zeros(self.model.config.num_experts, device=hardware.device)
         scores: dict[int, list[Tensor]] = {layer: [] for layer in self.model.config.depth_layers or ()}
+        token_counts = dict.fromkeys(self.model.model.token_routers(), loss.clone())
         parts = self._micro_batches(batch)
         for part in parts:
             # A sharded model reduces after every micro-batch, or it would have to hold whole gradients.
@@ -85,8 +92,12 @@ class Stepper:
                 scores[layer].append(route.scores.detach().flatten())
             if self.model.config.num_experts:
                 counts += expert_counts(out.plan)
+            for layer, choices in (out.token_experts or {}).items():
+                chosen = count_choices(choices.experts, self.model.config.num_token_experts)
+                token_counts[layer] = token_counts[layer] + chosen
         joined = {layer: hardware.joined(torch.cat(found)) for layer, found in scores.items()}
-        return hardware.total(loss), Seen(joined, hardware.total(counts) if len(counts) else None)
+        by_layer = {layer: hardware.total(found) for layer, found in token_counts.items()}
+        return hardware.total(loss), Seen(joined, hardware.total(counts) if len(counts) else None, by_layer)
 
     def _micro_batches(self, batch: Batch) -> list[Batch]:
         hardware, config = self.hardware, self.model.config

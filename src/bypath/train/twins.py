@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from bypath.config import BypathConfig
@@ -13,7 +14,16 @@ from bypath.train.settings import BUDGETS, Settings, parse_value
 TWINS = (*ROUTINGS, "control")
 USUAL_TWINS = ("dense", "control", "depth", "experts")
 MINUTES = 6.0
-DEPTH_KEYS, EXPERT_KEYS = ("depth_",), ("num_experts", "expert", "plan_", "balance_", "z_loss")  # how they start
+# The field that turns a routing on, and how the names of its settings start.
+OWN_KEYS = {
+    "depth_layers": ("depth_",),
+    "num_experts": ("num_experts", "experts_per_plan", "expert_", "plan", "balance_", "z_loss"),
+    "num_token_experts": (
+        *("num_token_experts", "experts_per_token", "token_expert_"),
+        *("normalise_top_k", "shared_expert_", "balance_bias_rate"),
+    ),
+}
+ROUTING_KEYS = tuple(chain.from_iterable(OWN_KEYS.values()))
 WIDTH_STEP = 16
 SHARED_KEYS = ("data", "columns", "held_out_share", "hub_characters", "seed")  # twins must agree on these
 
@@ -27,21 +37,24 @@ def twin_settings(names: Sequence[str], shared: Settings) -> dict[str, Settings]
     if all(getattr(shared, budget) is None for budget in BUDGETS):
         shared = replace(shared, minutes=MINUTES)
     shared = replace(shared, conversations=bool(shared.conversations))  # twins are scored on every token
-    plain = {key: value for key, value in shared.model.items() if not key.startswith(DEPTH_KEYS + EXPERT_KEYS)}
+    plain = {key: value for key, value in shared.model.items() if not key.startswith(ROUTING_KEYS)}
     dense = model_config(replace(shared, routing="dense", model=plain))
+    unbranched = replace(shared, dense_share=None, own_rate=None, own_period=None)
 
     def routed(routing: str) -> Settings:
-        fields = routing_fields(routing, dense)
-        own = (DEPTH_KEYS if "depth_layers" in fields else ()) + (EXPERT_KEYS if "num_experts" in fields else ())
+        fields = routing_fields(routing, dense, shared.model)
+        own = tuple(start for field, starts in OWN_KEYS.items() if field in fields for start in starts)
         given = {key: value for key, value in shared.model.items() if key.startswith(own)}
-        return replace(shared, routing=routing, model=plain | fields | given)
+        # The twins' FFNs cost the same, so a width that was given is shared out as the recipe says.
+        model = plain | (fields if fields.keys() & plain else {}) | given
+        return replace(shared if "planner" in fields else unbranched, routing=routing, model=model)
 
     def control() -> Settings:
         depth = model_config(routed("depth"))
         row_length = resolve(shared, dense).row_length
         assert row_length
         shape = dense_of_cost(dense, depth.spec().flops_per_token(row_length, depth.depth_capacity), row_length)
-        return replace(shared, routing="dense", model=plain | shape)
+        return replace(unbranched, routing="dense", model=plain | shape)
 
     twins = {name: control() if name == "control" else routed(name) for name in ("dense", *(names or USUAL_TWINS))}
     for settings in twins.values():  # so that a mistake shows now, and not after the first twin has trained

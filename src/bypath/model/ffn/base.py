@@ -25,6 +25,7 @@ class ExpertBank(nn.Module):
         self.up_proj = nn.Parameter(torch.empty(spec.experts, spec.width, config.hidden_size))
         self.down_proj = nn.Parameter(torch.empty(spec.experts, config.hidden_size, spec.width))
 
+    @torch.compiler.disable  # the groups have other sizes at every step
     def run(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         """`experts` and `weights` are [tokens, top_k]. Each expert in use is read once, for all its tokens.
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bypath.config import BypathConfig
 from bypath.model.ffn.base import ExpertBank, FfnOutput
-from bypath.model.layers import RMSNorm, Router
+from bypath.model.layers import ExactBuffers, RMSNorm, Router
 from bypath.model.segments import Segments, is_uniform, owners
 from bypath.spec import FfnSpec
 
@@ -40,30 +40,52 @@ class Planner(Router):
 
     def forward(self, embeds: Tensor, segments: Segments, plan_tokens: Tensor | int | None = None) -> Plan:
         """`plan_tokens` says how many leading tokens of each document the plan may read."""
-        window = self.config.plan_prefix
-        sizes = segments.sizes()
-        prefix = sizes.clamp(max=window if plan_tokens is None else plan_tokens)
-        if self.config.plan_reads == "first":
-            prefix = prefix.clamp(max=window)
-        starts = sizes.cumsum(0) - sizes
-        ranks = prefix[:, None] - 1 - torch.arange(window, device=embeds.device)  # [documents, window]
-        # Where a prefix is shorter than the window, the rest reads a row of zeros.
-        places = torch.where(ranks >= 0, starts[:, None] + ranks, len(embeds))
+        places, prefix = _read_places(self.config, segments, plan_tokens)
         read = self.norm(F.pad(embeds, (0, 0, 0, 1))[places].float())
-        summary = read.sum(1) / prefix.clamp(1, window)[:, None]
+        summary = read.sum(1) / prefix.clamp(1, places.shape[1])[:, None]
         if self.training and self.config.plan_jitter:
             summary = summary * (1 + self.config.plan_jitter * (2 * torch.rand_like(summary) - 1))
 
         logits = self.score(summary)
         ranking = logits if self.balance_bias is None else logits + self.balance_bias
-        experts = ranking.argsort(dim=-1, descending=True, stable=True)[:, : self.config.experts_per_plan]
-        return Plan(experts, logits.gather(1, experts).softmax(-1), logits, prefix)
+        return _best_experts(self.config, logits, ranking, prefix)
 
-    @torch.no_grad()
-    def rebalance(self, counts: Tensor) -> None:
-        """Favour the experts that one optimizer step chose less than the mean, and hold back the others."""
-        if self.balance_bias is not None:
-            self.balance_bias += self.config.balance_bias_rate * (counts.mean() - counts).sign()
+
+class ClusterPlanner(ExactBuffers):
+    """Chooses by the mean of up to `plan_prefix` tokens' votes. They are fitted to the data, and never trained."""
+
+    votes: Tensor
+    balance_bias = None
+
+    def __init__(self, config: BypathConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.register_buffer("votes", torch.empty(config.vocab_size, config.num_experts, dtype=torch.float32))
+
+    def forward(self, ids: Tensor, segments: Segments, plan_tokens: Tensor | int | None = None) -> Plan:
+        places, prefix = _read_places(self.config, segments, plan_tokens)
+        read = self.votes[F.pad(ids, (0, 1))[places]] * (places < len(ids))[..., None]
+        logits = read.sum(1) / prefix.clamp(1, places.shape[1])[:, None]
+        return _best_experts(self.config, logits, logits, prefix)
+
+
+def _read_places(config: BypathConfig, segments: Segments, plan_tokens: Tensor | int | None) -> tuple[Tensor, Tensor]:
+    """[documents, plan_prefix] the tokens that each plan reads, and [documents] how far into its document that goes.
+
+    Where a prefix is shorter than the window, the rest of the row points one past the last token.
+    """
+    window, sizes = config.plan_prefix, segments.sizes()
+    prefix = sizes.clamp(max=window if plan_tokens is None else plan_tokens)
+    if config.plan_reads == "first":
+        prefix = prefix.clamp(max=window)
+    starts = sizes.cumsum(0) - sizes
+    ranks = prefix[:, None] - 1 - torch.arange(window, device=sizes.device)
+    return torch.where(ranks >= 0, starts[:, None] + ranks, sum(segments.lengths)), prefix
+
+
+def _best_experts(config: BypathConfig, logits: Tensor, ranking: Tensor, prefix: Tensor) -> Plan:
+    experts = ranking.argsort(dim=-1, descending=True, stable=True)[:, : config.experts_per_plan]
+    return Plan(experts, logits.gather(1, experts).softmax(-1), logits, prefix)
 
 
 class SequenceMoe(ExpertBank):
@@ -86,9 +108,10 @@ class SequenceMoe(ExpertBank):
         plans, chosen, hidden = len(experts), experts.flatten(), x.shape[1]
         gate = self.gate_proj.index_select(0, chosen).view(plans, -1, hidden)  # [plans, width, hidden]
         up = self.up_proj.index_select(0, chosen).view(plans, -1, hidden)
-        down = (self.down_proj.index_select(0, chosen) * weights.view(-1, 1, 1)).mT.reshape(plans, -1, hidden)
+        down = self.down_proj.index_select(0, chosen).unflatten(0, experts.shape)  # [plans, top_k, hidden, width]
+        down = (down * weights[..., None, None]).transpose(1, 2).flatten(2)
         rows = x.view(plans, -1, hidden)
-        return ((F.silu(rows @ gate.mT) * (rows @ up.mT)) @ down).flatten(0, 1)
+        return ((F.silu(rows @ gate.mT) * (rows @ up.mT)) @ down.mT).flatten(0, 1)
 
 
 def expert_counts(plan: Plan) -> Tensor:

@@ -1,0 +1,167 @@
+"""Experts that branch from a dense FFN onto clusters of the data, and experts that tokens choose."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from support import FIXTURES, close, new_model, prose, random_ids, tiny_run
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import bypath
+from bypath.errors import UsageError
+from bypath.train.clusters import balanced_clusters, find_clusters
+from bypath.train.recipes import model_config, model_fields
+from bypath.train.settings import Settings
+
+PROMPTS = [prose(3, seed=5), prose(3, seed=5).upper()]
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixed")
+    (folder / "quiet.txt").write_text(prose(500), encoding="utf-8")
+    (folder / "loud.txt").write_text(prose(500, seed=1).upper(), encoding="utf-8")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def branched(mixed, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("branched")
+    tiny_run(mixed, folder, routing="experts", num_experts=2, steps=48).train()
+    return folder
+
+
+def test_the_votes_tell_kinds_of_text_apart_from_a_few_tokens():
+    draw = np.random.default_rng(0).integers
+    kinds = [np.where(draw(2, size=9000), draw(20, size=9000), draw(20, size=9000) + 20 * kind) for kind in (1, 2, 3)]
+    votes, information = find_clusters(np.concatenate(kinds), 80, 3, 16, seed=0)
+    assert information == pytest.approx(np.log(3) / 2, abs=0.05)  # half of the tokens name the kind
+    plans = [votes[torch.from_numpy(text).view(-1, 18)].mean(1).argmax(1) for text in kinds]
+    assert sorted(int(plan.mode().values) for plan in plans) == [0, 1, 2]
+    assert all((plan == plan.mode().values).float().mean() > 0.98 for plan in plans)
+
+
+def test_a_common_kind_of_text_gets_more_clusters():
+    spans = random_ids(400, 24) + 100 * (torch.arange(400) % 4 == 0)[:, None]
+    assert balanced_clusters(spans, 200, 4).bincount().tolist() == pytest.approx([100] * 4, abs=20)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_experts_are_the_dense_twin_until_they_branch(mixed, tmp_path, optimizer):
+    def train(routing, name, **changes):
+        run = tiny_run(mixed, tmp_path / name, routing=routing, steps=10, optimizer=optimizer, clip_norm=1e9, **changes)
+        return run.train()["causal_loss"], run.stepper.model.model.layers[0]
+
+    dense_loss, dense = train("dense", "dense")
+    loss, whole = train("experts", "whole", dense_share=1)
+    assert loss == pytest.approx(dense_loss, abs=1e-3)
+    close(whole.experts.down_proj, dense.mlp.down_proj.weight.expand(8, -1, -1), 1e-3)
+    bank = train("experts", "branched", dense_share=0.5, own_period=2)[1].experts.down_proj
+    assert not torch.allclose(bank[0], bank[1], atol=1e-4)
+
+
+def test_experts_move_less_where_the_clusters_are_alike(mixed, tmp_path):
+    def rate(data, **given):
+        return tiny_run(data, tmp_path, routing="experts", num_experts=2, steps=1, **given).settings.own_rate
+
+    assert rate(mixed) == 2
+    assert rate(mixed / "quiet.txt") < 0.5
+    assert rate(mixed / "quiet.txt", own_rate=3) == 3
+
+
+def test_each_kind_of_text_gets_the_expert_that_predicts_it_best(branched):
+    model, tokenizer = bypath.load(branched), AutoTokenizer.from_pretrained(branched)
+    texts = [
+        torch.tensor([tokenizer.encode(prose(12, seed=7).upper() if loud else prose(12, seed=7))]) for loud in (0, 1)
+    ]
+    plans = [model.make_plan(ids[:, :32]) for ids in texts]
+    assert plans[0].experts != plans[1].experts
+    for ids, own, other in zip(texts, plans, plans[::-1]):
+        assert model(ids, labels=ids, plan=own).loss < model(ids, labels=ids, plan=other).loss
+
+
+@pytest.mark.parametrize("prompt", [*PROMPTS, "A"])
+def test_the_engine_embeddings_and_an_export_all_agree_with_the_model(branched, command, tmp_path, prompt):
+    model, tokenizer = bypath.load(branched), AutoTokenizer.from_pretrained(branched)
+    context, continuation = tokenizer.encode(prompt), tokenizer.encode(" heron mends")
+    ids = torch.tensor([context + continuation])
+    logits = model(ids, plan_tokens=len(context)).logits
+    expected = logits[0, len(context) - 1 : -1].log_softmax(-1)[range(len(continuation)), continuation]
+    close(torch.tensor(bypath.Engine(branched, "f32", 1).score(context, continuation)), expected, 1e-3)
+    close(model(inputs_embeds=model.get_input_embeddings()(ids), plan_tokens=len(context)).logits, logits)
+    command("export", branched, "--format=hf", "--prompt", prompt, "--out", tmp_path / "stock")
+    close(AutoModelForCausalLM.from_pretrained(tmp_path / "stock")(ids).logits, logits, 1e-3)
+
+
+def test_from_keeps_the_clusters(branched, mixed, tmp_path):
+    tiny_run(mixed, tmp_path, start_from=str(branched), steps=2, seed=1, intermediate_size=0).train()
+    assert torch.equal(*(bypath.load(folder).model.planner.votes for folder in (branched, tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("fields", "planner"),
+    [({}, "clusters"), ({"num_experts": 3}, "clusters"), ({"experts_per_plan": 3}, "learned")],
+)
+def test_a_setting_of_the_learned_planner_brings_its_recipe(fields, planner):
+    assert model_config(Settings(routing="experts", model=fields)).planner == planner
+
+
+def test_clusters_refuse_what_only_a_learned_planner_has():
+    with pytest.raises(UsageError, match="plan_jitter"):
+        model_config(Settings(model={"planner": "clusters", "plan_jitter": 0.1}))
+
+
+def test_a_stored_run_keeps_its_recipe_under_a_command_that_names_none(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format_1", tmp_path / "copy"))
+    flags = ["--data=prose.txt", "--out=run", "--set=precision=float32", "--resume", "--json"]
+    figures = json.loads(command("train", *flags).out)
+    expected = json.loads((tmp_path / "copy" / "expected.json").read_text("utf-8"))
+    assert figures["causal_loss"] == pytest.approx(expected["unbroken_loss"], abs=1e-3)
+
+
+def test_a_stored_branched_run_scores_and_ends_as_it_did(command, tmp_path, monkeypatch):
+    """The fixture was stopped after the branch, between two of the experts' own moves. Never make it again."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format_3_clusters", tmp_path / "copy"))
+    expected = json.loads((tmp_path / "copy" / "expected.json").read_text("utf-8"))
+    scores = bypath.Engine("run", "f32", 1).score(expected["context"], expected["continuation"])
+    assert scores == pytest.approx(expected["scores"], abs=1e-4)
+    figures = json.loads(command("train", "--config=run/training/run.json", "--out=run", "--resume", "--json").out)
+    assert figures["resumed_from_step"] == 21
+    assert figures["causal_loss"] == pytest.approx(expected["unbroken_loss"], abs=1e-3)
+
+
+@pytest.mark.parametrize("size", ["qmod-50m", "slmoe-25m"])
+def test_a_reference_size_is_the_published_model(size):
+    assert model_fields(model_config(Settings(size=size))) == model_fields(bypath.BypathConfig.preset(size))
+    twins = [model_config(Settings(size=size, routing=routing)).spec() for routing in ("dense", "experts")]
+    assert twins[0].flops_per_token(512, 1) == twins[1].flops_per_token(512, 1)
+
+
+def test_the_bias_brings_a_shunned_token_expert_back(text_file, tmp_path):
+    run = tiny_run(text_file, tmp_path, routing="moe", steps=1, num_token_experts=4, balance_bias_rate=0.05)
+    run.stepper.model.model.token_routers()[0].balance_bias[0] = -1
+    shares = []
+    for step in range(25):
+        counts = run.stepper.backward(batch := run.setup.batches.at(step))[1].token_counts[0]
+        shares.append(counts[0] / counts.sum())
+        run.stepper.step(batch, 0.0)
+    assert shares[0] == 0
+    assert sum(shares[-4:]) / 4 == pytest.approx(0.25, abs=0.1)
+
+
+@pytest.mark.parametrize("routing", ["both", "moe"])
+def test_router_state_moves_when_only_replicas_run(routing):
+    """As under DataParallel, which itself needs several GPUs."""
+    tracked = {"balance_bias_rate": 0.125, "depth_tracking": True}
+    plain, spread = (new_model(routing, **tracked).model.train() for _ in range(2))
+    ids = random_ids(4, 16)
+    plain(ids).last_hidden_state.sum().backward()
+    for half in ids.split(2):
+        spread._replicate_for_data_parallel()(half).last_hidden_state.sum().backward()
+    before = [buffer.clone() for buffer in spread.buffers()]
+    for backbone in (plain, spread):
+        torch.optim.SGD(backbone.parameters(), lr=0).step()
+    close(list(spread.buffers()), list(plain.buffers()))
+    assert not any(map(torch.equal, before, spread.buffers()))
