@@ -193,7 +193,10 @@ PARTS = [{"type": "text", "text": "Hi\n"}, {"type": "text", "text": "there"}]
     [
         {"id": 1, "messages": CHAT},
         {"messages": json.dumps(CHAT), "tools": "[]"},
-        CHAT,
+        {"messages": CHAT, "tools": "hammer, saw"},
+        {"messages": CHAT, "tools": ["hammer"]},
+        {"chat": CHAT},
+        [CHAT],
         {"messages": [{"Role": "User", "content": PARTS, "tool_calls": None}, CHAT[1]]},
         {"id": 1, "conversations": [{"from": "human", "value": "Hi\r\n\r\nthere"}, {"from": "gpt", "value": "Yes?"}]},
         {"prompt": "Hi\n\nthere", "completion": " Yes?"},
@@ -223,6 +226,12 @@ def test_tool_calls_are_kept(tmp_path, turn):
     (text,) = read(write(tmp_path / "a.jsonl", json.dumps({"messages": [CHAT[0], turn], "tools": [{"name": "rain"}]})))
     assert '<tools>\n{"name": "rain"}\n</tools>' in text
     assert text.endswith('<tool_call>\n{"name": "rain", "arguments": {"at": 3}}\n</tool_call><|endoftext|>\n')
+
+
+def test_a_bare_list_of_messages_is_a_document_each(tmp_path):
+    path = write(tmp_path / "a.json", json.dumps(CHAT))
+    assert read(path) == read(path, ["content"]) == ["Hi\n\nthere\n", "Yes?\n"]
+    assert read(path, prefer_chats=True) == ["User: Hi\n\nthere\nAssistant: Yes?<|endoftext|>\n"]
 
 
 def test_named_columns_and_a_text_column_stay_plain_text(tmp_path):

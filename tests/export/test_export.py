@@ -27,6 +27,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bypath
 from bypath.checkpoint.tokenizer import read_tokenizer
+from bypath.errors import UsageError
+from bypath.export.fold import check_foldable
 
 PROMPT, TEXT = "A heron mends the river", prose(4, seed=5) + "  It's 2026,\tisn't it?\n\n"
 LLAMA = {"hidden_size": 48, "qk_norm": False}
@@ -259,3 +261,8 @@ def test_a_standalone_folder_generates_our_tokens_without_bypath(command, tmp_pa
             print(model.generate(torch.tensor([{prompt}]), max_new_tokens=12)[0, 9:].tolist())
     """
     assert run_python(script).splitlines() == [*map(str, expected)]
+
+
+def test_a_kind_of_ffn_that_folding_does_not_know_is_refused():
+    with pytest.raises(UsageError, match="kind token_moe"):
+        check_foldable(new_model("moe").config)

@@ -153,13 +153,20 @@ def test_plain_text_beside_conversations_keeps_the_stream(command, questions, te
     assert "questions too" in said and "[[" not in said
 
 
-def test_a_run_from_before_this_setting_resumes_as_a_stream(questions, tmp_path):
-    tiny_run(questions, tmp_path, steps=2, conversations=False).train()
-    with safe_open(path := tmp_path / "training" / "state.safetensors", "pt") as state:
+def test_a_run_from_before_these_settings_resumes_on_its_old_stream(tmp_path):
+    folder, out = save_tokenizer("sentencepiece", tmp_path / "tokenizer", chat_template=CHATML), tmp_path / "out"
+    records = [{"text": "A heron."}, {"messages": CHAT[1:3], "system": "Be brief.", "tools": [CALL]}]
+    (data := tmp_path / "a.json").write_text(json.dumps(records * 40))
+    given = {"steps": 2, "tokenizer": str(folder)}
+    tiny_run(data, out, **given, conversations=False, data_version=1).train()
+    with safe_open(path := out / "training" / "state.safetensors", "pt") as state:
         stored = json.loads(state.metadata()["run"])
-    del stored["settings"]["conversations"]
+    del stored["settings"]["conversations"], stored["settings"]["data_version"]
     save_file({name: tensor.clone() for name, tensor in load_file(path).items()}, path, {"run": json.dumps(stored)})
-    assert tiny_run(questions, tmp_path, resume=True, steps=2).settings.conversations is False
+    # No BOS, no system column and no tool call, and the separator after each document.
+    texts = ["A heron.\n", "<|im_start|>user\nRain?<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n"]
+    old = [token for text in texts for token in (*read_tokenizer(folder).encode(text).ids[1:], 2)]
+    assert tiny_run(data, out, resume=True, **given).setup.corpus.train[: len(old)].tolist() == old
 
 
 def test_a_routed_run_resumes_with_the_same_batches(questions, tmp_path):

@@ -35,6 +35,7 @@ HELD_OUT_SHARE = 0.05
 PROMPT_TOKENS = 32  # unscored in each window for every model, so that twins score the same tokens
 TOKENIZER_CHARACTERS = 20_000_000  # about the most that a tokenizer is trained on
 BATCH_CHARACTERS = 2**18
+DATA_VERSION = 2  # a run of version 1 resumes on the stream it began with: no BOS, and a separator after every chat
 LAYOUT = 2  # of the cached streams
 
 
@@ -47,7 +48,9 @@ class Corpus:
     hashes: dict[str, str]  # of each source's text, and of the tokenizer
 
 
-def prepare(found: Survey, tokenizer_folder: Path | None, vocab_size: int, held_out_share: float) -> Corpus:
+def prepare(
+    found: Survey, tokenizer_folder: Path | None, vocab_size: int, held_out_share: float, version: int = DATA_VERSION
+) -> Corpus:
     """Train a tokenizer unless one is given, and tokenize. Both results are cached."""
     tokenizer_folder = tokenizer_for(found, tokenizer_folder, vocab_size, held_out_share)
     tokenizer = read_tokenizer(tokenizer_folder)
@@ -58,14 +61,14 @@ def prepare(found: Survey, tokenizer_folder: Path | None, vocab_size: int, held_
         if not held_out:
             log.info(f"Tokenizing {sum(found.characters):,} characters.")
         with path.open("wb") as file:
-            for ids, ends_document in encode(found.pieces(held_out_share, held_out), tokenizer):
+            for ids, ends_document in encode(found.pieces(held_out_share, held_out), tokenizer, version):
                 if ends_document and separator is not None:
-                    ids = _ended(ids, separator, tokenizer)
+                    ids = [*ids, separator] if version == 1 else _ended(ids, separator, tokenizer)
                 file.write(np.array(ids, dtype).tobytes())
 
     streams = []
     for held_out in (False, True):
-        name = digest_of([LAYOUT, found.hashes, held_out_share, tokenizer_hash, held_out])
+        name = digest_of([LAYOUT, version, found.hashes, held_out_share, tokenizer_hash, held_out])
         streams.append(mapped(writable_cache("tokens") / f"{name}.tokens", dtype, partial(write_stream, held_out)))
     hashes = {source.name: digest for source, digest in zip(found.sources, found.hashes)}
     return Corpus(streams[0], streams[1], tokenizer_folder, separator, hashes | {"tokenizer": tokenizer_hash})
@@ -100,12 +103,14 @@ def mapped(path: Path, dtype: np.dtype, write: Callable[[Path], None]) -> np.nda
     return np.memmap(path, dtype, "r") if derived_file(path, write).stat().st_size else np.empty(0, dtype)
 
 
-def encode(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[list[int], bool]]:
+def encode(
+    pieces: Iterable[Piece], tokenizer: Tokenizer, version: int = DATA_VERSION
+) -> Iterator[tuple[list[int], bool]]:
     """Each piece's ids, and whether it ends a document. Only a chat template's own special tokens count as such.
 
     Plain text starts as a prompt would, with the tokenizer's BOS if it has one.
     """
-    start, later = start_ids(tokenizer), continuing(tokenizer)
+    start, later = ([], tokenizer) if version == 1 else (start_ids(tokenizer), continuing(tokenizer))
     for (is_chat, starts_document), alike in groupby(pieces, lambda piece: (piece.is_chat, piece.starts_document)):
         reader = tokenizer if starts_document else later
         for batch in _batches(alike):

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -38,6 +39,7 @@ class Columns:
 
     named: Sequence[str] = ()
     prefer_chats: bool = False  # over a `text` column beside them
+    turns_only: bool = False  # as in data version 1: no system column, tools or tool calls
 
     def forms(self) -> list[tuple[str, ...]]:
         """Each set of columns that makes a document, best first."""
@@ -75,6 +77,8 @@ def documents(name: str, records: Iterator[Record], columns: Columns, tally: Tal
         found = found or bool(present)
         try:
             document = _joined(fields, present) if columns.named else _first(fields, present)
+            if columns.turns_only and isinstance(document, Conversation):
+                document = _turns_only(fields, present)
             broken = BROKEN_CHARACTERS.search(document if isinstance(document, str) else "".join(_strings(document)))
         except (UsageError, RecursionError) as error:
             raise UsageError(f"Cannot read {place}. {error}") from error
@@ -102,6 +106,13 @@ def _lone_column(records: list[Any]) -> list[tuple[str, ...]]:
     cells = [(key(column), value) for each in records if isinstance(each, dict) for column, value in each.items()]
     lone = len({column for column, _ in cells}) == 1 and any(isinstance(value, str | list) for _, value in cells)
     return [(cells[0][0],)] if lone else []
+
+
+def _turns_only(fields: dict[str, Any], present: list[tuple[str, ...]]) -> Document:
+    document = _first(fields | {"system": None}, present)
+    if isinstance(document, str):
+        return document
+    return Conversation([{"role": turn["role"], "content": turn["content"]} for turn in document.messages])
 
 
 def _joined(fields: dict[str, Any], present: list[tuple[str, ...]]) -> Document:
@@ -141,10 +152,16 @@ def _conversation(fields: dict[str, Any], messages: list[Message]) -> Document:
     system = fields.get("system")
     if isinstance(system, str) and system.strip() and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": tidy(system)}, *messages]
-    tools = _parsed(fields.get("tools")) or None
-    if not isinstance(tools, list | None):
-        raise UsageError(f"Its tools must be a list, not {str(tools)[:40]}.")
-    return Conversation(messages, tools)
+    return Conversation(messages, _tools(fields.get("tools")))
+
+
+def _tools(value: Any) -> list[Any] | None:
+    """A column of that name may be about something else, so only a list of objects counts."""
+    with suppress(UsageError):
+        tools = _parsed(value)
+        if tools and isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools):
+            return tools
+    return None
 
 
 def _message(turn: Any) -> Message:

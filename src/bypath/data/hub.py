@@ -15,7 +15,10 @@ log = logging.getLogger("bypath")
 
 def fetch(name: str, columns: Columns, characters: int) -> Path:
     """`name` is owner/name[:subset[:split]]. Return a JSON Lines file of about `characters` of its text."""
-    path = writable_cache("text") / f"{digest_of([name, columns.named, columns.prefer_chats, characters])}.jsonl"
+    path = (
+        writable_cache("text")
+        / f"{digest_of([name, columns.named, columns.prefer_chats, columns.turns_only, characters])}.jsonl"
+    )
     try:
         return derived_file(path, lambda draft: _stream(name, columns, characters, draft))
     except UsageError:

@@ -11,6 +11,7 @@ from bypath.data.tally import NotDataError, Tally
 from bypath.data.text import lines_of, open_text, without_nul
 from bypath.errors import UsageError
 
+BARE_MESSAGES = 'Each message of a bare list is read as plain text. For a chat, write {"messages": [...]}.'
 JSON_CHARACTERS = 2**30  # a .json file is read whole
 
 
@@ -29,7 +30,7 @@ def _json_lines(path: Path, columns: Columns, tally: Tally) -> Iterator[Record]:
             raise UsageError(
                 f"Line {number} of {path} is not one JSON value ({_why(error)}): {line[:40]!r}."
             ) from error
-        yield from ((f"line {number}", record) for record in _records_in(value))
+        yield from ((f"line {number}", record) for record in _records_in(value, columns, tally))
 
 
 def _json(path: Path, columns: Columns, tally: Tally) -> Iterator[Record]:
@@ -49,14 +50,17 @@ def _json(path: Path, columns: Columns, tally: Tally) -> Iterator[Record]:
         # Settings files often have comments. A list that is cut short is damaged data.
         kind = UsageError if text.lstrip().startswith("[") else NotDataError
         raise kind(f"{path} is not JSON ({_why(error, with_place=True)}).") from error
-    yield from numbered(_records_in(_unwrapped(value, columns)))
+    yield from numbered(_records_in(_unwrapped(value, columns), columns, tally))
 
 
-def _records_in(value: Any) -> list[Any]:
-    """A list holds records, unless it is a list of messages, which is one conversation."""
-    if not isinstance(value, list) or _is_chat(value):
-        value = [value]
-    return [{"messages": each} if _is_chat(each) else each for each in value]
+def _records_in(value: Any, columns: Columns, tally: Tally) -> list[Any]:
+    """A list holds records. A list of messages is one conversation, unless its messages have a wanted column."""
+    if _is_chat(value):
+        if not columns.named and (columns.prefer_chats or not columns.found_in({*map(key, value[0])})):
+            return [{"messages": value}]
+        if not columns.named and BARE_MESSAGES not in tally.notes:
+            tally.notes.append(BARE_MESSAGES)
+    return [{"messages": each} if _is_chat(each) else each for each in (value if isinstance(value, list) else [value])]
 
 
 def _is_chat(value: Any) -> bool:
@@ -70,7 +74,7 @@ def _unwrapped(value: Any, columns: Columns) -> Any:
     if not isinstance(value, dict) or columns.found_in({*map(key, value)}):
         return value
     lists = [each for each in value.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
-    return lists[0] if len(lists) == 1 else value
+    return lists[0] if len(lists) == 1 and not _is_chat(lists[0]) else value
 
 
 def _is_json(text: str) -> bool:

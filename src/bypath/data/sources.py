@@ -98,11 +98,12 @@ def find_sources(
     template_folder: Path | None = None,
     hub_characters: int = HUB_CHARACTERS,
     prefer_chats: bool = False,
+    turns_only: bool = False,
 ) -> list[TextSource]:
     """With no `data`, the sources of the running Python's standard library."""
     if not data:
         return [TextSource(str(path), path) for path in _standard_library()]
-    wanted, chat_format = Columns(columns, prefer_chats), ChatFormat(template_folder)
+    wanted, chat_format = Columns(columns, prefer_chats, turns_only), ChatFormat(template_folder)
     sources = []
     for name in data:
         path = Path(name).expanduser()

@@ -18,11 +18,14 @@ from bypath.model.planning import AnyPlan, layer_parts
 
 log = logging.getLogger("bypath")
 
+FOLDED_KINDS = {"dense", "sequence_moe", "neuron_pool"}
 OPEN_GATE = 32.0  # silu(32) is 32 in float32, so a neuron with this constant gate is linear
 Parts = list[tuple[Tensor, Tensor, Tensor]]  # gate, up and down, each with a row for a neuron
 
 
 def check_foldable(config: BypathConfig) -> None:
+    if unknown := {ffn.kind for layer in config.spec().layers for ffn in layer.ffns} - FOLDED_KINDS:
+        raise UsageError(f"An FFN of the kind {min(unknown)} cannot be folded. Try --format standalone.")
     if config.qk_norm_across_heads:
         raise UsageError("No stock dense model has qk_norm_across_heads. Try --format standalone.")
     if config.depth_layers:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from bypath.config import BypathConfig
-from bypath.data.corpus import HELD_OUT_SHARE
+from bypath.data.corpus import DATA_VERSION, HELD_OUT_SHARE
 from bypath.errors import UsageError, check_choice, check_integer, check_number
 from bypath.files import read_json
 
@@ -25,7 +25,7 @@ COUNTS = (
     "hub_characters",
 )
 MODEL_KEYS = [name for name in BypathConfig.__annotations__ if name != "format_version"]
-OLDER_RUNS = {"conversations": False}  # how runs went whose stored settings lack these
+OLDER_RUNS = {"conversations": False, "data_version": 1}  # how runs went whose stored settings lack these
 RECORD_KEY = "provenance"  # what a run's own record adds to its settings
 
 
@@ -36,6 +36,7 @@ class Settings:
     data: Sequence[str] = ()
     columns: Sequence[str] = ()
     conversations: bool | None = None
+    data_version: int | None = None
     tokenizer: str | None = None
     start_from: str | None = None
     routing: str | None = None
@@ -106,6 +107,7 @@ class Settings:
         check_integer("validation_rows", self.validation_rows)
         check_choice("optimizer", self.optimizer or "muon", ("muon", "adamw"))
         check_choice("precision", self.precision or "float32", ("float32", "bfloat16"))
+        check_choice("data_version", self.data_version or DATA_VERSION, (1, DATA_VERSION))
         check_choice("parallel", self.parallel, ("ddp", "fsdp"))
         if sum(getattr(self, name) is not None for name in BUDGETS) > 1:
             raise UsageError("Give only one of --steps, --tokens, --minutes, --epochs and --flops.")

@@ -10,7 +10,7 @@ from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.source import find_folder, stop_ids
 from bypath.checkpoint.tokenizer import TOKENIZER_FILES, read_tokenizer
 from bypath.config import BypathConfig
-from bypath.data.corpus import Corpus, Survey, prepare, survey
+from bypath.data.corpus import DATA_VERSION, Corpus, Survey, prepare, survey
 from bypath.data.examples import prepare_examples, trains_on_answers
 from bypath.data.sources import HUB_CHARACTERS, find_sources
 from bypath.errors import UsageError
@@ -74,17 +74,19 @@ def set_up(settings: Settings) -> Setup:
     """Settings are checked before the data is read, which can take long."""
     config = model_config(settings)
     characters = _hub_characters(resolve(settings, config), config)
-    settings = replace(settings, hub_characters=characters)
+    version = settings.data_version or DATA_VERSION
+    settings = replace(settings, hub_characters=characters, data_version=version)
     source = settings.start_from or settings.tokenizer
     tokenizer = None if source is None else find_folder(source, patterns=TOKENIZER_FILES)
-    found = survey(find_sources(settings.data, settings.columns, tokenizer, characters, bool(settings.conversations)))
+    reading = {"prefer_chats": bool(settings.conversations), "turns_only": version == 1}
+    found = survey(find_sources(settings.data, settings.columns, tokenizer, characters, **reading))
     if settings.conversations is None:
         settings = replace(settings, conversations=trains_on_answers(found))
     if settings.conversations:
         longest = longest_example(settings, config)
         corpus = prepare_examples(found, tokenizer, config.vocab_size, settings.held_out_share, longest)
     else:
-        corpus = prepare(found, tokenizer, config.vocab_size, settings.held_out_share)
+        corpus = prepare(found, tokenizer, config.vocab_size, settings.held_out_share, version)
 
     vocab = max(read_tokenizer(corpus.tokenizer_folder).get_vocab().values()) + 1
     if not settings.start_from:
