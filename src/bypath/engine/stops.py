@@ -1,6 +1,6 @@
 """Stop strings. Text that may be the start of one is held back, so no part of one is ever shown."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 from tokenizers import Tokenizer
@@ -12,49 +12,36 @@ def special_spellings(tokenizer: Tokenizer) -> dict[int, str]:
 
 
 class StopFilter:
-    """Looks for a stop string in the text as it is shown, and in the text with its special tokens spelled out.
-
-    A special token matches only whole, so "end" does not stop at <|endoftext|>.
-    """
+    """Looks for a stop string in the text as it is shown, and in the text with its special tokens spelled out."""
 
     def __init__(self, stop_strings: Sequence[str]) -> None:
         self.stop_strings, self.has_stopped = stop_strings, False
         self._spelled = ""  # what is held back
         self._shown_at: list[int] = []  # the places in it of the characters that show
-        self._inside: set[int] = set()  # and the places within special tokens
 
     def push(self, text: str, is_hidden: bool = False) -> str:
         """Return the text that can now be shown."""
         if not self.stop_strings or self.has_stopped:
             return "" if is_hidden or self.has_stopped else text
-        start = len(self._spelled)
-        if is_hidden:
-            self._inside.update(range(start + 1, start + len(text)))
-        else:
-            self._shown_at += range(start, start + len(text))
+        if not is_hidden:
+            self._shown_at += range(len(self._spelled), len(self._spelled) + len(text))
         self._spelled += text
         shown = self._shown(len(self._spelled))
         views = [(self._spelled, range(len(self._spelled))), (shown, self._shown_at)]
-        if found := [start for view, places in views for start in self._matches(view, places)]:
+        found = [places[at] for view, places in views for each in self.stop_strings if (at := view.find(each)) >= 0]
+        if found:
             self.has_stopped = True
             return self._shown(min(found))
-        begun = [places[at] for view, places in views if (at := self._first_begun(view, places)) is not None]
+        begun = [places[start] for view, places in views if (start := self._first_begun(view)) is not None]
         return self._release(min(begun, default=len(self._spelled)))
 
     def rest(self) -> str:
         """What is still held back when the text ends."""
         return "" if self.has_stopped else self._release(len(self._spelled))
 
-    def _matches(self, text: str, places: Sequence[int]) -> Iterator[int]:
-        for each in self.stop_strings:
-            at = -1
-            while (at := text.find(each, at + 1)) >= 0:
-                if self._inside.isdisjoint((places[at], places[at + len(each) - 1] + 1)):
-                    yield places[at]
-
-    def _first_begun(self, text: str, places: Sequence[int]) -> int | None:
-        starts = (at for at, place in enumerate(places) if place not in self._inside)
-        return next((at for at in starts if any(each.startswith(text[at:]) for each in self.stop_strings)), None)
+    def _first_begun(self, text: str) -> int | None:
+        starts = (at for at in range(len(text)) if any(each.startswith(text[at:]) for each in self.stop_strings))
+        return next(starts, None)
 
     def _shown(self, end: int) -> str:
         return "".join(self._spelled[at] for at in self._shown_at if at < end)
@@ -62,5 +49,4 @@ class StopFilter:
     def _release(self, end: int) -> str:
         shown = self._shown(end)
         self._spelled, self._shown_at = self._spelled[end:], [at - end for at in self._shown_at if at >= end]
-        self._inside = {at - end for at in self._inside if at > end}
         return shown
