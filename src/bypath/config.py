@@ -8,6 +8,7 @@ from typing import Any, Self
 from transformers import PreTrainedConfig
 
 from bypath.errors import UsageError, check_choice, check_integer, check_number
+from bypath.released import shape_of
 from bypath.spec import FfnSpec, LayerSpec, ModelSpec
 
 FORMAT_VERSION = 4  # a model states the oldest version that describes it, so that older releases open what they can
@@ -157,6 +158,10 @@ class BypathConfig(PreTrainedConfig):
             expert_scale=self.expert_output_scale,
             normalise_top_k=self.normalise_top_k,
         )
+
+    def shape(self) -> Any:
+        """For programs of the first release. Use `spec`."""
+        return shape_of(self)
 
     def layer_spec(self, layer: int) -> LayerSpec:
         ffns = []

@@ -66,8 +66,9 @@ def test_weights_that_are_not_finite_are_refused(tmp_path):
     model = new_model("dense")
     model.model.norm.weight.data[3] = float("nan")
     model.save_pretrained(tmp_path)
-    with pytest.raises(UsageError, match=r"model\.norm\.weight"):
-        bypath.Engine(tmp_path)
+    for opener in (bypath.Engine, bypath.load):
+        with pytest.raises(UsageError, match=r"model\.norm\.weight"):
+            opener(tmp_path)
 
 
 def test_a_warm_start_imports_no_torch_and_compiles_nothing(trained):

@@ -31,6 +31,12 @@ def test_a_stored_model_scores_as_it_did(expected):
     close(logits[0, len(context) - 1 : -1].log_softmax(-1)[range(len(scores)), continuation], scores, 1e-4)
 
 
+def test_a_configs_shape_answers_as_in_the_first_release():
+    shape = bypath.BypathConfig.preset("qmod-50m").shape()
+    assert (shape.layers, shape.routed[:2], shape.shared_widths[0], shape.experts) == (10, [False, True], 1792, 0)
+    assert shape.flops_per_token(512, 0.125) == 74566272.0
+
+
 @pytest.mark.parametrize("expected", [1], indirect=True)
 def test_a_stored_run_ends_where_an_unbroken_one_did(expected, command):
     figures = json.loads(command("train", "--config=run/training/run.json", "--out=run", "--resume", "--json").out)

@@ -2,8 +2,10 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
+from functools import partial
 from itertools import pairwise
 
 import pexpect
@@ -28,7 +30,9 @@ def model():
 def at_terminal(model, *flags):
     environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
     arguments = [*COMMAND[1:], str(model), *flags]
-    return pexpect.spawn(COMMAND[0], arguments, env=environment, encoding="utf-8", timeout=200)
+    # A run in the background ignores Ctrl-C, and would pass that on.
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return pexpect.spawn(COMMAND[0], arguments, env=environment, encoding="utf-8", timeout=200, preexec_fn=heed_ctrl_c)
 
 
 def send(terminal, keys):
@@ -75,6 +79,7 @@ def test_ctrl_c_stops_the_answer_and_not_the_program(model):
             assert "\x1b" not in terminal.after[100:]  # though the model draws from every byte
             terminal.sendintr()
         send(terminal, "/exit\r")
+        assert len(terminal.before) < 15_000  # the answer did not run to its end
         terminal.expect(pexpect.EOF)
     assert terminal.exitstatus == 0 and "Traceback" not in terminal.before
 
