@@ -10,6 +10,7 @@ from lm_eval.models.huggingface import HFLM
 from support import ROOT, prose, run_example
 
 import bypath
+import bypath.hf  # Lets transformers open our checkpoints.
 import bypath.lm_eval
 
 PAIRS = [("A heron", " mends the river"), ("A heron", " mends"), ("", "Zoë counts"), ("Zoë ", "counts")]
