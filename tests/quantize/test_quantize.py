@@ -69,6 +69,14 @@ def test_every_routing_runs_as_stored_and_loads_as_floats(routing, tmp_path, wei
     assert "quantised" not in (tmp_path / "again" / "config.json").read_text() and model.config.format_version < 4
 
 
+def test_a_model_whose_planner_reads_ids_keeps_its_plans(tmp_path):
+    source = FIXTURES / "format_3_clusters" / "run"
+    figures = quantize(str(source), "int6", tmp_path / "out", (), (), 512, 0)
+    assert 0 < figures["kl"] < 0.004
+    before, after = (bypath.load(each).make_plan(torch.tensor([CONTEXT])) for each in (source, tmp_path / "out"))
+    assert torch.equal(before.experts, after.experts) and torch.equal(before.weights, after.weights)
+
+
 def test_an_expert_that_no_token_reaches_is_no_worse_than_plain_rounding(tmp_path):
     model = new_model("moe", balance_bias_rate=0.1, max_position_embeddings=64, hidden_size=64)
     model.model.layers[2].moe.router.balance_bias[3] = -1e4

@@ -103,7 +103,7 @@ class BypathModel(BypathPreTrainedModel):
         if plan is None and lead_ids is not None:
             plan = self._plan_from_lead(lead_ids, segments, plan_tokens)
         plan = self._resolve_plan(
-            segments.flatten(self._plan_input(input_ids, embeds)), segments, cache, plan, plan_tokens
+            segments.flatten(self.plan_input(input_ids, embeds)), segments, cache, plan, plan_tokens
         )
         record = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         states: list[Tensor] | None = [] if record else None
@@ -129,7 +129,7 @@ class BypathModel(BypathPreTrainedModel):
             return None
         embeds = self._embed(input_ids, embeds)
         segments = Segments.of_batch(embeds, _new_columns(attention_mask, embeds, None), None)
-        read = segments.flatten(self._plan_input(input_ids, embeds))
+        read = segments.flatten(self.plan_input(input_ids, embeds))
         return self._new_plan(read, segments, segments.columns if plan_tokens is None else plan_tokens)
 
     def _run_blocks(
@@ -170,7 +170,7 @@ class BypathModel(BypathPreTrainedModel):
         if window is not None and (segments.positions >= window).any():
             raise UsageError(f"Bypath runs this model only within its sliding window of {window:,} tokens. Give fewer.")
 
-    def _plan_input(self, input_ids: Tensor | None, embeds: Tensor) -> Tensor:
+    def plan_input(self, input_ids: Tensor | None, embeds: Tensor) -> Tensor:
         """A planner of clusters reads ids. Given only embeddings, it takes each for the token that is nearest."""
         if not self.config.has_clusters():
             return embeds

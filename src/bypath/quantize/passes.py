@@ -35,7 +35,7 @@ class Text:
         segments, plan = Segments.of_batch(embeds, None, None), None
         if backbone.planner is not None:
             with loaded(checkpoint, backbone, "planner") as planner:
-                plan = planner(segments.flatten(embeds), segments, prompt_tokens)
+                plan = planner(segments.flatten(backbone.plan_input(windows, embeds)), segments, prompt_tokens)
         self.embedded = segments.flatten(embeds) * backbone.config.embedding_scale  # [tokens, hidden]
         self._segments = segments.with_prompts(segments.sizes().clamp(max=prompt_tokens), None)
         self._rotation = rotation_at(segments.positions, backbone.frequencies)
