@@ -169,6 +169,17 @@ def test_a_run_from_before_these_settings_resumes_on_its_old_stream(tmp_path):
     assert tiny_run(data, out, resume=True, **given).setup.corpus.train[: len(old)].tolist() == old
 
 
+def test_an_old_run_keeps_the_sharegpt_roles_that_it_began_with(tmp_path):
+    folder = save_tokenizer("sentencepiece", tmp_path / "tokenizer", chat_template=CHATML)
+    said = {"human": "Rain?", "function_call": "weather()", "observation": "Dry.", "gpt": "No."}
+    turns = [{"from": role, "value": text} for role, text in said.items()]
+    (data := tmp_path / "a.json").write_text(json.dumps([{"conversations": turns}] * 40))
+    run = tiny_run(data, tmp_path / "out", steps=2, tokenizer=str(folder), conversations=False, data_version=1)
+    roles = ("user", "function_call", "observation", "assistant")
+    old = "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in zip(roles, said.values()))
+    assert next(run.setup.text.sources[0].pieces()).text == old
+
+
 def test_a_routed_run_resumes_with_the_same_batches(questions, tmp_path):
     first = tiny_run(questions, tmp_path, steps=3)
     first.train()

@@ -18,7 +18,8 @@ CHAT_COLUMNS = ("messages", "conversations")
 USUAL_COLUMNS = ("text", *CHAT_COLUMNS, "content")
 PAIRS = [(ask, answer) for ask in ("instruction", "prompt") for answer in ("output", "completion", "response")]
 CONTEXT_COLUMNS = ("input", "context")
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+SPEAKERS = {"human": "user", "gpt": "assistant"}
+SHAREGPT_ROLES = SPEAKERS | {"observation": "tool", "function_response": "tool"}
 SAMPLE_RECORDS = 64  # that show whether a table has only one column
 BROKEN_CHARACTERS = re.compile("[\0\ud800-\udfff]")  # JSON can spell these
 
@@ -76,9 +77,10 @@ def documents(name: str, records: Iterator[Record], columns: Columns, tally: Tal
         present = [form for form in forms if all(column in fields for column in form)]
         found = found or bool(present)
         try:
-            document = _joined(fields, present) if columns.named else _first(fields, present)
-            if columns.turns_only and isinstance(document, Conversation):
-                document = _turns_only(fields, present)
+            if columns.named and len(present) != 1:
+                document: Document = _joined(fields, present)
+            else:
+                document = (_turns_only if columns.turns_only else _first)(fields, present)
             broken = BROKEN_CHARACTERS.search(document if isinstance(document, str) else "".join(_strings(document)))
         except (UsageError, RecursionError) as error:
             raise UsageError(f"Cannot read {place}. {error}") from error
@@ -109,16 +111,16 @@ def _lone_column(records: list[Any]) -> list[tuple[str, ...]]:
 
 
 def _turns_only(fields: dict[str, Any], present: list[tuple[str, ...]]) -> Document:
-    document = _first(fields | {"system": None}, present)
-    if isinstance(document, str):
-        return document
-    return Conversation([{"role": turn["role"], "content": turn["content"]} for turn in document.messages])
+    """As data version 1 read a record, since a stored run is checked against its text."""
+    first = next((fields[form[0]] for form in present if len(form) == 1), "")
+    if not isinstance(first, list):
+        return _text(first)
+    turns = [(key(str(turn["role"])), _text(turn.get("content") or "")) for turn in map(_turn_fields, first)]
+    return Conversation([{"role": SPEAKERS.get(role, role), "content": text} for role, text in turns]) if turns else ""
 
 
-def _joined(fields: dict[str, Any], present: list[tuple[str, ...]]) -> Document:
+def _joined(fields: dict[str, Any], present: list[tuple[str, ...]]) -> str:
     """The named columns, a line each."""
-    if len(present) == 1:
-        return _column(fields, present[0][0])
     return "\n".join(_text(fields[column]) for (column,) in present if fields[column] is not None)
 
 
@@ -164,12 +166,17 @@ def _tools(value: Any) -> list[Any] | None:
     return None
 
 
-def _message(turn: Any) -> Message:
+def _turn_fields(turn: Any) -> dict[str, Any]:
     fields = {key(name): value for name, value in turn.items()} if isinstance(turn, dict) else {}
     if "from" in fields and "value" in fields:  # ShareGPT's names
         fields |= {"role": fields.pop("from"), "content": fields.pop("value")}
     if "role" not in fields or not fields.keys() & {"content", "tool_calls"}:
         raise UsageError(f"It holds {str(turn)[:40]} where a message with a role and a content should be.")
+    return fields
+
+
+def _message(turn: Any) -> Message:
+    fields = _turn_fields(turn)
     role, content = key(str(fields["role"])), fields.get("content")
     if role == "function_call":  # ShareGPT's turn that is only a call
         calls = _parsed(content)
