@@ -50,18 +50,27 @@ def save_quantised(
 ) -> None:
     """Checkpoint format 4, with a shard for each layer and one for the rest. `source` has the tokenizer."""
     with atomic_model(folder) as draft:
-        files: dict[str, str] = {}
-        for number, tensors in enumerate(shards, 1):
-            name = f"model-{number:05}-of-{config.num_hidden_layers + 1:05}.safetensors"
-            save_file({key: each.contiguous() for key, each in tensors.items()}, draft / name, {"format": "pt"})
-            files |= dict.fromkeys(tensors, name)
-        write_json(draft / "model.safetensors.index.json", {"metadata": {}, "weight_map": files})
+        write_shards(shards, config.num_hidden_layers + 1, draft)
         settings = json.loads(config.to_json_string()) | {"architectures": [BypathForCausalLM.__name__]}
         write_json(draft / "config.json", settings | {"format_version": quantised.FORMAT_VERSION, "quantised": weights})
-        write_json(
-            draft / "generation_config.json", generation_settings(source) | {"eos_token_id": stop_ids(source) or None}
-        )
+        copy_generation_config(source, draft)
         copy_tokenizer(source, draft)
+
+
+def write_shards(shards: Iterable[dict[str, Tensor]], count: int, folder: Path) -> None:
+    """Write `count` shards as they are made, and their index."""
+    files: dict[str, str] = {}
+    for number, tensors in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{count:05}.safetensors"
+        save_file({key: each.contiguous() for key, each in tensors.items()}, folder / name, {"format": "pt"})
+        files |= dict.fromkeys(tensors, name)
+    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": files})
+
+
+def copy_generation_config(source: Path, target: Path) -> None:
+    """With every id at which Bypath stops, so that other runtimes stop there too."""
+    settings = generation_settings(source) | {"eos_token_id": stop_ids(source) or None}
+    write_json(target / "generation_config.json", settings)
 
 
 def copy_tokenizer(source: Path, target: Path) -> None:

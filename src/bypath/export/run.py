@@ -12,8 +12,8 @@ from transformers import AutoConfig
 
 from bypath.checkpoint.origin import read_origin
 from bypath.checkpoint.reader import Checkpoint
-from bypath.checkpoint.save import check_free, copy_tokenizer
-from bypath.checkpoint.source import find_folder, generation_settings, start_id, stop_ids
+from bypath.checkpoint.save import check_free, copy_generation_config, copy_tokenizer
+from bypath.checkpoint.source import find_folder, start_id
 from bypath.config import BypathConfig
 from bypath.engine.encoder import Encoder
 from bypath.errors import UsageError, check_choice, check_integer, require_extra
@@ -114,11 +114,10 @@ def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _write_folder(exported: Exported, source: Path, notices: dict[str, bytes], out: Path) -> None:
-    generation = generation_settings(source) | {"eos_token_id": stop_ids(source) or None}
     with atomic_model(out) as draft:
         save_file(exported.tensors, draft / "model.safetensors", {"format": "pt"})
         write_json(draft / "config.json", _for_older_readers(exported.settings))
-        write_json(draft / "generation_config.json", generation)
+        copy_generation_config(source, draft)
         copy_tokenizer(source, draft)
         for name, content in (notices | {name: code.encode() for name, code in exported.code.items()}).items():
             (draft / name).write_bytes(content)

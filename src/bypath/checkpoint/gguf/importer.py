@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from huggingface_hub import ModelCardData
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
@@ -20,6 +19,7 @@ from bypath.checkpoint.gguf.file import GgufFile
 from bypath.checkpoint.gguf.settings import ROPE_FACTORS, ROTATES_NEIGHBOURS, gain_of, gguf_names, read_config
 from bypath.checkpoint.gguf.vocabulary import Vocabulary
 from bypath.checkpoint.roles import HEAD, matrix_roles
+from bypath.checkpoint.save import write_shards
 from bypath.config import BypathConfig
 from bypath.errors import UsageError
 from bypath.files import write_json
@@ -46,14 +46,12 @@ class Importer:
 
     def write_weights(self, folder: Path) -> None:
         """A shard for each layer, so that memory holds only one."""
-        shards = [list(names) for _, names in groupby(self.shapes, lambda name: name.split(".")[:3])]
-        files: dict[str, str] = {}
-        for number, names in enumerate(tqdm(shards, "Importing", leave=False, mininterval=1, delay=3), 1):
-            tensors = {key: tensor.contiguous() for name in names for key, tensor in self._convert(name).items()}
-            shard = f"model-{number:05}-of-{len(shards):05}.safetensors"
-            save_file(tensors, folder / shard, {"format": "pt"})
-            files |= dict.fromkeys(tensors, shard)
-        write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": files})
+        groups = [list(names) for _, names in groupby(self.shapes, lambda name: name.split(".")[:3])]
+        shards = (
+            {key: tensor for name in names for key, tensor in self._convert(name).items()}
+            for names in tqdm(groups, "Importing", leave=False, mininterval=1, delay=3)
+        )
+        write_shards(shards, len(groups), folder)
 
     def _convert(self, name: str) -> dict[str, Tensor]:
         rows, kind = np.asarray(self.file.tensors[self.names[name]].data), self._type(name)
