@@ -31,7 +31,7 @@ class Usage(NamedTuple):
 
 
 def usage(kind: str) -> Usage:
-    paths = list(_entries(kind))
+    paths = list(entries(kind))
     return Usage(sum(path.suffix != ".sha256" for path in paths), sum(map(_size, paths)))
 
 
@@ -39,7 +39,7 @@ def clear(kind: str) -> bool:
     """Return False, and delete nothing, if a running process needs this part of the cache."""
     if is_in_use(cache_folder(kind)):
         return False
-    for path in _entries(kind):
+    for path in entries(kind):
         with suppress(FileNotFoundError):  # another process was quicker
             if is_draft(path) and time.time() - path.stat().st_ctime < ABANDONED_SECONDS:
                 continue
@@ -50,7 +50,7 @@ def clear(kind: str) -> bool:
     return True
 
 
-def _entries(kind: str) -> Iterator[Path]:
+def entries(kind: str) -> Iterator[Path]:
     folder = cache_folder(kind)
     return (
         path for path in (folder.iterdir() if folder.is_dir() else ()) if OURS.fullmatch(path.name) or is_draft(path)

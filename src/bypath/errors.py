@@ -1,10 +1,13 @@
 """The one error that stands for a user's mistake, and the checks that raise it."""
 
 import math
+import re
 from collections.abc import Collection
 from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Any
+
+CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # neither data nor a model may steer the terminal
 
 
 class UsageError(ValueError):

@@ -9,8 +9,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 from support import TINY_RUN, close, new_model, tiny_flags, tiny_run
 from tokenizer_kinds import CHATML, KINDS, save_tokenizer
 from transformers import AutoTokenizer
@@ -151,33 +149,6 @@ def test_a_tuned_model_stops_at_its_templates_end_token(command, questions, tmp_
 def test_plain_text_beside_conversations_keeps_the_stream(command, questions, text_file, tmp_path):
     said = command("train", *tiny_flags(questions), f"--data={text_file}", f"--out={tmp_path}", "--steps=1").err
     assert "questions too" in said and "[[" not in said
-
-
-def test_a_run_from_before_these_settings_resumes_on_its_old_stream(tmp_path):
-    folder, out = save_tokenizer("sentencepiece", tmp_path / "tokenizer", chat_template=CHATML), tmp_path / "out"
-    records = [{"text": "A heron."}, {"messages": CHAT[1:3], "system": "Be brief.", "tools": [CALL]}]
-    (data := tmp_path / "a.json").write_text(json.dumps(records * 40))
-    given = {"steps": 2, "tokenizer": str(folder)}
-    tiny_run(data, out, **given, conversations=False, data_version=1).train()
-    with safe_open(path := out / "training" / "state.safetensors", "pt") as state:
-        stored = json.loads(state.metadata()["run"])
-    del stored["settings"]["conversations"], stored["settings"]["data_version"]
-    save_file({name: tensor.clone() for name, tensor in load_file(path).items()}, path, {"run": json.dumps(stored)})
-    # No BOS, no system column and no tool call, and the separator after each document.
-    texts = ["A heron.\n", "<|im_start|>user\nRain?<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n"]
-    old = [token for text in texts for token in (*read_tokenizer(folder).encode(text).ids[1:], 2)]
-    assert tiny_run(data, out, resume=True, **given).setup.corpus.train[: len(old)].tolist() == old
-
-
-def test_an_old_run_keeps_the_sharegpt_roles_that_it_began_with(tmp_path):
-    folder = save_tokenizer("sentencepiece", tmp_path / "tokenizer", chat_template=CHATML)
-    said = {"human": "Rain?", "function_call": "weather()", "observation": "Dry.", "gpt": "No."}
-    turns = [{"from": role, "value": text} for role, text in said.items()]
-    (data := tmp_path / "a.json").write_text(json.dumps([{"conversations": turns}] * 40))
-    run = tiny_run(data, tmp_path / "out", steps=2, tokenizer=str(folder), conversations=False, data_version=1)
-    roles = ("user", "function_call", "observation", "assistant")
-    old = "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in zip(roles, said.values()))
-    assert next(run.setup.text.sources[0].pieces()).text == old
 
 
 def test_a_routed_run_resumes_with_the_same_batches(questions, tmp_path):

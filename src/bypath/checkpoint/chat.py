@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
@@ -52,7 +53,7 @@ class ChatTemplate:
             given = controls.guard({"tools": None, "documents": None, **(variables or {})})
             given["tools"] = given["tools"] if tools is None else controls.guard(tools)
             source = self.tool_use_text if given["tools"] is not None and self.tool_use_text else self.text
-            template, names = _compiled(source)
+            template, names = compiled_template(source)
             turns = [_guard_role(controls.guard(standard_message(each)), controls, names) for each in messages]
             if "tool_calls" not in names:
                 granite = GRANITE_CALL in source or GRANITE_CALL in controls.spellings
@@ -80,10 +81,16 @@ def encode_chat(
     tools: list[Any] | None = None,
     variables: dict[str, Any] | None = None,
     ask: bool = True,
+    check: Callable[[str], None] | None = None,
 ) -> list[int]:
-    """The ids of a chat. No text in the messages, the tools or the variables can become a control token."""
+    """The ids of a chat. No text in the messages, the tools or the variables can become a control token.
+
+    `check` sees the text before it is tokenized, which is the slow part.
+    """
     guarded = guarded_tokenizer(tokenizer)
     text = template.render_guarded(guarded.controls, messages, tools, variables, ask)
+    if check:
+        check(unguarded(text))
     check_text(text)
     return guarded.encode(text)[0]
 
@@ -97,7 +104,7 @@ def _guard_role(message: Message, controls: ControlTokens, names: frozenset[str]
 
 
 @lru_cache(maxsize=8)
-def _compiled(text: str) -> tuple[Template, frozenset[str]]:
+def compiled_template(text: str) -> tuple[Template, frozenset[str]]:
     """The template, and every variable, attribute and constant that it names."""
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]

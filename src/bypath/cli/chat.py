@@ -1,7 +1,6 @@
 """`bypath chat`"""
 
 import logging
-import re
 import sys
 from contextlib import closing
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,7 +9,7 @@ from typer import Option
 
 from bypath.cli import options
 from bypath.cli.generate import read_input
-from bypath.errors import UsageError
+from bypath.errors import CONTROL_CHARACTERS, UsageError
 
 if TYPE_CHECKING:
     from bypath.engine.conversation import Conversation
@@ -21,7 +20,6 @@ log = logging.getLogger("bypath")
 HELP = (
     "Enter sends, and Alt-Enter starts a line. Ctrl-C stops an answer. /reset forgets the chat. /exit or Ctrl-D ends."
 )
-CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not drive the terminal
 STORED_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
 
 

@@ -16,16 +16,18 @@ log = logging.getLogger("bypath")
 LONGEST_WORD = 512  # the trainer's cost grows with the square of a word's length, and DNA is all one word
 
 
-def write_tokenizer(texts: Iterable[str], vocab_size: int, chats: bool, folder: Path) -> None:
+def write_tokenizer(
+    texts: Iterable[str], vocab_size: int, chats: bool, folder: Path, whole_words: bool = False
+) -> None:
     """Leave a tokenizer that AutoTokenizer loads, training it unless the folder holds it whole."""
     settings: dict[str, object] = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END_OF_TEXT}
     settings |= {"clean_up_tokenization_spaces": False} | ({"chat_template": PLAIN_TEMPLATE} if chats else {})
     folder.mkdir(exist_ok=True)
     derived_file(folder / "tokenizer_config.json", lambda draft: draft.write_text(json.dumps(settings, indent=2)))
-    derived_file(folder / "tokenizer.json", lambda draft: _train(texts, vocab_size).save(str(draft)))
+    derived_file(folder / "tokenizer.json", lambda draft: _train(texts, vocab_size, whole_words).save(str(draft)))
 
 
-def _train(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+def _train(texts: Iterable[str], vocab_size: int, whole_words: bool) -> Tokenizer:
     """Little text gives fewer tokens than `vocab_size`."""
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     check_integer("vocab_size", vocab_size, least=len(alphabet) + 1)
@@ -36,7 +38,8 @@ def _train(texts: Iterable[str], vocab_size: int) -> Tokenizer:
         vocab_size=vocab_size, special_tokens=[END_OF_TEXT], initial_alphabet=alphabet, show_progress=False
     )
     words = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.FixedLength(LONGEST_WORD)])
+    cut_words = pre_tokenizers.Sequence([words, pre_tokenizers.FixedLength(LONGEST_WORD)])
+    tokenizer.pre_tokenizer = words if whole_words else cut_words
     tokenizer.train_from_iterator(texts, trainer)
     tokenizer.pre_tokenizer = words
     return tokenizer

@@ -35,7 +35,7 @@ HELD_OUT_SHARE = 0.05
 PROMPT_TOKENS = 32  # unscored in each window for every model, so that twins score the same tokens
 TOKENIZER_CHARACTERS = 20_000_000  # about the most that a tokenizer is trained on
 BATCH_CHARACTERS = 2**18
-DATA_VERSION = 2  # a run of version 1 resumes on the stream it began with: no BOS, and a separator after every chat
+DATA_VERSION = 2  # first_release.py has version 1
 LAYOUT = 2  # of the cached streams
 
 
@@ -44,41 +44,54 @@ class Corpus:
     train: np.ndarray
     held_out: np.ndarray
     tokenizer_folder: Path
+    vocab: int
     separator: int | None  # the id that follows each document
     hashes: dict[str, str]  # of each source's text, and of the tokenizer
 
 
-def prepare(
-    found: Survey, tokenizer_folder: Path | None, vocab_size: int, held_out_share: float, version: int = DATA_VERSION
-) -> Corpus:
+def prepare(found: Survey, tokenizer_folder: Path | None, vocab_size: int, held_out_share: float) -> Corpus:
     """Train a tokenizer unless one is given, and tokenize. Both results are cached."""
-    tokenizer_folder = tokenizer_for(found, tokenizer_folder, vocab_size, held_out_share)
-    tokenizer = read_tokenizer(tokenizer_folder)
-    separator, tokenizer_hash = identify_tokenizer(tokenizer, tokenizer_folder)
-    dtype = np.min_scalar_type(max(tokenizer.get_vocab().values()))
+    folder = tokenizer_for(found, tokenizer_folder, vocab_size, held_out_share)
+    tokenizer = read_tokenizer(folder)
+
+    def documents(pieces: Iterable[Piece], separator: int | None) -> Iterator[list[int]]:
+        for ids, ends_document in encode(pieces, tokenizer):
+            yield _ended(ids, separator, tokenizer) if ends_document and separator is not None else ids
+
+    return token_streams(found, held_out_share, folder, tokenizer, end_id(tokenizer, folder), documents, DATA_VERSION)
+
+
+def token_streams(
+    found: Survey,
+    held_out_share: float,
+    folder: Path,
+    tokenizer: Tokenizer,
+    separator: int | None,
+    to_ids: Callable[[Iterable[Piece], int | None], Iterator[list[int]]],
+    version: int,
+) -> Corpus:
+    vocab, hashes = vocab_of(tokenizer), corpus_hashes(found, tokenizer, separator)
+    dtype = np.min_scalar_type(vocab - 1)
 
     def write_stream(held_out: bool, path: Path) -> None:
         if not held_out:
             log.info(f"Tokenizing {sum(found.characters):,} characters.")
         with path.open("wb") as file:
-            for ids, ends_document in encode(found.pieces(held_out_share, held_out), tokenizer, version):
-                if ends_document and separator is not None:
-                    ids = [*ids, separator] if version == 1 else _ended(ids, separator, tokenizer)
+            for ids in to_ids(found.pieces(held_out_share, held_out), separator):
                 file.write(np.array(ids, dtype).tobytes())
 
     streams = []
     for held_out in (False, True):
-        name = digest_of([LAYOUT, version, found.hashes, held_out_share, tokenizer_hash, held_out])
+        name = digest_of([LAYOUT, version, found.hashes, held_out_share, hashes["tokenizer"], held_out])
         streams.append(mapped(writable_cache("tokens") / f"{name}.tokens", dtype, partial(write_stream, held_out)))
-    hashes = {source.name: digest for source, digest in zip(found.sources, found.hashes)}
-    return Corpus(streams[0], streams[1], tokenizer_folder, separator, hashes | {"tokenizer": tokenizer_hash})
+    return Corpus(streams[0], streams[1], folder, vocab, separator, hashes)
 
 
 def tokenizer_for(found: Survey, given: Path | None, vocab_size: int, held_out_share: float) -> Path:
     """The folder whose tokenizer files the model is saved with. It has a chat template if the data has chats."""
     if given is None:
         folder = writable_cache("tokens") / digest_of([LAYOUT, found.hashes, held_out_share, vocab_size])
-        write_tokenizer(_sample(found, held_out_share), vocab_size, found.chats, folder)
+        write_tokenizer(sample(found, held_out_share), vocab_size, found.chats, folder)
         return folder
     if not found.chats or template_texts(given):
         return given
@@ -92,10 +105,17 @@ def tokenizer_for(found: Survey, given: Path | None, vocab_size: int, held_out_s
     return folder
 
 
-def identify_tokenizer(tokenizer: Tokenizer, folder: Path) -> tuple[int | None, str]:
-    """The id of its end token, and a hash of all that decides its ids."""
-    separator = tokenizer.token_to_id(special_tokens(folder).get("eos_token", ""))
-    return separator, digest_of([tokenizer.to_str(), separator])
+def end_id(tokenizer: Tokenizer, folder: Path) -> int | None:
+    return tokenizer.token_to_id(special_tokens(folder).get("eos_token", ""))
+
+
+def vocab_of(tokenizer: Tokenizer) -> int:
+    return max(tokenizer.get_vocab().values()) + 1
+
+
+def corpus_hashes(found: Survey, tokenizer: Tokenizer, separator: int | None) -> dict[str, str]:
+    hashes = {source.name: digest for source, digest in zip(found.sources, found.hashes)}
+    return hashes | {"tokenizer": digest_of([tokenizer.to_str(), separator])}
 
 
 def mapped(path: Path, dtype: np.dtype, write: Callable[[Path], None]) -> np.ndarray:
@@ -103,17 +123,15 @@ def mapped(path: Path, dtype: np.dtype, write: Callable[[Path], None]) -> np.nda
     return np.memmap(path, dtype, "r") if derived_file(path, write).stat().st_size else np.empty(0, dtype)
 
 
-def encode(
-    pieces: Iterable[Piece], tokenizer: Tokenizer, version: int = DATA_VERSION
-) -> Iterator[tuple[list[int], bool]]:
+def encode(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[list[int], bool]]:
     """Each piece's ids, and whether it ends a document. Only a chat template's own special tokens count as such.
 
     Plain text starts as a prompt would, with the tokenizer's BOS if it has one.
     """
-    start, later = ([], tokenizer) if version == 1 else (start_ids(tokenizer), continuing(tokenizer))
+    start, later = start_ids(tokenizer), continuing(tokenizer)
     for (is_chat, starts_document), alike in groupby(pieces, lambda piece: (piece.is_chat, piece.starts_document)):
         reader = tokenizer if starts_document else later
-        for batch in _batches(alike):
+        for batch in batched(alike):
             texts = [piece.text for piece in batch]
             if is_chat:
                 encoded = [guarded_tokenizer(reader).encode(text)[0] for text in texts]
@@ -138,7 +156,7 @@ def _ended(ids: list[int], separator: int, tokenizer: Tokenizer) -> list[int]:
     return [*ids, separator]
 
 
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+def batched(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
@@ -150,7 +168,7 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield batch
 
 
-def _sample(found: Survey, held_out_share: float) -> Iterator[str]:
+def sample(found: Survey, held_out_share: float) -> Iterator[str]:
     """Pieces spread evenly over the training text."""
     rate, credit = TOKENIZER_CHARACTERS / sum(found.characters), 0.0
     for text, *_ in found.pieces(held_out_share, held_out=False):

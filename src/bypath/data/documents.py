@@ -18,8 +18,7 @@ CHAT_COLUMNS = ("messages", "conversations")
 USUAL_COLUMNS = ("text", *CHAT_COLUMNS, "content")
 PAIRS = [(ask, answer) for ask in ("instruction", "prompt") for answer in ("output", "completion", "response")]
 CONTEXT_COLUMNS = ("input", "context")
-SPEAKERS = {"human": "user", "gpt": "assistant"}
-SHAREGPT_ROLES = SPEAKERS | {"observation": "tool", "function_response": "tool"}
+SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 SAMPLE_RECORDS = 64  # that show whether a table has only one column
 BROKEN_CHARACTERS = re.compile("[\0\ud800-\udfff]")  # JSON can spell these
 
@@ -40,7 +39,6 @@ class Columns:
 
     named: Sequence[str] = ()
     prefer_chats: bool = False  # over a `text` column beside them
-    turns_only: bool = False  # as in data version 1: no system column, tools or tool calls
 
     def forms(self) -> list[tuple[str, ...]]:
         """Each set of columns that makes a document, best first."""
@@ -80,7 +78,7 @@ def documents(name: str, records: Iterator[Record], columns: Columns, tally: Tal
             if columns.named and len(present) != 1:
                 document: Document = _joined(fields, present)
             else:
-                document = (_turns_only if columns.turns_only else _first)(fields, present)
+                document = _first(fields, present)
             broken = BROKEN_CHARACTERS.search(document if isinstance(document, str) else "".join(_strings(document)))
         except (UsageError, RecursionError) as error:
             raise UsageError(f"Cannot read {place}. {error}") from error
@@ -108,15 +106,6 @@ def _lone_column(records: list[Any]) -> list[tuple[str, ...]]:
     cells = [(key(column), value) for each in records if isinstance(each, dict) for column, value in each.items()]
     lone = len({column for column, _ in cells}) == 1 and any(isinstance(value, str | list) for _, value in cells)
     return [(cells[0][0],)] if lone else []
-
-
-def _turns_only(fields: dict[str, Any], present: list[tuple[str, ...]]) -> Document:
-    """As data version 1 read a record, since a stored run is checked against its text."""
-    first = next((fields[form[0]] for form in present if len(form) == 1), "")
-    if not isinstance(first, list):
-        return _text(first)
-    turns = [(key(str(turn["role"])), _text(turn.get("content") or "")) for turn in map(_turn_fields, first)]
-    return Conversation([{"role": SPEAKERS.get(role, role), "content": text} for role, text in turns]) if turns else ""
 
 
 def _joined(fields: dict[str, Any], present: list[tuple[str, ...]]) -> str:

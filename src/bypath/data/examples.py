@@ -12,13 +12,13 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from bypath.checkpoint.tokenizer import read_tokenizer
-from bypath.data.corpus import LAYOUT, Corpus, identify_tokenizer, mapped, tokenizer_for
+from bypath.data.corpus import LAYOUT, Corpus, corpus_hashes, end_id, mapped, tokenizer_for, vocab_of
 from bypath.data.documents import Conversation
 from bypath.data.sources import TextSource
 from bypath.data.survey import Survey
 from bypath.data.tally import Tally, counted
 from bypath.data.turns import TOKEN, TurnEncoder
-from bypath.errors import UsageError
+from bypath.errors import CONTROL_CHARACTERS, UsageError
 from bypath.files import digest_of, file_checksum, writable_cache
 
 log = logging.getLogger("bypath")
@@ -54,7 +54,8 @@ def prepare_examples(
         log.warning(f"Skipping {counted(plain, 'character')} of plain text, since this run trains on answers.")
     folder = tokenizer_for(found, folder, vocab_size, held_out_share)
     tokenizer = read_tokenizer(folder)
-    separator, tokenizer_hash = identify_tokenizer(tokenizer, folder)
+    separator = end_id(tokenizer, folder)
+    hashes = corpus_hashes(found, tokenizer, separator)
     encoder = TurnEncoder(found.sources[0].chat_format, tokenizer, longest)
     # The files themselves count too, since a message's weight does not show in its text.
     files = [file_checksum(source.path) for source in found.sources]
@@ -63,7 +64,7 @@ def prepare_examples(
         LAYOUT,
         found.hashes,
         files,
-        tokenizer_hash,
+        hashes["tokenizer"],
         encoder.format.template.text,
         held_out_share,
         longest,
@@ -74,9 +75,8 @@ def prepare_examples(
         parts.append(mapped(writable_cache("tokens") / f"{digest_of([key, held_out])}.examples", TOKEN, write))
     fates = [dict(zip(FATES, part["id"][: len(FATES)].tolist())) for part in parts]
     _report(fates[0], fates[1], longest)
-    hashes = {source.name: digest for source, digest in zip(found.sources, found.hashes)}
     train, held = (part[len(FATES) :] for part in parts)
-    return Corpus(train, held, folder, separator, hashes | {"tokenizer": tokenizer_hash})
+    return Corpus(train, held, folder, vocab_of(tokenizer), separator, hashes)
 
 
 def bounds_of(tokens: np.ndarray) -> np.ndarray:
@@ -92,8 +92,7 @@ def marked(example: np.ndarray, tokenizer: Tokenizer) -> str:
         if len(text) > SHOWN_CHARACTERS:
             text = f"{text[: SHOWN_CHARACTERS // 2]} ... {text[-SHOWN_CHARACTERS // 2 :]}"
         parts.append(f"[[{text}]]" if trained else text)
-    # The data must not be able to steer the terminal.
-    return re.sub("[\0-\b\v-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", "".join(parts))
+    return CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", "".join(parts))
 
 
 def _conversations(found: Survey, share: float, held_out: bool) -> Iterator[Conversation]:

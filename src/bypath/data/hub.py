@@ -2,7 +2,9 @@
 
 import json
 import logging
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from bypath.data.documents import Columns, check_named_columns, documents
 from bypath.data.records import numbered
@@ -15,10 +17,8 @@ log = logging.getLogger("bypath")
 
 def fetch(name: str, columns: Columns, characters: int) -> Path:
     """`name` is owner/name[:subset[:split]]. Return a JSON Lines file of about `characters` of its text."""
-    path = (
-        writable_cache("text")
-        / f"{digest_of([name, columns.named, columns.prefer_chats, columns.turns_only, characters])}.jsonl"
-    )
+    # The False keeps the names of the files that are cached already.
+    path = writable_cache("text") / f"{digest_of([name, columns.named, columns.prefer_chats, False, characters])}.jsonl"
     try:
         return derived_file(path, lambda draft: _stream(name, columns, characters, draft))
     except UsageError:
@@ -30,12 +30,16 @@ def fetch(name: str, columns: Columns, characters: int) -> Path:
         ) from error
 
 
-def _stream(name: str, columns: Columns, characters: int, path: Path) -> None:
+def hub_rows(name: str) -> Iterable[dict[str, Any]]:
     from datasets import load_dataset
 
-    log.info(f"Streaming up to {characters:,} characters of {name}.")
     repository, subset, split = (*name.split(":", 2), "", "")[:3]
-    rows, tally = load_dataset(repository, subset or None, split=split or "train", streaming=True), Tally()
+    return load_dataset(repository, subset or None, split=split or "train", streaming=True)
+
+
+def _stream(name: str, columns: Columns, characters: int, path: Path) -> None:
+    log.info(f"Streaming up to {characters:,} characters of {name}.")
+    rows, tally = hub_rows(name), Tally()
     with path.open("w", encoding="utf-8") as file:
         for _, document in documents(name, numbered(rows), columns, tally):
             is_text = isinstance(document, str)

@@ -98,12 +98,11 @@ def find_sources(
     template_folder: Path | None = None,
     hub_characters: int = HUB_CHARACTERS,
     prefer_chats: bool = False,
-    turns_only: bool = False,
 ) -> list[TextSource]:
     """With no `data`, the sources of the running Python's standard library."""
     if not data:
-        return [TextSource(str(path), path) for path in _standard_library()]
-    wanted, chat_format = Columns(columns, prefer_chats, turns_only), ChatFormat(template_folder)
+        return [TextSource(str(path), path) for path in standard_library()]
+    wanted, chat_format = Columns(columns, prefer_chats), ChatFormat(template_folder)
     sources = []
     for name in data:
         path = Path(name).expanduser()
@@ -113,7 +112,7 @@ def find_sources(
             sources.append(TextSource(str(path), path, wanted, chat_format, named=True))
         elif path.exists():
             raise UsageError(f"{name} is a pipe or a device, and the data is read more than once. Save it to a file.")
-        elif HUB_ID.fullmatch(name.partition(":")[0]) and not _is_known(path):
+        elif HUB_ID.fullmatch(name.partition(":")[0]) and not is_known(path):
             sources.append(TextSource(name, fetch(name, wanted, hub_characters), Columns(), chat_format, named=True))
         else:
             raise UsageError(f"There is no file or folder {name}.")
@@ -125,14 +124,14 @@ def _pieces(chunks: Iterator[str], is_chat: bool) -> Iterator[Piece]:
         yield Piece(piece, is_last, is_chat, starts_document=not number)
 
 
-def _standard_library() -> list[Path]:
+def standard_library() -> list[Path]:
     library = Path(sysconfig.get_path("stdlib"))
     tops = [top for top in sorted(library.iterdir()) if top.name not in NOT_LIBRARY]
     files = [path for top in tops for path in (sorted(top.rglob("*.py")) if top.is_dir() else [top])]
     return [path for path in files if path.suffix == ".py" and NOT_LIBRARY.isdisjoint(path.relative_to(library).parts)]
 
 
-def _is_known(path: Path) -> bool:
+def is_known(path: Path) -> bool:
     return text.suffix(path) in TEXT_SUFFIXES | READERS.keys()
 
 
@@ -141,11 +140,11 @@ def _files_in(folder: Path) -> list[Path]:
     for parent, folders, names in os.walk(folder, onerror=lambda error: log.warning(f"Skipping a folder: {error}.")):
         folders[:] = [name for name in folders if not name.startswith(".") and _may_hold_data(Path(parent, name))]
         files += [Path(parent, name) for name in names if not name.startswith(".") and Path(parent, name).is_file()]
-    known = sorted(filter(_is_known, files))
+    known = sorted(filter(is_known, files))
     if not known:
         raise UsageError(f"{folder} holds no file with a known suffix, such as .txt or .jsonl. Name the files instead.")
     if len(known) < len(files):
-        skipped = min(path for path in files if not _is_known(path))
+        skipped = min(path for path in files if not is_known(path))
         log.info(
             f"Skipping {len(files) - len(known)} of the files in {folder} for their suffix, such as {skipped.name}."
         )

@@ -44,11 +44,11 @@ def chunks_of(text: str) -> Iterator[str]:
     return (text[at : at + PIECE_CHARACTERS] for at in range(0, len(text), PIECE_CHARACTERS))
 
 
-def tidy_pieces(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
+def tidy_pieces(chunks: Iterable[str], longest_blank: float = BLANK_CHARACTERS) -> Iterator[tuple[str, bool]]:
     """One document, cut just before white space so that no word is split. The last piece is marked."""
     held = ""
     for chunk in chunks:
-        if len(held) > BLANK_CHARACTERS and chunk.isspace():
+        if len(held) > longest_blank and chunk.isspace():
             continue
         held += chunk.replace("\N{NO-BREAK SPACE}", " ")
         if len(held) >= PIECE_CHARACTERS:

@@ -51,8 +51,7 @@ class Encoder:
     def chat(
         self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None, tools: list[Any] | None = None
     ) -> list[int]:
-        self._check_length(self.template.render(messages, True, variables, tools))
-        return encode_chat(self.template, self.tokenizer, messages, tools, variables)
+        return encode_chat(self.template, self.tokenizer, messages, tools, variables, check=self._check_length)
 
     def _check_length(self, text: str) -> None:
         if len(text) > 8 * self.context and len(text) > self.context * self._longest_token:

@@ -4,7 +4,6 @@ import math
 import statistics
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -74,8 +73,7 @@ def _prompts(folder: Path, text: Survey, held_out_share: float, length: int) -> 
 
 
 def _only(text: Survey, numbers: list[int]) -> Survey:
-    lists = {name: getattr(text, name) for name in ("sources", "characters", "hashes")}
-    return replace(text, **{name: [values[number] for number in numbers] for name, values in lists.items()})
+    return Survey(**{name: [values[number] for number in numbers] for name, values in vars(text).items()})
 
 
 def _joined(scores: list[dict[str, Any]], prompt: int) -> dict[str, Any]:

@@ -6,6 +6,7 @@ All that a resume needs is one file, replaced atomically. A kill at any moment l
 import json
 import platform
 from dataclasses import asdict, dataclass, replace
+from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -76,6 +77,9 @@ class RunFolder:
         if not self.state.is_file():
             return settings
         stored = Settings.from_flat(OLDER_RUNS | self._stored()["settings"])
+        if stored.data_version == 1 and not stored.template_date and self.record.is_file():
+            # The first release gave templates the day's date, and wrote its record on that day.
+            stored = replace(stored, template_date=date.fromtimestamp(self.record.stat().st_mtime).isoformat())
         if any(getattr(settings, key) not in (None, getattr(stored, key)) for key in ("routing", "size")):
             return settings  # another model altogether, which read_clock refuses
         has_budget = any(getattr(settings, name) is not None for name in BUDGETS)

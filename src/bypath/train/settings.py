@@ -4,6 +4,7 @@ import difflib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from datetime import date
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,6 +38,7 @@ class Settings:
     columns: Sequence[str] = ()
     conversations: bool | None = None
     data_version: int | None = None
+    template_date: str | None = None
     tokenizer: str | None = None
     start_from: str | None = None
     routing: str | None = None
@@ -88,6 +90,10 @@ class Settings:
         for name in ("tokenizer", "start_from", "device"):
             if not isinstance(getattr(self, name), str | None):
                 raise UsageError(f"{name} must be a name, not {getattr(self, name)!r}.")
+        try:
+            date.fromisoformat(self.template_date or "2025-01-01")
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"template_date must be like 2026-01-31, not {self.template_date!r}.") from error
         for name in COUNTS:
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), least=2 if name == "row_length" else 1)

@@ -2,16 +2,18 @@
 
 import math
 from dataclasses import dataclass, replace
+from datetime import date
 
 import torch
 
 from bypath.checkpoint.origin import read_origin
 from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.source import find_folder, stop_ids
-from bypath.checkpoint.tokenizer import TOKENIZER_FILES, read_tokenizer
+from bypath.checkpoint.tokenizer import TOKENIZER_FILES
 from bypath.config import BypathConfig
 from bypath.data.corpus import DATA_VERSION, Corpus, Survey, prepare, survey
 from bypath.data.examples import prepare_examples, trains_on_answers
+from bypath.data.first_release import prepare_as_first_release
 from bypath.data.sources import HUB_CHARACTERS, find_sources
 from bypath.errors import UsageError
 from bypath.model.causal_lm import BypathForCausalLM
@@ -74,25 +76,14 @@ def set_up(settings: Settings) -> Setup:
     """Settings are checked before the data is read, which can take long."""
     config = model_config(settings)
     characters = _hub_characters(resolve(settings, config), config)
-    version = settings.data_version or DATA_VERSION
-    settings = replace(settings, hub_characters=characters, data_version=version)
-    source = settings.start_from or settings.tokenizer
-    tokenizer = None if source is None else find_folder(source, patterns=TOKENIZER_FILES)
-    reading = {"prefer_chats": bool(settings.conversations), "turns_only": version == 1}
-    found = survey(find_sources(settings.data, settings.columns, tokenizer, characters, **reading))
-    if settings.conversations is None:
-        settings = replace(settings, conversations=trains_on_answers(found))
-    if settings.conversations:
-        longest = longest_example(settings, config)
-        corpus = prepare_examples(found, tokenizer, config.vocab_size, settings.held_out_share, longest)
-    else:
-        corpus = prepare(found, tokenizer, config.vocab_size, settings.held_out_share, version)
-
-    vocab = max(read_tokenizer(corpus.tokenizer_folder).get_vocab().values()) + 1
+    settings = replace(settings, hub_characters=characters, data_version=settings.data_version or DATA_VERSION)
+    settings, found, corpus = _read_data(settings, config)
     if not settings.start_from:
-        config = BypathConfig(**model_fields(config) | {"vocab_size": vocab, "eos_token_id": corpus.separator})
-    elif vocab > config.vocab_size:
-        raise UsageError(f"The tokenizer of {source} has {vocab} tokens, and its model only {config.vocab_size}.")
+        config = BypathConfig(**model_fields(config) | {"vocab_size": corpus.vocab, "eos_token_id": corpus.separator})
+    elif corpus.vocab > config.vocab_size:
+        raise UsageError(
+            f"The tokenizer of {settings.start_from} has {corpus.vocab} tokens, and its model only {config.vocab_size}."
+        )
     if settings.conversations:
         settings = resolve(tuning_defaults(settings, config, corpus), config)
         return Setup(settings, config, found, corpus, *conversation_batches(settings, corpus))
@@ -103,6 +94,22 @@ def set_up(settings: Settings) -> Setup:
     batches = Batches(corpus.train, settings.batch_rows, settings.row_length, settings.seed, *plans)
     held_out = validation_batch(corpus.held_out, settings.validation_rows, settings.row_length)
     return Setup(settings, config, found, corpus, batches, held_out)
+
+
+def _read_data(settings: Settings, config: BypathConfig) -> tuple[Settings, Survey, Corpus]:
+    source, characters = settings.start_from or settings.tokenizer, settings.hub_characters or HUB_CHARACTERS
+    tokenizer = None if source is None else find_folder(source, patterns=TOKENIZER_FILES)
+    tokenizing = (tokenizer, config.vocab_size, settings.held_out_share)
+    if settings.data_version == 1 and not settings.conversations:
+        day = date.fromisoformat(settings.template_date) if settings.template_date else date.today()
+        read = prepare_as_first_release(settings.data, settings.columns, characters, *tokenizing, day)
+        return replace(settings, conversations=False, template_date=day.isoformat()), *read
+    found = survey(find_sources(settings.data, settings.columns, tokenizer, characters, bool(settings.conversations)))
+    if settings.conversations is None:
+        settings = replace(settings, conversations=trains_on_answers(found))
+    if settings.conversations:
+        return settings, found, prepare_examples(found, *tokenizing, longest_example(settings, config))
+    return settings, found, prepare(found, *tokenizing)
 
 
 def training_flops(config: BypathConfig, row_length: int) -> float:

@@ -26,7 +26,7 @@ import numpy as np
 import bypath
 from bypath.backends.cpu.layout import Layout
 from bypath.backends.cpu.placement import Floats
-from bypath.cache import ABANDONED_SECONDS, OURS
+from bypath.cache import ABANDONED_SECONDS, entries
 from bypath.checkpoint.source import weight_files
 from bypath.errors import UsageError
 from bypath.files import atomic_file, cache_folder, is_draft, make_writable
@@ -119,7 +119,7 @@ def _write(packer: "Packer", path: Path) -> None:
     layout, size = packer.layout, packer.layout.size
     if not make_writable(path.parent):
         raise OSError("the folder is not writable")
-    _make_room(path.parent, size)
+    _make_room(size)
     if (free := shutil.disk_usage(path.parent).free) < size:
         raise OSError(f"they need {size / 1e6:,.0f} MB, and the disk has {free / 1e6:,.0f} MB free")
     with atomic_file(path) as draft:
@@ -151,7 +151,7 @@ def _open(path: Path) -> PackedModel | None:
     return None
 
 
-def _make_room(root: Path, needed: int) -> None:
+def _make_room(needed: int) -> None:
     """Delete the files used longest ago until `needed` more bytes fit. An engine that has one open keeps it."""
     setting = os.environ.get("BYPATH_CACHE_GB") or DEFAULT_GIGABYTES
     try:
@@ -159,7 +159,7 @@ def _make_room(root: Path, needed: int) -> None:
     except ValueError as error:
         raise UsageError(f"BYPATH_CACHE_GB must be a number, not {setting!r}.") from error
     states = {}
-    for path in (path for path in root.iterdir() if OURS.fullmatch(path.name) or is_draft(path)):
+    for path in entries("weights"):
         with suppress(FileNotFoundError):  # another process has just renamed its draft
             states[path] = path.stat()
     for path, state in sorted(states.items(), key=lambda entry: -entry[1].st_atime):
