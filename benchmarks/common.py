@@ -20,9 +20,9 @@ RANDOM_SHAPE = {
 }
 
 
-def interleaved(contenders, rounds):
-    """Run each in turn, again and again, so that all meet the same noise. The first round only warms up."""
-    results = [{name: run() for name, run in contenders.items()} for _ in range(1 + rounds)][1:]
+def interleaved(contenders, rounds, warm_up=True):
+    """Run each in turn, again and again, so that all meet the same noise. A round to warm up does not count."""
+    results = [{name: run() for name, run in contenders.items()} for _ in range(warm_up + rounds)][warm_up:]
     return {name: [result[name] for result in results] for name in contenders}
 
 

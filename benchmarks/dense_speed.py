@@ -9,7 +9,7 @@ from functools import partial
 
 import llama_cpp
 from common import LARGE, SMALL, THREADS, column, interleaved, median, print_row, random_prompts, ratio
-from llama_peer import LlamaPeer, Rates
+from llama_peer import LlamaPeer, Rates, gguf_file
 
 from bypath.backends.cpu.kernels.isa import ISA
 from bypath.engine.runtime import Runtime
@@ -51,7 +51,7 @@ def compare(source, weights, peer, length, rounds):
     if peer == "transformers":
         peers = {"float32": transformers_peer(source)}
     else:
-        peers = {flash: LlamaPeer(source, peer, length + STEPS + 1, flash).time for flash in (True, False)}
+        peers = {flash: LlamaPeer(gguf_file(source, peer), length + STEPS + 1, flash).time for flash in (True, False)}
     contenders = {name: partial(run, prompt, STEPS) for name, run in peers.items()}
     runs = interleaved({"ours": partial(time_requests, runtime, [prompt], STEPS), **contenders}, rounds)
     ours, cells = runs.pop("ours"), []

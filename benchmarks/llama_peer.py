@@ -35,9 +35,9 @@ def gguf_file(source, quantisation):
 
 
 class LlamaPeer:
-    def __init__(self, source, quantisation, context, flash_attention=True, sequences=1):
+    def __init__(self, path, context, flash_attention=True, sequences=1):
         model_settings, settings = llama_cpp.llama_model_default_params(), llama_cpp.llama_context_default_params()
-        self.model = llama_cpp.llama_model_load_from_file(bytes(gguf_file(source, quantisation)), model_settings)
+        self.model = llama_cpp.llama_model_load_from_file(bytes(path), model_settings)
         settings.n_ctx = settings.n_batch = context
         settings.n_seq_max = sequences
         settings.n_threads = settings.n_threads_batch = THREADS
@@ -46,12 +46,12 @@ class LlamaPeer:
         self.vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
         self.batch = llama_cpp.llama_batch_init(context, 0, 1)
 
-    def time(self, prompt, steps):
+    def time(self, prompt, steps, sample=np.argmax):
         started = time.perf_counter()
-        token = int(self._feed(prompt, 0, 1).argmax())
+        token = int(sample(self._feed(prompt, 0, 1)))
         prefilled = time.perf_counter()
         for step in range(steps):
-            token = int(self._feed([token], len(prompt) + step, 1).argmax())
+            token = int(sample(self._feed([token], len(prompt) + step, 1)))
         return Rates(len(prompt) / (prefilled - started), steps / (time.perf_counter() - prefilled))
 
     def generate(self, prompts, new_tokens):

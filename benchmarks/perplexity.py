@@ -25,9 +25,9 @@ if __name__ == "__main__":
     first = None
     for name in arguments.formats:
         if name.startswith("Q"):
-            from llama_peer import LlamaPeer
+            from llama_peer import LlamaPeer, gguf_file
 
-            scorer = LlamaPeer(arguments.model, name, WINDOW_TOKENS)
+            scorer = LlamaPeer(gguf_file(arguments.model, name), WINDOW_TOKENS)
         else:
             scorer = bypath.Engine(arguments.model, name, THREADS)
         losses = [-statistics.fmean(scorer.score(ids[:PROMPT_TOKENS], ids[PROMPT_TOKENS:])) for ids in windows]

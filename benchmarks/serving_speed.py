@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from common import SMALL, THREADS, interleaved, print_row, ratio, text_windows
-from llama_peer import LlamaPeer
+from llama_peer import LlamaPeer, gguf_file
 from server_process import posted, serving
 
 from bypath.engine.runtime import Runtime
@@ -57,7 +57,7 @@ if __name__ == "__main__":
     runtime = Runtime(SMALL, "int8", THREADS)
     windows = text_windows(runtime.folder, arguments.text, (arguments.rounds + 2) * CLIENTS, PROMPT)
     *windows, spare = windows.reshape(-1, CLIENTS, PROMPT).tolist()
-    peers = {flash: LlamaPeer(SMALL, "Q8_0", CLIENTS * 256, flash, CLIENTS) for flash in (True, False)}
+    peers = {flash: LlamaPeer(gguf_file(SMALL, "Q8_0"), CLIENTS * 256, flash, CLIENTS) for flash in (True, False)}
 
     with serving(SMALL, "--threads", THREADS) as (_, port), ThreadPoolExecutor(CLIENTS) as pool:
         contenders = {

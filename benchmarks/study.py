@@ -1,7 +1,7 @@
 """Does routing beat dense? Trains and scores every model of docs/study.md, and prints its tables.
 
 A finished run is kept, so the command can be stopped and given again, also with more parts or seeds. Only the parts
-`steps`, `tiny` and `decode` time anything, and they need an idle machine.
+`steps` and `decode` time anything.
 """
 
 import argparse
@@ -22,21 +22,20 @@ from bypath.evaluate.verdict import judge, router_faults, spread
 from bypath.files import read_json, write_json
 from bypath.train.loop import Run
 from bypath.train.measure import decode_rates, score_sources, source_groups
-from bypath.train.recipes import model_config
+from bypath.train.recipes import WHOLE_TRAINING, model_config
 from bypath.train.settings import Settings
 from bypath.train.setup import training_flops
 from bypath.train.twins import twin_settings
 
-TOKENS = 2_000_000
-BUDGETS = (500_000, TOKENS, 4_000_000)
+TOKENS, SHORT_TOKENS = 6_000_000, 2_000_000  # the side tables have the shorter budget
+BUDGETS = (500_000, SHORT_TOKENS, TOKENS)
 TINY_MINUTES = 6
 DENSE_SIZES = {
-    "dense": {},
-    "dense-1-layer": {"num_hidden_layers": 1},
-    "dense-hidden-96": {
-        **{"hidden_size": 96, "intermediate_size": 288},
-        **{"num_attention_heads": 3, "num_key_value_heads": 3},
-    },
+    f"dense-{32 * heads}": {
+        **{"hidden_size": 32 * heads, "intermediate_size": 96 * heads},
+        **{"num_attention_heads": heads, "num_key_value_heads": heads},
+    }
+    for heads in (2, 3, 4)
 }
 LONG_ROWS = {"max_position_embeddings": 1024, "num_hidden_layers": 6}
 LONG_TOKENS, DENSE_PHASE = 1_000_000, 0.2
@@ -52,12 +51,12 @@ class Study:
     def twin(self, routing, model=None, **changes):
         return replace(self.base, routing=routing, model=model or {}, **changes)
 
-    def flops(self):
-        return twin_settings(["experts"], replace(self.base, flops=self._flops_of(self.twin("dense"), TOKENS)))
+    def flops(self, tokens=TOKENS, routings=("experts",)):
+        twins = twin_settings(routings, replace(self.base, flops=self._flops_of(self.twin("dense"), tokens)))
+        return {name if tokens == TOKENS else f"{name}-{tokens}": twin for name, twin in twins.items()}
 
     def others(self):
-        shared = replace(self.base, flops=self.flops()["dense"].flops)
-        return twin_settings(["moe", "slmoe", "depth", "qmod", "control"], shared)
+        return self.flops(SHORT_TOKENS, ("experts", "moe", "slmoe", "qmod"))
 
     def minutes(self):
         """Every dense size gets the time that `experts` takes for its tokens, clustering included."""
@@ -68,19 +67,18 @@ class Study:
         return {"experts": self.flops()["experts"], **timed}
 
     def controls(self):
-        experts = self.flops()["experts"]
-        return self.flops() | {"one-expert": replace(experts, model={"num_experts": 1}), "random-plans": experts}
+        _, experts = (twins := self.flops(SHORT_TOKENS)).values()
+        # One cluster tells nothing about its text, which would set the expert's own rate to almost 0.
+        alone = replace(experts, model={"num_experts": 1}, own_rate=WHOLE_TRAINING["own_rate"])
+        ffn = replace(experts, model={"whole_experts": False})
+        return twins | {"ffn-experts": ffn, "one-expert": alone, "random-plans": experts}
 
     def budgets(self):
-        twins = {}
-        for tokens in BUDGETS:
-            for name, twin in self.flops().items():
-                twins |= {name: twin} if tokens == TOKENS else {f"{name}-{tokens}": self.twin(name, tokens=tokens)}
-        return twins
+        return {name: twin for tokens in BUDGETS for name, twin in self.flops(tokens).items()}
 
     def books(self):
         books = [str(Path(self.base.data[0], "books.jsonl"))]
-        return {f"books-{name}": self.twin(name, data=books, tokens=TOKENS) for name in ("dense", "experts")}
+        return {f"books-{name}": self.twin(name, data=books, tokens=SHORT_TOKENS) for name in ("dense", "experts")}
 
     def depth(self):
         twins = twin_settings(["control", "depth"], replace(self.base, model=LONG_ROWS))
@@ -89,7 +87,11 @@ class Study:
         return {"long-control": control, "long-depth": depth, "long-depth-after-dense": depth}
 
     def tiny(self):
-        return {f"tiny-{name}": self.twin(name, size="tiny", minutes=TINY_MINUTES) for name in ("dense", "experts")}
+        steps, twins = read_json(self.out / "steps.json"), {}
+        for name in ("tiny-dense", "tiny-experts"):
+            tokens = int((60 * TINY_MINUTES - steps[f"{name} clustering"]) / steps[name])
+            twins[name] = self.twin(name.removeprefix("tiny-"), size="tiny", tokens=tokens)
+        return twins
 
     def time_steps(self):
         """Seconds for a token, with the twins taking turns."""
@@ -100,7 +102,8 @@ class Study:
             runs = {name: Run(replace(twin, steps=1), Path(folder)) for name, twin in twins.items()}
         for run in runs.values():
             run.warm_up()
-        times = interleaved({name: partial(_seconds_a_token, run) for name, run in runs.items()}, 7)
+            run.clock.branched_at = 0
+        times = interleaved({name: partial(_seconds_a_token, run) for name, run in runs.items()}, 5)
         figures = {name: statistics.median(seconds) for name, seconds in times.items()}
         figures |= {f"{name} clustering": run.clock.seconds for name, run in runs.items()}
         write_json(self.out / "steps.json", figures)
@@ -121,8 +124,7 @@ class Study:
                 settings = self._after_dense_phase(settings, self.out / f"{name}-{seed}-start")
             run = Run(settings, folder, resume=True)
             if name == "random-plans":
-                step = run.stepper.step  # each row gets the plan of another, unrelated row
-                run.stepper.step = lambda batch, rate: step(replace(batch, leads=batch.leads.roll(1, 0)), rate)
+                run.by_plan.plans = lambda starts: starts // run.settings.row_length % run.setup.config.num_experts
             training = run.train(show_bar=False)
             groups = source_groups(_text(*settings.data), settings.data)
             score = score_sources(folder, groups, HELD_OUT_SHARE, run.settings.row_length, threads=1)
@@ -157,11 +159,12 @@ def _text(*data):
     return survey(find_sources(data))
 
 
-def _seconds_a_token(run, steps=8):
-    """Eight steps are one period of the experts' own moves."""
+def _seconds_a_token(run, steps=32):
+    """In 32 steps each of eight experts makes one move of its own."""
+    run.batch(0)  # which sorts the rows of hundreds of steps
     started = time.perf_counter()
     for step in range(steps):
-        run.stepper.step(run.setup.batches.at(step), 0.1)
+        run.stepper.step(run.batch(step), 0.1)
     return (time.perf_counter() - started) / steps / run.step_tokens
 
 

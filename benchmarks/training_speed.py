@@ -37,7 +37,7 @@ class Stopwatch(TrainerCallback):
 def ours(run):
     watch = Stopwatch()
     for step in range(WARM_STEPS + STEPS):
-        run.stepper.step(run.setup.batches.at(step), 0.1)
+        run.stepper.step(run.batch(step), 0.1)
         watch.on_step_end()
     return run.step_tokens * watch.steps_per_second()
 
@@ -82,6 +82,7 @@ if __name__ == "__main__":
         runs = {name: Run(Settings(routing=name, **shared), Path(folder)) for name in ("dense", *routings)}
         for run in runs.values():
             run.warm_up()
+            run.clock.branched_at = 0
         contenders = {routing: partial(ours, run) for routing, run in runs.items()}
         peers = {"Trainer": False} | ({"Trainer, compiled": True} if "compiled" in arguments.also else {})
         for name, compiled in peers.items():

@@ -22,7 +22,7 @@ settings.register_profile("quick", max_examples=12, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
-@pytest.fixture(scope="session", params=["dense", "depth", "experts", "both", "converted", "moe"])
+@pytest.fixture(scope="session", params=["dense", "depth", "experts", "both", "converted", "moe", "whole"])
 def routing(request):
     return request.param
 

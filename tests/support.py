@@ -50,6 +50,8 @@ ROUTINGS["moe"] = {
     **{"num_token_experts": 10, "experts_per_token": 4, "token_expert_intermediate_size": 20},
     **{"token_expert_layers": [0, 2], "shared_expert_intermediate_size": 12, "shared_expert_gate": True},
 }
+CLUSTERS = {"num_experts": 3, "experts_per_plan": 1, "planner": "clusters", "plan_prefix": PREFIX}
+ROUTINGS["whole"] = CLUSTERS | {"whole_experts": True, "depth_layers": [1], "depth_capacity": 0.3}
 TRACKED = {"depth_tracking": True, "balance_bias_rate": 0.125}
 TRAINED_ROUTINGS = ["dense", "depth", "experts", "both"]
 TINY_RUN = {
@@ -61,12 +63,18 @@ TINY_RUN = {
 
 def new_model(routing, seed=0, **changes):
     torch.manual_seed(seed)
-    model = BypathForCausalLM(BypathConfig(**DENSE | ROUTINGS[routing] | changes))
+    fixed = {"balance_bias_rate": 0} if routing == "whole" else {}  # its planner does not learn
+    model = BypathForCausalLM(BypathConfig(**DENSE | ROUTINGS[routing] | changes | fixed))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(0.2 * torch.randn_like(parameter))
+        for name, parameter in model.named_parameters():
+            if name.endswith("differences"):
+                parameter.normal_(std=model.config.initializer_range / 3)
         for name, buffer in model.named_buffers():
+            if name.endswith("votes"):
+                buffer.normal_()
             if ".neurons." in name:
                 buffer.uniform_(0.01, 0.2)
     return model.eval()

@@ -11,7 +11,7 @@ from bypath.errors import UsageError, check_choice, check_integer, check_number
 from bypath.released import shape_of
 from bypath.spec import FfnSpec, LayerSpec, ModelSpec
 
-FORMAT_VERSION = 4  # a model states the oldest version that describes it, so that older releases open what they can
+FORMAT_VERSION = 5  # a model states the oldest version that describes it, so that older releases open what they can
 ROPE_TYPES = ("default", "linear", "llama3")
 
 
@@ -61,6 +61,7 @@ class BypathConfig(PreTrainedConfig):
     experts_per_plan: int = 2
     expert_intermediate_size: int = 64
     expert_output_scale: float = 1.0
+    whole_experts: bool = False
     planner: str = "learned"
     plan_prefix: int = 32
     plan_reads: str = "first"
@@ -94,7 +95,9 @@ class BypathConfig(PreTrainedConfig):
         self._check_experts()
         self._check_token_experts()
         self._check_conversion()
-        if self.num_token_experts or self.qk_norm_across_heads or self.attention_window or self.has_clusters():
+        if self.has_whole_experts():
+            self.format_version = 5
+        elif self.num_token_experts or self.qk_norm_across_heads or self.attention_window or self.has_clusters():
             self.format_version = 3
         elif self.is_converted():
             self.format_version = 2
@@ -122,6 +125,9 @@ class BypathConfig(PreTrainedConfig):
 
     def has_clusters(self) -> bool:
         return bool(self.num_experts) and self.planner == "clusters"
+
+    def has_whole_experts(self) -> bool:
+        return bool(self.num_experts) and self.whole_experts
 
     def has_token_experts(self, layer: int) -> bool:
         return bool(self.num_token_experts) and (self.token_expert_layers is None or layer in self.token_expert_layers)
@@ -155,6 +161,7 @@ class BypathConfig(PreTrainedConfig):
             depth_gate=self.depth_gate,
             plan_prefix=self.plan_prefix,
             plan_reads=self.plan_reads,
+            whole_experts=self.num_experts * self.whole_experts,
             expert_scale=self.expert_output_scale,
             normalise_top_k=self.normalise_top_k,
         )
@@ -168,7 +175,7 @@ class BypathConfig(PreTrainedConfig):
         if width := self.shared_width(layer):
             is_gated = self.shared_expert_gate and self.has_token_experts(layer)
             ffns.append(FfnSpec("dense", width, router_rows=int(is_gated)))
-        if self.num_experts:
+        if self.num_experts and not self.whole_experts:
             ffns.append(FfnSpec("sequence_moe", self.expert_intermediate_size, self.num_experts, self.experts_per_plan))
         if self.has_token_experts(layer):
             experts, width = self.num_token_experts, self.token_expert_intermediate_size
@@ -231,6 +238,13 @@ class BypathConfig(PreTrainedConfig):
             check_number(name, getattr(self, name))
         if self.has_clusters() and (self.plan_jitter or self.balance_bias_rate):
             raise UsageError('plan_jitter and balance_bias_rate need a planner that learns: planner="learned".')
+        check_choice("whole_experts", self.whole_experts, (True, False))
+        is_one_plan = self.has_clusters() and self.experts_per_plan == self.expert_output_scale == 1
+        if self.has_whole_experts() and (not is_one_plan or self.tie_word_embeddings):
+            raise UsageError(
+                'whole_experts needs planner="clusters", experts_per_plan=1, expert_output_scale=1 '
+                "and tie_word_embeddings=false."
+            )
 
     def _check_token_experts(self) -> None:
         check_integer("num_token_experts", self.num_token_experts, least=0)

@@ -70,6 +70,7 @@ class ModelSpec:
     depth_gate: str
     plan_prefix: int
     plan_reads: str
+    whole_experts: int  # how many copies of every matrix there are for a plan to choose from; 0 if none
     expert_scale: float  # on the weights of a plan's experts
     normalise_top_k: bool  # whether the weights of a token's experts sum to 1
 
@@ -94,6 +95,15 @@ class ModelSpec:
 
     def top_k(self, kind: str) -> int:
         return max((ffn.top_k for ffn in self.ffns(kind).values()), default=0)
+
+    @property
+    def planned_experts(self) -> int:
+        """How many a response's plan chooses from."""
+        return self.whole_experts or self.experts("sequence_moe")
+
+    @property
+    def experts_per_plan(self) -> int:
+        return 1 if self.whole_experts else self.top_k("sequence_moe")
 
     def plan_size(self, expert_slots: int | None) -> int:
         """How many of a layer's token-routed experts a plan holds: its part of the slots, or else half of them."""

@@ -1,14 +1,20 @@
 """What only the native backend promises: its weight formats, and the same bits in any company."""
 
+from unittest.mock import Mock
+
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from support import documents, new_model, random_ids, shared_engine, torch_scores
+from support import documents, new_model, random_ids, run_python, saved_model, shared_engine, torch_scores
 
 import bypath
+from bypath.backends.cpu.formats import weight_format
 from bypath.engine.backend import Chunk
 from bypath.engine.runtime import Runtime
+from bypath.errors import UsageError
 
 FORMATS = ["f32", "int8", "int4"]
 BLOCK_FORMATS = ["int4", "int5", "int6", "int8b"]
@@ -34,17 +40,24 @@ def test_int8_scores_stay_close_at_odd_shapes(routing, tmp_path, sizes):
     assert relative_error(odd_model(routing, sizes), "int8", tmp_path) < 0.05
 
 
-@pytest.mark.parametrize("sizes", ODD_SIZES)
-def test_int4_is_as_close_as_int8_on_weights_that_need_no_rounding(routing, tmp_path, sizes):
-    model = odd_model(routing, sizes)
-    for matrix in (parameter.data for parameter in model.parameters() if parameter.ndim > 1):
-        matrix.copy_(matrix.sign() * matrix.std() * (matrix.abs() > matrix.std() / 2))
-    assert relative_error(model, "int4", tmp_path) < 0.05
-
-
-@pytest.mark.parametrize("sizes", ODD_SIZES[1:])  # at a width of 8, the luck of the rounding decides
-def test_int4_rounding_costs_little(routing, tmp_path, sizes):
-    assert relative_error(odd_model(routing, sizes), "int4", tmp_path) < 0.25
+@pytest.mark.parametrize(
+    ("weights", "sizes"),
+    [*(("int4", sizes) for sizes in ODD_SIZES), *((each, ODD_SIZES[2]) for each in BLOCK_FORMATS[1:])],
+)
+def test_a_block_format_is_as_close_as_int8_on_weights_that_need_no_rounding(routing, tmp_path, weights, sizes):
+    """They use all of the format's levels, where padding the heads does not move the blocks."""
+    model, zero_point = odd_model(routing, sizes), weight_format(weights).zero_point
+    for name, parameter in model.named_parameters():
+        if name.endswith("differences"):  # an expert's matrix is the sum
+            parameter.data.zero_()
+        elif "o_proj" in name or (".neurons." in name and parameter.ndim > 1):
+            parameter.data = parameter.sign() * parameter.std() * (parameter.abs() > parameter.std() / 2)
+        elif "_proj" in name:
+            blocks = F.pad(parameter.data, (0, -parameter.shape[-1] % 32)).unflatten(-1, (-1, 32))
+            steps = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -zero_point
+            levels = (blocks / steps).round().clamp(max=zero_point - 1)
+            parameter.data = (levels * steps).flatten(-2)[..., : parameter.shape[-1]].contiguous()
+    assert relative_error(model, weights, tmp_path) < 0.05
 
 
 @pytest.mark.parametrize("weights", FORMATS)
@@ -63,15 +76,18 @@ def test_neighbours_and_threads_change_no_token(routing, weights, prompts):
 
 
 @pytest.mark.parametrize("weights", FORMATS)
-def test_shared_work_gives_the_bits_of_one_thread(tmp_path, weights):
-    """Wide enough that every stage is split between the threads."""
+def test_shared_work_gives_the_bits_of_one_thread(tmp_path, monkeypatch, weights):
+    """Wide enough that every stage is split between the threads, which may be more than this machine's cores."""
+    monkeypatch.setattr("bypath.backends.cpu.backend.usable_cores", lambda: 8)
     sizes = {"hidden_size": 320, "intermediate_size": 600, "head_dim": 64, "expert_intermediate_size": 200}
     new_model("both", **sizes, initializer_range=0.03).save_pretrained(tmp_path)
-    one, two = (bypath.Engine(tmp_path, weights, threads) for threads in (1, 2))
-    prompt = random_ids(200).tolist()
+    one, prompt = bypath.Engine(tmp_path, weights, 1), random_ids(200).tolist()
     tokens = one.generate([prompt], 60)[0].token_ids
-    assert two.generate([prompt], 60)[0].token_ids == tokens
-    assert two.score(prompt, tokens) == one.score(prompt, tokens)
+    for threads in (2, 3, 7):
+        runtime = Runtime(tmp_path, weights, threads)
+        runtime.finish([made := runtime.generation(prompt, 60, np.argmax), scored := runtime.scoring(prompt, tokens)])
+        assert runtime.backend.runner.threads == threads
+        assert (made.tokens[200:], scored.logprobs) == (tokens, one.score(prompt, tokens))
 
 
 @pytest.mark.parametrize("routing", ["both", "converted", "moe"])
@@ -104,3 +120,16 @@ def test_values_past_the_range_of_the_kv_cache_fail_only_their_request(tmp_path)
         runtime.wait(good)
     assert (bad.finish_reason, len(good.logprobs)) == ("failed", 2) and "f32" in str(bad.error)
     assert len(bypath.Engine(tmp_path, "f32").score([1, 7], [3, 4])) == 2
+
+
+def test_windows_is_told_what_to_do(monkeypatch):
+    folder = saved_model("dense")
+    monkeypatch.setattr("bypath.engine.backend.sys", Mock(platform="win32"))
+    with pytest.raises(UsageError, match="WSL"):
+        bypath.Engine(folder)
+    script = """
+        import concurrent.futures.thread, logging, os, random
+        del os.register_at_fork
+        from bypath import Engine
+    """
+    run_python(script)

@@ -76,13 +76,22 @@ def test_the_share_counts_every_weight_and_the_prompt_stays_exact(trained_dense,
     close(split(ids, plan_tokens=32).logits[:, :32], frozen(trained_dense)(ids).logits[:, :32], 1e-4)
 
 
-def test_calibration_beats_the_opposite_choice(trained_dense, windows):
-    split = split_ffns(frozen(trained_dense), windows.calibration, 0.4)
-    chosen = loss(split, windows.checks)
-    for block in split.model.layers:
-        if block.neurons:
-            block.neurons.worth.neg_()
-    assert chosen < loss(split, windows.checks)
+def test_calibration_beats_random_choices_of_as_many_neurons(trained_dense, windows):
+    """By the KL from the dense model, since a loss on so little text is mostly luck."""
+    split, ids = split_ffns(frozen(trained_dense), windows.calibration, 0.4), windows.checks
+    dense = frozen(trained_dense)(ids).logits.log_softmax(-1)
+
+    def kl():
+        return (dense.exp() * (dense - split(ids, plan_tokens=32).logits.log_softmax(-1))).sum().item()
+
+    chosen, drawn = kl(), []
+    torch.manual_seed(0)
+    for _ in range(5):
+        for block in (block for block in split.model.layers if block.neurons):
+            block.neurons.worth.normal_(std=8).exp_()
+        drawn.append(kl())
+    print("ERR", chosen, drawn)
+    assert chosen < 0.7 * min(drawn)
 
 
 def test_the_layer_that_does_nothing_is_the_one_dropped(trained_dense, windows):

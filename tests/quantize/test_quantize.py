@@ -66,7 +66,7 @@ def test_every_routing_runs_as_stored_and_loads_as_floats(routing, tmp_path, wei
     formats = runtime.backend.runner.model.layout.roles
     assert runtime.backend.weights == weights and weights in formats.values()
     model.save_pretrained(tmp_path / "again")
-    assert "quantised" not in (tmp_path / "again" / "config.json").read_text() and model.config.format_version < 4
+    assert "quantised" not in (tmp_path / "again" / "config.json").read_text() and model.config.format_version != 4
 
 
 def test_a_model_whose_planner_reads_ids_keeps_its_plans(tmp_path):

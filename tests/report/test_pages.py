@@ -53,8 +53,8 @@ def test_every_kind_of_model_gets_a_page(routing, trained, tmp_path, command, vi
     finding = page.locator("h1 + p").text_content()
     assert "of the dense twin's FLOPs" in finding and finding.endswith(".") and ". " not in finding
     assert ("experts" in finding, "on average" in finding) == (
-        routing in ("experts", "both", "moe"),
-        routing in ("depth", "both", "converted"),
+        routing in ("experts", "both", "moe", "whole"),
+        routing in ("depth", "both", "converted", "whole"),
     )
     # Only the table with a column for each expert may need to be scrolled.
     assert page.locator(".scroll:not(:has(.use))").evaluate_all("all => all.every(a => a.scrollWidth <= a.clientWidth)")

@@ -12,7 +12,7 @@ from transformers import Trainer, TrainingArguments
 
 from bypath.train.sharding import whole
 
-SHORT = {"steps": 6, "own_period": 2}  # so that the experts branch and move
+SHORT = {"steps": 6, "whole_experts": False, "own_period": 2}  # so that the experts branch and move
 
 
 def sharded_edges(hardware):
@@ -57,6 +57,12 @@ def under_trainer(folder, world):
 data, out = sys.argv[1], Path(sys.argv[2])
 results = {}
 for parallel in ("ddp", "fsdp"):
+    whole_run = {"num_experts": 3, "parallel": parallel, "own_period": 1}  # the ranks hold two experts and one
+    (run := tiny_run(data, out / f"whole-{parallel}", steps=8, **whole_run)).train()
+    run.hardware.barrier()
+    (run := tiny_run(data, out / f"whole-{parallel}", resume=True, steps=12, **whole_run)).train()
+    results[parallel, "whole experts"] = {name: whole(each) for name, each in run.stepper.model.state_dict().items()}
+
     run = tiny_run(data, out / parallel, **SHORT, parallel=parallel, micro_rows=1, checkpointing=parallel == "ddp")
     stepper, batch = run.stepper, run.setup.batches.at(0)
     idle = replace(batch, targets=batch.targets.index_fill(0, torch.tensor([2, 3]), -100))

@@ -1,5 +1,6 @@
 """Experts that branch from a dense FFN onto clusters of the data, and experts that tokens choose."""
 
+import copy
 import json
 import shutil
 
@@ -14,6 +15,7 @@ from bypath.errors import UsageError
 from bypath.train.clusters import balanced_clusters, find_clusters
 from bypath.train.recipes import model_config, model_fields
 from bypath.train.settings import Settings
+from bypath.train.whole_experts import WINDOW_STEPS
 
 PROMPTS = [prose(3, seed=5), prose(3, seed=5).upper()]
 
@@ -26,10 +28,10 @@ def mixed(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def branched(mixed, tmp_path_factory):
+@pytest.fixture(scope="module", params=[True, False], ids=["whole", "ffn"])
+def branched(request, mixed, tmp_path_factory):
     folder = tmp_path_factory.mktemp("branched")
-    tiny_run(mixed, folder, routing="experts", num_experts=2, steps=48).train()
+    tiny_run(mixed, folder, routing="experts", num_experts=2, whole_experts=request.param, steps=48).train()
     return folder
 
 
@@ -49,24 +51,78 @@ def test_a_common_kind_of_text_gets_more_clusters():
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-def test_experts_are_the_dense_twin_until_they_branch(mixed, tmp_path, optimizer):
+def test_ffn_experts_are_the_dense_twin_until_they_branch(mixed, tmp_path, optimizer):
     def train(routing, name, **changes):
         run = tiny_run(mixed, tmp_path / name, routing=routing, steps=10, optimizer=optimizer, clip_norm=1e9, **changes)
         return run.train()["causal_loss"], run.stepper.model.model.layers[0]
 
     dense_loss, dense = train("dense", "dense")
-    loss, whole = train("experts", "whole", dense_share=1)
+    loss, whole = train("experts", "whole", whole_experts=False, dense_share=1)
     assert loss == pytest.approx(dense_loss, abs=1e-3)
     close(whole.experts.down_proj, dense.mlp.down_proj.weight.expand(8, -1, -1), 1e-3)
-    bank = train("experts", "branched", dense_share=0.5, own_period=2)[1].experts.down_proj
+    bank = train("experts", "branched", whole_experts=False, dense_share=0.5, own_period=2)[1].experts.down_proj
     assert not torch.allclose(bank[0], bank[1], atol=1e-4)
+
+
+@pytest.mark.parametrize("changes", [{}, {"optimizer": "adamw"}, {"plan_from_lead": False}], ids=str)
+def test_whole_experts_are_the_dense_twin_until_they_branch(mixed, tmp_path, changes):
+    def train(routing, name, **more):
+        run = tiny_run(mixed, tmp_path / name, routing=routing, steps=16, **changes, **more)
+        run.train()
+        return run.stepper.model.state_dict()
+
+    def moved(state):
+        return {bool(each.flatten(1).any(1).all()) for name, each in state.items() if name.endswith("differences")}
+
+    unbranched = train("experts", "unbranched", dense_share=1, num_experts=2)
+    if "plan_from_lead" not in changes:  # there, the tokens that a plan reads are not scored
+        dense = train("dense", "dense")
+        close({name: unbranched[name] for name in dense}, dense, 1e-4)
+    assert moved(unbranched) == {False}
+    assert moved(train("experts", "branched", dense_share=0.25, num_experts=2, own_period=1)) == {True}
+
+
+def test_steps_by_plan_take_the_dense_twins_rows_and_give_each_its_own_expert(mixed, tmp_path):
+    run = tiny_run(mixed, tmp_path, routing="experts", num_experts=2, steps=1)
+    steps, model = range(7, 7 + WINDOW_STEPS), run.stepper.model
+    ours, twins = [run.by_plan.at(step, branched_at=7) for step in steps], [*map(run.setup.batches.at, steps)]
+    rows = [sorted(row for batch in batches for row in batch.inputs.tolist()) for batches in (ours, twins)]
+    assert rows[0] == rows[1]
+    mixed_steps = sum(bool((model.make_plan(batch.leads).experts != batch.expert).any()) for batch in ours)
+    assert mixed_steps <= 1
+    assert all({batch.expert for batch in ours[at : at + 4]} == {0, 1} for at in range(0, WINDOW_STEPS, 4))
+
+
+def test_a_step_by_plan_moves_one_expert_down_its_own_gradient(mixed, tmp_path):
+    run = tiny_run(mixed, tmp_path, routing="experts", num_experts=2, steps=1, own_period=1)
+    model, batch = run.stepper.model, run.by_plan.at(0, branched_at=0)
+    twin = copy.deepcopy(model).requires_grad_()
+    twin(**batch.model_inputs(twin.config)).loss.backward()
+    run.stepper.step(batch, 1.0)
+    for name, bank in (each for each in model.named_parameters() if each[0].endswith("differences")):
+        slope = twin.get_parameter(name).grad[batch.expert]
+        assert not bank[1 - batch.expert].any()
+        assert torch.cosine_similarity(bank[batch.expert].flatten(), slope.flatten(), 0) < -0.15, name
+
+
+def test_whole_experts_cost_a_dense_token_and_are_read_only_when_planned(branched):
+    if not bypath.load(branched).config.whole_experts:
+        pytest.skip("tests/backends/test_expert_cache.py has FFN experts")
+    free = bypath.Engine(branched, threads=1)
+    first, again = (free.generate(PROMPTS[:1], 8)[0].stats for _ in range(2))
+    assert (first["expert_loads"], again["expert_loads"], first["flops"]) == (1, 0, first["twin_flops"])
+    tight = bypath.Engine(branched, threads=1, expert_bytes=first["expert_bytes_read"])
+    expected, found = (engine.generate(PROMPTS, 8, logprobs=0, ignore_eos=True) for engine in (free, tight))
+    assert [done.logprobs for done in found] == [done.logprobs for done in expected]
+    assert found[0].stats["experts"] != found[1].stats["experts"]
+    assert 2 < sum(done.stats["expert_loads"] for done in found) <= 9  # one read a step, not two
 
 
 def test_experts_move_less_where_the_clusters_are_alike(mixed, tmp_path):
     def rate(data, **given):
         return tiny_run(data, tmp_path, routing="experts", num_experts=2, steps=1, **given).settings.own_rate
 
-    assert rate(mixed) == 2
+    assert (rate(mixed), rate(mixed, whole_experts=False)) == (1.5, 2)
     assert rate(mixed / "quiet.txt") < 0.5
     assert rate(mixed / "quiet.txt", own_rate=3) == 3
 
@@ -96,7 +152,14 @@ def test_the_engine_embeddings_and_an_export_all_agree_with_the_model(branched, 
 
 
 def test_from_keeps_the_clusters(branched, mixed, tmp_path):
-    tiny_run(mixed, tmp_path, start_from=str(branched), steps=2, seed=1, intermediate_size=0).train()
+    tiny_run(
+        mixed,
+        tmp_path,
+        start_from=str(branched),
+        steps=2,
+        seed=1,
+        intermediate_size=bypath.load(branched).config.intermediate_size,
+    ).train()
     assert torch.equal(*(bypath.load(folder).model.planner.votes for folder in (branched, tmp_path)))
 
 
@@ -106,6 +169,15 @@ def test_from_keeps_the_clusters(branched, mixed, tmp_path):
 )
 def test_a_setting_of_the_learned_planner_brings_its_recipe(fields, planner):
     assert model_config(Settings(routing="experts", model=fields)).planner == planner
+
+
+@pytest.mark.parametrize(
+    "fields", [{"expert_intermediate_size": 8}, {"tie_word_embeddings": True}, {"whole_experts": False}], ids=str
+)
+def test_a_setting_that_whole_experts_lack_brings_ffn_experts(fields):
+    assert model_config(Settings(routing="experts")).whole_experts
+    config = model_config(Settings(routing="experts", model=fields))
+    assert (config.planner, config.whole_experts, config.intermediate_size) == ("clusters", False, 0)
 
 
 def test_clusters_refuse_what_only_a_learned_planner_has():

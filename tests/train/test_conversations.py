@@ -111,7 +111,7 @@ def test_packed_conversations_score_as_each_does_alone(routing):
         logits = model(ids[None], plan_tokens=prompt).logits[0]
         alone.append(torch.nn.functional.cross_entropy(logits[prompt - 1 : -1], ids[prompt:], reduction="none"))
     assert (len(rows), (batch.targets != IGNORED).sum()) == (2, len(torch.cat(alone)))
-    close(model(**batch.model_inputs()).cross_entropy, torch.cat(alone).mean())
+    close(model(**batch.model_inputs(model.config)).cross_entropy, torch.cat(alone).mean())
 
 
 def test_a_base_model_learns_to_answer_and_to_stop(command, trained_dense, questions, tmp_path):

@@ -31,7 +31,7 @@ def test_the_gradient_is_that_of_one_process(results, parallel, case):
     close(two[parallel, case], one[parallel, case])
 
 
-@pytest.mark.parametrize("case", ["trained", "resumed"])
+@pytest.mark.parametrize("case", ["trained", "resumed", "whole experts"])
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_a_run_is_that_of_one_process(results, parallel, case):
     one, two = results

@@ -1,6 +1,7 @@
 """That training learns, and that how a batch is split changes nothing."""
 
 import json
+import shutil
 from dataclasses import replace
 from functools import partial
 from unittest.mock import Mock
@@ -14,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import bypath
 from bypath.errors import UsageError
 from bypath.train.hardware import Hardware, find_hardware
-from bypath.train.optimizer import Muon
+from bypath.train.muon import Muon
 from bypath.train.recipes import model_config
 from bypath.train.settings import Settings, gather_settings
 from bypath.train.validation import routing_warnings, validate
@@ -104,6 +105,21 @@ def test_bfloat16_and_adamw_learn(text_file, tmp_path):
     first = tiny_run(text_file, tmp_path / "first", steps=1).train()
     last = tiny_run(text_file, tmp_path / "last", steps=30, precision="bfloat16", optimizer="adamw").train()
     assert last["bits_per_byte"] < 0.8 * first["bits_per_byte"]
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_really_compiled_blocks_give_the_eager_gradients(text_file, tmp_path):
+    """One block, with whole experts, since each graph takes long to build."""
+    run = tiny_run(text_file, tmp_path, routing="experts", num_hidden_layers=1, steps=1, compile=True)
+    run.stepper.model.model.layers[0].mlp.up_proj.differences.normal_(std=0.05)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    run.warm_up()
+    assert run.stepper.compiled and torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
+    results = []
+    for run.stepper.compiled in (True, False):
+        loss, _ = run.stepper.backward(replace(run.batch(1), expert=3))
+        results.append({"loss": loss, **gradients(run.stepper.model)})
+    close(*results)
 
 
 def test_it_trains_without_a_compiler(text_file, tmp_path, monkeypatch):

@@ -56,9 +56,9 @@ def test_a_signal_saves_first(text_file, tmp_path, number):
 
 
 @pytest.mark.parametrize("stop", [2, 11])
-@pytest.mark.parametrize("routing", ["both", "moe"])
-def test_a_run_resumes_to_the_same_bits_before_and_after_the_branch(text_file, tmp_path, routing, stop):
-    settings = {"routing": routing, "steps": 16, "dense_share": 0.3, "own_period": 4}
+@pytest.mark.parametrize("recipe", [{"whole_experts": True}, {"whole_experts": False}, {"routing": "moe"}])
+def test_a_run_resumes_to_the_same_bits_before_and_after_the_branch(text_file, tmp_path, recipe, stop):
+    settings = recipe | {"steps": 16, "dense_share": 0.3, "own_period": 2, "num_experts": 3 * ("routing" not in recipe)}
     run = tiny_run(text_file, tmp_path / "stopped", **settings)
     with pytest.raises(KeyboardInterrupt):
         before_step(run, stop, lambda: signal.raise_signal(signal.SIGTERM)).train()

@@ -17,6 +17,7 @@ from bypath.config import BypathConfig
 from bypath.errors import UsageError
 from bypath.files import read_json
 from bypath.model.causal_lm import BypathForCausalLM
+from bypath.model.whole_experts import differences_name
 
 
 class Checkpoint:
@@ -32,6 +33,8 @@ class Checkpoint:
         self.bits = {name: shape[-2] for name, (_, shape) in self._stored.items() if self._is_quantised(name)}
         locate = self.architecture.locate
         self._slices = {name: locate(name, shape, self._stored) for name, shape in self.shapes.items()}
+        # Quantised whole experts are stored as sums, which leaves nothing shared.
+        self._slices |= {name: [] for name in self.shapes if differences_name(name) in self.bits}
         # A tied pair may be stored under either name.
         if HEAD not in self.shapes and HEAD in self._stored and self._slices[EMBEDDING][0].name not in self._stored:
             self._slices[EMBEDDING] = [Slice(HEAD, self.shapes[EMBEDDING])]

@@ -52,7 +52,8 @@ def save_quantised(
     with atomic_model(folder) as draft:
         write_shards(shards, config.num_hidden_layers + 1, draft)
         settings = json.loads(config.to_json_string()) | {"architectures": [BypathForCausalLM.__name__]}
-        write_json(draft / "config.json", settings | {"format_version": quantised.FORMAT_VERSION, "quantised": weights})
+        version = max(quantised.FORMAT_VERSION, config.format_version)
+        write_json(draft / "config.json", settings | {"format_version": version, "quantised": weights})
         copy_generation_config(source, draft)
         copy_tokenizer(source, draft)
 

@@ -49,7 +49,7 @@ def inspect(
     def ids(text: str) -> list[int]:
         return encoder.chat([{"role": "user", "content": text}]) if chat else list(encoder.encode(text))
 
-    has_plan = runtime.spec.ffns("sequence_moe") or runtime.spec.ffns("neuron_pool")
+    has_plan = runtime.spec.planned_experts or runtime.spec.ffns("neuron_pool")
     samples = SAMPLE_PROMPTS if len(prompt) == 1 and has_plan else []
     samples = [text for text in samples if len(text.encode()) < runtime.context]
     added = [ids(text)[: runtime.context - 1] for text in samples]  # a chat template lengthens them

@@ -1,5 +1,6 @@
 """The boundary between the scheduler and a device."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -134,4 +135,6 @@ def open_backend(name: str | None, folder: Path, options: BackendOptions) -> Bac
     """With no `name`, the backend follows the device."""
     name = name or backend_for(options.device)
     check_choice("backend", name, BACKENDS)
+    if name == "native" and sys.platform == "win32":
+        raise UsageError('The native backend needs Linux or macOS. On Windows, run under WSL, or use backend="torch".')
     return import_module(BACKENDS[name]).open_backend(folder, options)

@@ -69,7 +69,7 @@ class Runtime:
     @property
     def has_plan(self) -> bool:
         """If so, a prompt's logits depend on the whole prompt, and so are no causal scores of it."""
-        return bool(self.spec.ffns("sequence_moe") or self.spec.ffns("neuron_pool") or self.stickiness)
+        return bool(self.spec.planned_experts or self.spec.ffns("neuron_pool") or self.stickiness)
 
     @cached_property
     def grammars(self) -> GrammarCompiler:

@@ -70,7 +70,7 @@ def score_text(
         **{name: sums[name] for name in ("tokens", "bytes", "windows")},
         **{f"{name}_per_token": sums[name] / sums["run"] for name in costs},
         "realised_share": {str(layer): ran[layer] / sums["run"] for layer in spec.routed_layers},
-        "expert_use": [plans[expert] / sums["windows"] for expert in range(spec.experts("sequence_moe"))],
+        "expert_use": [plans[expert] / sums["windows"] for expert in range(spec.planned_experts)],
         **(stickiness_figures(runtime, first_windows, prompt_tokens) if runtime.stickiness else {}),
     }
 

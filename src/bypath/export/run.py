@@ -14,6 +14,7 @@ from bypath.checkpoint.origin import read_origin
 from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.save import check_free, copy_generation_config, copy_tokenizer
 from bypath.checkpoint.source import find_folder, start_id
+from bypath.checkpoint.whole_experts import ExpertCheckpoint
 from bypath.config import BypathConfig
 from bypath.engine.encoder import Encoder
 from bypath.errors import UsageError, check_choice, check_integer, require_extra
@@ -84,8 +85,10 @@ def export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, pr
 def _folded(checkpoint: Checkpoint, prompt: list[int], dtype: torch.dtype) -> Exported:
     model = checkpoint.model().requires_grad_(False).eval()
     plan = model.make_plan(torch.tensor([prompt]))
-    stock, tensors = fold(model, plan)
     experts = plan.experts[0].tolist() if plan is not None and model.config.num_experts else []
+    if model.config.has_whole_experts():
+        model, plan = ExpertCheckpoint(checkpoint, experts[0]).model(), None
+    stock, tensors = fold(model, plan)
     return Exported(stock.to_diff_dict(), {name: _cast(name, each, dtype) for name, each in tensors.items()}, experts)
 
 

@@ -95,7 +95,7 @@ def _behaviour(config: BypathConfig) -> dict[str, Any]:
     fields |= {"dropped_layers": config.dropped_layers or None}
     idle_prefixes = [
         *(() if config.depth_layers else ("depth_capacity", "depth_gate", "depth_intermediate_size")),
-        *(() if config.num_experts else ("plan", "expert_", "experts_per_plan")),
+        *(() if config.num_experts else ("plan", "expert_", "experts_per_plan", "whole_experts")),
         *(() if with_experts else ("token_expert_", "experts_per_token", "normalise_top_k", "shared_expert_")),
         *(("intermediate_size",) if len(with_experts) == len(layers) else ()),
     ]

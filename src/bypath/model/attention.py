@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from bypath.config import BypathConfig
 from bypath.model.layers import RMSNorm, rotate
 from bypath.model.segments import Segments, is_uniform
+from bypath.model.whole_experts import linear
 
 QUERY_BLOCK = 128
 
@@ -32,18 +33,18 @@ class Attention(nn.Module):
         super().__init__()
         self.config = config
         hidden, size = config.hidden_size, config.head_dim
-        self.q_proj = nn.Linear(hidden, config.num_attention_heads * size, bias=config.qkv_bias)
-        self.k_proj = nn.Linear(hidden, config.num_key_value_heads * size, bias=config.qkv_bias)
-        self.v_proj = nn.Linear(hidden, config.num_key_value_heads * size, bias=config.qkv_bias)
-        self.o_proj = nn.Linear(config.num_attention_heads * size, hidden, bias=config.output_bias)
+        self.q_proj = linear(config, hidden, config.num_attention_heads * size, bias=config.qkv_bias)
+        self.k_proj = linear(config, hidden, config.num_key_value_heads * size, bias=config.qkv_bias)
+        self.v_proj = linear(config, hidden, config.num_key_value_heads * size, bias=config.qkv_bias)
+        self.o_proj = linear(config, config.num_attention_heads * size, hidden, bias=config.output_bias)
         self.q_norm = self._norm(config.num_attention_heads)
         self.k_norm = self._norm(config.num_key_value_heads)
 
-    def forward(self, x: Tensor, rotation: Tensor, segments: Segments, cache: KvCache | None) -> Tensor:
+    def forward(self, x: Tensor, rotation: Tensor, segments: Segments, cache: KvCache | None, *own: Tensor) -> Tensor:
         lengths = segments.lengths
-        v = self.v_proj(x).unflatten(1, (-1, self.config.head_dim))  # [tokens, heads, head_dim]
-        q = rotate(self._normed_heads(self.q_proj(x), self.q_norm), rotation).to(v.dtype)
-        k = rotate(self._normed_heads(self.k_proj(x), self.k_norm), rotation).to(v.dtype)
+        v = self.v_proj(x, *own).unflatten(1, (-1, self.config.head_dim))  # [tokens, heads, head_dim]
+        q = rotate(self._normed_heads(self.q_proj(x, *own), self.q_norm), rotation).to(v.dtype)
+        k = rotate(self._normed_heads(self.k_proj(x, *own), self.k_norm), rotation).to(v.dtype)
 
         if not len(x):
             mixed = q * k.sum() * v.sum()  # empty, yet every weight gets the gradient that other ranks wait for
@@ -54,7 +55,7 @@ class Attention(nn.Module):
             mixed = self.attend(q.unflatten(0, rows), k.unflatten(0, rows), v.unflatten(0, rows)).flatten(0, 1)
         else:
             mixed = attend_by_document(q.split(lengths), k.split(lengths), v.split(lengths), self.attend)
-        return self.o_proj(mixed.flatten(1))
+        return self.o_proj(mixed.flatten(1), *own)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """All are [rows, tokens, heads, head_dim]; the queries belong to the last of the keys."""

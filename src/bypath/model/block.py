@@ -15,6 +15,7 @@ from bypath.model.depth import Bypass, DepthRouter
 from bypath.model.ffn import build_ffn
 from bypath.model.layers import RMSNorm
 from bypath.model.segments import Segments
+from bypath.model.whole_experts import own_experts
 
 # The hidden states [tokens, hidden]; a routed layer's scores and selection [tokens]; an FFN's `chosen` and `values`.
 Result = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
@@ -23,7 +24,7 @@ Result = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | Non
 class Block(GradientCheckpointingLayer):
     def __init__(self, config: BypathConfig, layer: int) -> None:
         super().__init__()
-        self.spec = config.layer_spec(layer)
+        self.config, self.spec = config, config.layer_spec(layer)
         self.is_dropped = self.spec.dropped
         self.router = DepthRouter(config) if self.spec.routed else None
         self.bypass = Bypass(config) if self.spec.bypass_rank else None
@@ -83,7 +84,8 @@ class Block(GradientCheckpointingLayer):
         segments: Segments,
         cache: KvCache | None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        hidden = hidden + self.self_attn(self.input_layernorm(hidden), rotation, segments, cache)
+        own = own_experts(self.config, chosen, segments)
+        hidden = hidden + self.self_attn(self.input_layernorm(hidden), rotation, segments, cache, *own)
         normed, made = self.post_attention_layernorm(hidden), (None, None)
         for name in self.ffn_names:
             result = getattr(self, name)(normed, segments, chosen, values)

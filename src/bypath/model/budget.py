@@ -8,14 +8,20 @@ from bypath.model.pretrained import BypathPreTrainedModel
 
 def parameter_budget(model: BypathPreTrainedModel) -> dict[str, float]:
     config = model.config
-    idle = skippable = 0
+    idle, skippable = _idle_differences(model), 0
     for block in model.modules():
         if isinstance(block, Block):
             ffns = () if block.spec.dropped else block.spec.ffns
             outside_plan = sum(3 * config.hidden_size * ffn.width * (ffn.experts - ffn.top_k) for ffn in ffns)
             idle += outside_plan
             if block.router is not None:
-                skippable += _count(block) - _count(block.router) - _count(block.bypass) - outside_plan
+                skippable += (
+                    _count(block)
+                    - _count(block.router)
+                    - _count(block.bypass)
+                    - outside_plan
+                    - _idle_differences(block)
+                )
     total = _count(model)
     least = total - idle - skippable
     capacity = config.depth_capacity if config.depth_layers else 1.0
@@ -27,6 +33,11 @@ def parameter_budget(model: BypathPreTrainedModel) -> dict[str, float]:
         "active_max": total - idle,
         "capacity": capacity,
     }
+
+
+def _idle_differences(module: nn.Module) -> int:
+    """All of them: a whole expert runs as the sum of a shared matrix and its difference, which is one matrix."""
+    return sum(parameter.numel() for name, parameter in module.named_parameters() if name.endswith("differences"))
 
 
 def _count(module: nn.Module | None) -> int:

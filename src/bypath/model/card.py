@@ -78,7 +78,9 @@ def describe_routing(config: BypathConfig) -> list[str]:
         lines.append(f"Depth: layers {config.depth_layers} each run about {config.depth_capacity:.1%} of the tokens.")
     if config.dropped_layers:
         lines.append(f"Depth: no token runs layers {config.dropped_layers}.")
-    if config.num_experts:
+    if config.has_whole_experts():
+        lines.append(f"Experts: one of {config.num_experts}, each a whole model, serves a response.")
+    elif config.num_experts:
         lines.append(f"Experts: {config.experts_per_plan} of {config.num_experts} serve a whole response.")
     if config.has_pools():
         pools = config.spec().ffns("neuron_pool").values()

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,9 +21,10 @@ from bypath.model.depth import Route
 from bypath.model.ffn.token_moe import TokenExperts
 from bypath.model.fused_head import is_fused, with_routing
 from bypath.model.generation import RoutedGenerationMixin
-from bypath.model.planning import AnyPlan
+from bypath.model.planning import AnyPlan, planned_own
 from bypath.model.pretrained import BypathPreTrainedModel
 from bypath.model.segments import Segments
+from bypath.model.whole_experts import ExpertLinear, groups, linear
 
 
 @dataclass
@@ -48,7 +49,7 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
     def __init__(self, config: BypathConfig) -> None:
         super().__init__(config)
         self.model = BypathModel(config)
-        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.lm_head = linear(config, config.hidden_size, config.vocab_size)
         self.origin = Origin()
         self.post_init()
 
@@ -101,7 +102,8 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
         )
         hidden, segments, plan = decoded.last_hidden_state, decoded.segments, decoded.plan
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits = self.lm_head(hidden[:, kept]) if return_logits else None
+        own = planned_own(plan, self.config, segments)
+        logits = self._logits(decoded, kept, own) if return_logits else None
 
         loss = cross_entropy = scored = shares = None
         if given is not None:
@@ -110,7 +112,12 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
             given = given.to(hidden.device)
             targets = losses.next_targets(given, segments) if shift_labels is None else segments.flatten(given)
             whole = logits if isinstance(logits_to_keep, int) and not logits_to_keep else None
-            cross_entropy, scored, shares = self._score(decoded, whole, targets, num_items_in_batch)
+            # The chunked loss reads the head's weight, which misses an adapter's part and may be offloaded.
+            if whole is None and (
+                type(self.lm_head) not in (nn.Linear, ExpertLinear) or hasattr(self.lm_head, "_hf_hook")
+            ):
+                whole = self._logits(decoded, slice(None), own)
+            cross_entropy, scored, shares = self._score(decoded, whole, targets, num_items_in_batch, *own)
             loss = cross_entropy
 
         raw = losses.router_losses(decoded.routes, plan, segments, shares)
@@ -151,8 +158,18 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
         """How many parameters there are, and how many a token uses."""
         return parameter_budget(self)
 
+    def _logits(self, decoded: Any, kept: slice | Tensor, own: tuple[Tensor, ...]) -> Tensor:
+        hidden = decoded.last_hidden_state[:, kept]
+        grids = (each if len(each) == 1 else decoded.segments.unflatten(each)[:, kept] for each in own)
+        return self.lm_head(hidden, *grids).to(hidden.device)
+
     def _score(
-        self, decoded: DecoderOutput, logits: Tensor | None, targets: Tensor, items: Tensor | int | None
+        self,
+        decoded: DecoderOutput,
+        logits: Tensor | None,
+        targets: Tensor,
+        items: Tensor | int | None,
+        experts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The cross-entropy, how many predictions it covers, and each document's share of `items`."""
         hidden, segments = decoded.last_hidden_state, decoded.segments
@@ -164,7 +181,15 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
         # A trainer counts the targets that a plan hides, so the rest of their document stands in for them.
         weights = ((scored if items is None else counted) / scored.clamp(min=1))[segments.documents()]
         if logits is None:
-            total = losses.ChunkedCrossEntropy.apply(segments.flatten(hidden), self.lm_head.weight, targets, weights)
+            flat, head = segments.flatten(hidden), cast(Any, self.lm_head)
+            heads = (
+                [(head.weight, slice(None))]
+                if experts is None
+                else [(head.matrix(expert), tokens) for expert, tokens in groups(experts, flat.device)]
+            )
+            total = sum(
+                losses.ChunkedCrossEntropy.apply(flat[at], each, targets[at], weights[at]) for each, at in heads
+            )
         else:
             total = losses.summed_cross_entropy(logits, targets, weights, segments)
         if items is None:
@@ -175,7 +200,7 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
     def _router_metrics(self, routes: dict[int, Route], segments: Segments) -> dict[str, Tensor]:
         metrics, routers, tokens = {}, self.model.depth_routers(), max(1, sum(segments.lengths))
         for layer, route in routes.items():
-            passed = route.scores > routers[layer].threshold
+            passed = route.scores > routers[layer].threshold.to(route.scores.device)
             metrics[f"layer_{layer}/selected_fraction"] = route.selected.sum() / tokens
             metrics[f"layer_{layer}/threshold_disagreement"] = segments.flatten(passed != route.selected).sum() / tokens
         return metrics

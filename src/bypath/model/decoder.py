@@ -19,10 +19,11 @@ from bypath.model.depth import RULES, DepthRouter, Route
 from bypath.model.ffn.sequence_moe import ClusterPlanner, Planner
 from bypath.model.ffn.token_moe import TokenExperts, TokenRouter
 from bypath.model.layers import RMSNorm, rotary_frequencies, rotation_at
-from bypath.model.planning import AnyPlan, fill_in, join_parts, layer_parts
+from bypath.model.planning import AnyPlan, fill_in, join_parts, layer_parts, planned_own
 from bypath.model.pretrained import BypathPreTrainedModel
 from bypath.model.segments import Segments
 from bypath.model.tracking import watch
+from bypath.model.whole_experts import ExpertEmbeddings
 
 
 @dataclass
@@ -43,6 +44,7 @@ class BypathModel(BypathPreTrainedModel):
         super().__init__(config)
         frozen_row = config.pad_token_id if config.freeze_pad_embedding else None
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, frozen_row)
+        self.expert_embeddings = ExpertEmbeddings(config) if config.has_whole_experts() else None
         planner = ClusterPlanner if config.has_clusters() else Planner
         self.planner = planner(config) if config.num_experts else None
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
@@ -102,20 +104,28 @@ class BypathModel(BypathPreTrainedModel):
         hidden = segments.flatten(embeds)  # [tokens, hidden]
         if plan is None and lead_ids is not None:
             plan = self._plan_from_lead(lead_ids, segments, plan_tokens)
-        plan = self._resolve_plan(
-            segments.flatten(self.plan_input(input_ids, embeds)), segments, cache, plan, plan_tokens
-        )
+        read = segments.flatten(self.plan_input(input_ids, embeds))
+        plan = self._resolve_plan(read, segments, cache, plan, plan_tokens)
+        hidden = self.own_embeddings(hidden, read, *planned_own(plan, self.config, segments))
         record = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         states: list[Tensor] | None = [] if record else None
         hidden, routes, plan, token_experts = self._run_blocks(hidden, segments, rule, plan, plan_tokens, cache, states)
         if cache is not None:
             cache.advance(embeds.new_ones(embeds.shape[:2], dtype=torch.bool) if valid is None else valid, plan)
 
-        last = segments.unflatten(self.norm(hidden))
+        last = segments.unflatten(self.norm(hidden).to(embeds.device))
         if self.training and last.requires_grad:
             watch(self._original or self, last, routes, plan, token_experts, segments, kwargs.get("track", True))
         hidden_states = None if states is None else (*states, last)
         return DecoderOutput(last, cache, hidden_states, plan, routes, segments, token_experts or None)
+
+    def own_embeddings(self, shared: Tensor, ids: Tensor, experts: Tensor | None = None) -> Tensor:
+        """With the differences of whole experts, if the model has them."""
+        return (
+            shared
+            if self.expert_embeddings is None
+            else shared + self.expert_embeddings(ids, experts).to(shared.device)
+        )
 
     def plan_prompts(
         self,
@@ -151,11 +161,11 @@ class BypathModel(BypathPreTrainedModel):
         routes, made, token_experts = {}, {}, {}
         for layer, (block, part) in enumerate(zip(self.layers, layer_parts(plan, self.config))):
             if states is not None:
-                states.append(segments.unflatten(hidden))
+                states.append(segments.unflatten(hidden.to(embeds.device)))
             slots = None if cache is None else cache.layers[layer]
-            hidden, scores, selected, chosen, values = block(
-                hidden, rotation, *part, segments=segments, rule=rule, cache=slots
-            )
+            hidden, *found = block(hidden, rotation, *part, segments=segments, rule=rule, cache=slots)
+            # Under a device_map the blocks may lie on several devices.
+            scores, selected, chosen, values = (each if each is None else each.to(embeds.device) for each in found)
             if scores is not None:
                 routes[layer] = Route(segments.unflatten(scores), segments.unflatten(selected))
             if self.config.has_token_experts(layer):
@@ -176,7 +186,8 @@ class BypathModel(BypathPreTrainedModel):
             return embeds
         if input_ids is not None:
             return input_ids.to(embeds.device)
-        return torch.cdist(embeds.detach().float(), self.embed_tokens.weight.detach().float()[None]).argmin(-1)
+        table = self.embed_tokens(torch.arange(self.config.vocab_size, device=embeds.device))
+        return torch.cdist(embeds.detach().float(), table.detach().float()[None]).argmin(-1)
 
     def _new_plan(self, embeds: Tensor, segments: Segments, plan_tokens: Tensor | int | None) -> Any:
         if self.planner is None:

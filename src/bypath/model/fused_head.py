@@ -5,7 +5,8 @@ This wraps the replacement, so that a plan reads only the prompt and the routers
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import wraps
 from types import MethodType
 from typing import Any
@@ -39,13 +40,33 @@ def with_routing(fused: MethodType) -> MethodType:
             if lengths.max() == 1:
                 warnings.warn(STARVED, stacklevel=1)
         decoded: list[Any] = []
-        with model.model.register_forward_hook(lambda module, arguments, output: decoded.append(output)):
+        keeping = model.model.register_forward_hook(lambda module, arguments, output: decoded.append(output))
+        with keeping, _heads_side_by_side(model) if model.config.has_whole_experts() else nullcontext():
             out = replacement(model, *args, **inputs)
         if model.training and out.log_probs.requires_grad:
             _attach_router_losses(model.config, decoded[0], out, inputs.get("num_items_in_batch"))
         return out
 
     return MethodType(forward, fused.__self__)
+
+
+@contextmanager
+def _heads_side_by_side(model: Any) -> Iterator[None]:
+    """TRL knows one head. So it gets all the experts' as one matrix, and states that are zero but for their own."""
+    experts, head = model.config.num_experts, torch.nn.Module()
+    head.weight, head.bias = (model.lm_head.weight + model.lm_head.differences).transpose(0, 1).flatten(1), None  # type: ignore[assignment]
+
+    def spread(module: Any, arguments: Any, output: Any) -> None:
+        hidden, segments = output.last_hidden_state, output.segments
+        own = F.one_hot(segments.unflatten(output.plan.experts[segments.documents(), 0]), experts)
+        output.last_hidden_state = (own[..., None] * hidden[:, :, None]).flatten(2)
+
+    model.get_output_embeddings = lambda: head
+    try:
+        with model.model.register_forward_hook(spread):
+            yield
+    finally:
+        del model.get_output_embeddings
 
 
 def _prompt_lengths(inputs: dict[str, Any]) -> Tensor:

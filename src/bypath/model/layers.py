@@ -1,7 +1,7 @@
 """The plain parts of a block: norm, rotation and a low-rank map, and the base of the routers."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -53,6 +53,9 @@ class Router(ExactBuffers):
     def __init__(self, choices: int, hidden: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(choices, hidden))
+
+    def forward(self, x: Tensor) -> Any:
+        return self.score(x)
 
     def score(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):

@@ -1,6 +1,7 @@
 """The two kinds of plan as one: how a layer gets its part, and how the parts that pools make become a plan."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,8 @@ from torch import Tensor
 from bypath.config import BypathConfig
 from bypath.model.ffn.neuron_pool import NeuronPlan
 from bypath.model.ffn.sequence_moe import Plan
+from bypath.model.segments import Segments
+from bypath.model.whole_experts import own_experts
 
 AnyPlan = Plan | NeuronPlan
 
@@ -15,7 +18,17 @@ AnyPlan = Plan | NeuronPlan
 def layer_parts(plan: AnyPlan | None, config: BypathConfig) -> Iterable[tuple[Tensor | None, Tensor | None]]:
     if isinstance(plan, NeuronPlan):
         return zip(plan.experts.split(config.neurons_per_plan, 1), plan.offsets.unbind(1))
-    return [(None, None) if plan is None else (plan.experts, plan.weights)] * config.num_hidden_layers
+    return [(None, None) if plan is None else (plan_experts(plan, config), plan.weights)] * config.num_hidden_layers
+
+
+def plan_experts(plan: Any, config: BypathConfig) -> Tensor:
+    """A whole expert that serves every document is given once, and runs with the static shapes of a dense model."""
+    return plan.experts[:1] if config.has_whole_experts() and (plan.experts == plan.experts[0]).all() else plan.experts
+
+
+def planned_own(plan: AnyPlan | None, config: BypathConfig, segments: Segments) -> tuple[Tensor, ...]:
+    """`own_experts`, for the embedding and the head."""
+    return own_experts(config, plan_experts(plan, config), segments) if config.has_whole_experts() else ()
 
 
 def join_parts(parts: dict[int, tuple[Tensor, Tensor]], prefix: Tensor, config: BypathConfig) -> NeuronPlan:

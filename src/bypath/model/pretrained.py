@@ -48,6 +48,9 @@ class BypathPreTrainedModel(PreTrainedModel):
                 init.ones_(module.gain)
         else:
             super()._init_weights(module)
+        for name, parameter in module.named_parameters(recurse=False):
+            if name.endswith("differences"):
+                init.zeros_(parameter)
         # A parent is initialised after its children, so these draws replace theirs.
         if self.config.scale_residual_init:
             for name in ("o_proj", "down_proj"):

@@ -45,6 +45,11 @@ class Segments:
     def is_packed(self) -> bool:
         return len(self.lengths) > self.rows
 
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
+        """Accelerate calls this for a block that a device_map has put on another device."""
+        places = None if self.places is None else self.places.to(device)
+        return replace(self, places=places, positions=self.positions.to(device))
+
     def flatten(self, grid: Tensor) -> Tensor:
         """[rows, columns, ...] -> [tokens, ...]"""
         flat = grid.flatten(0, 1)

@@ -6,7 +6,7 @@ from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.roles import matrix_roles
 
 SPARE_BITS = 0.2  # a weight, over the whole model
-PRIORITY = ("qkv", "output", "down")
+PRIORITY = ("head", "qkv", "output", "down")
 WIDER = {4: 5, 5: 6, 6: 8}
 
 

@@ -85,10 +85,16 @@ def _round_in_order(weights: Tensor, steps: Tensor, feedback: Tensor, zero_point
 def _refit_scales(weights: Tensor, levels: Tensor, scales: Tensor, hessians: Tensor) -> Tensor:
     """With the levels fixed, move each block's scale in turn to where the error in the outputs is least."""
     errors = weights - (levels * scales[..., None]).flatten(2)
-    for block in range(scales.shape[2]):
-        own, block_levels = slice(block * BLOCK, (block + 1) * BLOCK), levels[:, :, block]
-        slope = (errors @ hessians[:, :, own] * block_levels).sum(2)
-        change = slope / (block_levels @ hessians[:, own, own] * block_levels).sum(2).clamp(min=1e-30)
-        scales[..., block] += change
-        errors[..., own] -= change[..., None] * block_levels
+    for start in range(0, weights.shape[2], 2 * PANEL):
+        panel = slice(start, start + 2 * PANEL)
+        pulls, within = errors @ hessians[:, :, panel], hessians[:, panel, panel]
+        for at in range(0, within.shape[1], BLOCK):
+            own, block = slice(at, at + BLOCK), (start + at) // BLOCK
+            block_levels = levels[:, :, block]
+            effects = block_levels @ within[:, own]
+            slope, curvature = ((each[..., own] * block_levels).sum(2) for each in (pulls, effects))
+            change = (slope / curvature.clamp(min=1e-30))[..., None]
+            scales[..., block] += change[..., 0]
+            errors[..., panel][..., own] -= change * block_levels
+            pulls -= change * effects
     return scales

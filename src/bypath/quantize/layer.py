@@ -67,7 +67,7 @@ class LayerQuantiser:
     def _reader(self, role: str, linears: list[nn.Linear], x: Tensor, exact_x: Tensor) -> None:
         """Matrices that read the normed residual stream."""
         weights, x = [linear.weight for linear in linears], x.float()
-        self._fit(role, weights, x, torch.cat(weights) @ ((exact_x - x).T @ x))
+        self._fit(role, weights, x, torch.cat(weights) @ _product((exact_x - x).T, x))
 
     def _writer(self, role: str, linear: nn.Linear, x: Tensor, streams: tuple[Tensor, Tensor] | None) -> None:
         """A matrix that adds to the residual stream. `streams` is what it adds to, and what the sum should be."""

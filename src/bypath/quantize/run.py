@@ -14,16 +14,18 @@ from tqdm import tqdm
 
 from bypath.backends.cpu.formats import block_format
 from bypath.checkpoint.origin import read_origin
-from bypath.checkpoint.quantised import Quantised
+from bypath.checkpoint.quantised import SCALES, Quantised
 from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.roles import EMBEDDING, matrix_roles
 from bypath.checkpoint.save import check_free, save_quantised
 from bypath.checkpoint.source import find_folder
+from bypath.checkpoint.whole_experts import PLANNER, expert_checkpoints
 from bypath.convert.windows import cut_spans, read_spans, start_with_bos, write_spans
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError, check_choice, check_integer
 from bypath.evaluate.stickiness import FullScoring
 from bypath.model.card import write_card
+from bypath.model.whole_experts import differences_name
 from bypath.quantize.allocation import allocate_bits
 from bypath.quantize.gptq import fit, hessian_of
 from bypath.quantize.layer import LayerQuantiser, fast_products, round_plainly
@@ -120,20 +122,36 @@ def quantize(
     if checkpoint.bits:
         log.warning(f"{source} is quantised already, so the errors of both roundings will add up.")
     calibration, held_out = _windows(checkpoint, folder, data, columns, tokens, seed)
-    work = Quantisation(checkpoint, BITS[weights], calibration, held_out)
-    save_quantised(checkpoint.config, weights, work.shards(), folder, out)
+    works = [Quantisation(each, BITS[weights], calibration, held_out) for each in expert_checkpoints(checkpoint)]
+    shards = _stacked(checkpoint, works) if checkpoint.config.has_whole_experts() else works[0].shards()
+    save_quantised(checkpoint.config, weights, shards, folder, out)
 
     log.info(f"Saved {out}. Scoring it on text that it was not calibrated on.")
-    size, budget = sum(path.stat().st_size for path in out.glob("*.safetensors")), work.model.parameter_budget()
-    figures = _scores(Runtime(out), held_out, work.exact_held_out, checkpoint.read(work.roles["head"][0]).float())
+    size, budget = (
+        sum(path.stat().st_size for path in out.glob("*.safetensors")),
+        (checkpoint.empty_model() if checkpoint.config.has_whole_experts() else works[0].model).parameter_budget(),
+    )
+    figures = _scores(Runtime(out), held_out, works)
     figures |= {
         "weights": weights,
         "bytes": size,
-        "bits_per_weight": 8 * size / sum(map(math.prod, checkpoint.shapes.values())),
+        "bits_per_weight": 8 * size / (len(works) * sum(map(math.prod, works[0].checkpoint.shapes.values()))),
     }
     scores = [f"Quantised as {weights}. Its KL from the original is {figures['kl']:.4f} nats, on held-out text."]
     write_card(out, checkpoint.config, budget, read_origin(source, folder), scores)
     return figures | {"calibration_tokens": calibration.numel(), "seconds": time.perf_counter() - started}
+
+
+def _stacked(checkpoint: Checkpoint, works: list[Quantisation]) -> Iterator[dict[str, Tensor]]:
+    """Whole experts' matrices as banks, in the place of their differences. Their other tensors are all alike."""
+    for shards in zip(*(work.shards() for work in works)):
+        tensors = {
+            name: each for name, each in shards[0].items() if name.removesuffix(SCALES) + SCALES not in shards[0]
+        }
+        for name in (name for name in shards[0] if name + SCALES in shards[0]):
+            for suffix in ("", SCALES):
+                tensors[differences_name(name) + suffix] = torch.stack([shard[name + suffix] for shard in shards])
+        yield tensors | ({PLANNER: checkpoint.read(PLANNER)} if "model.norm.weight" in tensors else {})
 
 
 def _windows(
@@ -158,12 +176,17 @@ def _prompt_tokens(windows: Tensor) -> int:
     return max(1, windows.shape[1] // 8)
 
 
-def _scores(runtime: Runtime, windows: Tensor, exact_hidden: Tensor, head: Tensor) -> dict[str, Any]:
+def _scores(runtime: Runtime, windows: Tensor, works: list[Quantisation]) -> dict[str, Any]:
     """Of the stored model as the engine runs it, against the original in float32."""
     prompt, sums = _prompt_tokens(windows), torch.zeros(3, dtype=torch.float64)
-    for window, hidden in zip(windows, exact_hidden.unflatten(0, windows.shape)):
+    for number, window in enumerate(windows):
         request = FullScoring(window[:prompt].tolist(), window[prompt:].tolist())
         runtime.finish([request])
+        work = works[request.usage.experts[0] if runtime.spec.whole_experts else 0]
+        hidden, head = (
+            work.exact_held_out.unflatten(0, windows.shape)[number],
+            work.checkpoint.read(work.roles["head"][0]).float(),
+        )
         ours, exact = (
             torch.stack(list(map(torch.from_numpy, request.distributions))),
             (hidden[prompt - 1 : -1] @ head.T).log_softmax(1),

@@ -55,8 +55,8 @@ def _finding(figures: dict[str, Any], spec: ModelSpec) -> str:
     ran = [f"all {layers} layers" if depth == layers else f"{depth:.1f} of {layers} layers on average"]
     if experts := spec.experts("token_moe"):
         ran.append(f"its own {spec.top_k('token_moe')} of a layer's {experts} experts")
-    if experts := spec.experts("sequence_moe"):
-        ran.append(f"the plan's {spec.top_k('sequence_moe')} of {experts} experts")
+    if experts := spec.planned_experts:
+        ran.append(f"the plan's {spec.experts_per_plan} of {experts} experts")
     if spec.ffns("neuron_pool"):
         ran.append("after the prompt only the plan's neurons")
     cost = f"{figures['flops'] / figures['twin_flops']:.0%} of the dense twin's FLOPs"

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bypath.config import BypathConfig
 from bypath.errors import UsageError
+from bypath.model.ffn.sequence_moe import Plan
 from bypath.model.losses import IGNORED
 
 
@@ -18,19 +20,19 @@ class Batch:
     targets: Tensor  # the next token of each input, or IGNORED
     prefixes: Tensor  # [rows] how many tokens each row's plan reads
     leads: Tensor | None = None  # [rows, prefix] the text before each row, if the plans read that and not the row
+    expert: int | None = None  # the plan of every row, if they were sorted by it
 
     def part(self, rows: slice, device: torch.device) -> Self:
-        return type(self)(
-            **{name: tensor[rows].to(device) for name, tensor in vars(self).items() if tensor is not None}
-        )
+        tensors: dict[str, Any] = {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
+        return replace(self, **{name: tensor[rows].to(device) for name, tensor in tensors.items()})
 
-    def model_inputs(self) -> dict[str, Tensor | None]:
-        return {
-            "input_ids": self.inputs,
-            "shift_labels": self.targets,
-            "plan_tokens": self.prefixes,
-            "lead_ids": self.leads,
-        }
+    def model_inputs(self, config: BypathConfig) -> dict[str, Any]:
+        inputs = {"input_ids": self.inputs, "shift_labels": self.targets}
+        if self.expert is None:
+            return inputs | {"plan_tokens": self.prefixes, "lead_ids": self.leads}
+        ones = self.inputs.new_ones(1, 1)
+        logits = torch.zeros(1, config.num_experts, device=ones.device)
+        return inputs | {"plan": Plan(ones * self.expert, ones.float(), logits, prefix=ones[0])}
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Batches:
     def _rows_per_epoch(self) -> int:
         return max(1, (len(self.tokens) - 1) // self.row_length - 1)
 
-    def at(self, step: int) -> Batch:
+    def starts(self, step: int) -> np.ndarray:
         """Each epoch cuts the stream into rows at a new offset, and takes them in a new order."""
         count = self._rows_per_epoch
         slack = len(self.tokens) - count * self.row_length
@@ -66,12 +68,18 @@ class Batches:
         for row, number in enumerate(range(step * self.rows, (step + 1) * self.rows)):
             order, shift = _epoch(self.seed, number // count, count, slack)
             starts[row] = order[number % count] * self.row_length + shift
-        prefixes = self._prefixes(step)
+        return starts
+
+    def leads(self, starts: np.ndarray) -> np.ndarray:
+        """The first row's wraps round to the end."""
+        return self.tokens[starts[:, None] + np.arange(-self.prefix, 0)].astype(np.int64)
+
+    def at(self, step: int, starts: np.ndarray | None = None) -> Batch:
+        starts, prefixes = self.starts(step) if starts is None else starts, self._prefixes(step)
         if not self.plan_from_lead:
             return cut_rows(self.tokens, starts, self.row_length, prefixes)
-        leads = self.tokens[starts[:, None] + np.arange(-self.prefix, 0)]  # the first row's wraps round to the end
         whole = cut_rows(self.tokens, starts, self.row_length, torch.ones_like(prefixes))
-        return replace(whole, prefixes=prefixes, leads=torch.from_numpy(leads.astype(np.int64)))
+        return replace(whole, prefixes=prefixes, leads=torch.from_numpy(self.leads(starts)))
 
     def _prefixes(self, step: int) -> Tensor:
         """A short one is drawn evenly in the logarithm, from 1 to the whole prefix."""

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,8 +40,8 @@ class PackedBatch(Batch):
 
     positions: Tensor | None = None
 
-    def model_inputs(self) -> dict[str, Tensor | None]:
-        return super().model_inputs() | {
+    def model_inputs(self, config: BypathConfig) -> dict[str, Any]:
+        return super().model_inputs(config) | {
             "position_ids": self.positions,
             "plan_tokens": self.prefixes[self.prefixes > 0],
         }

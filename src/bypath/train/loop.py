@@ -16,6 +16,7 @@ from torch._dynamo.exc import TorchDynamoException
 from bypath.checkpoint.tokenizer import read_tokenizer, token_bytes
 from bypath.errors import UsageError
 from bypath.model.causal_lm import BypathForCausalLM
+from bypath.train.batches import Batch, Batches
 from bypath.train.branching import fit_planner
 from bypath.train.conversations import overfitting_warning
 from bypath.train.hardware import compile_blocks, find_hardware
@@ -26,6 +27,7 @@ from bypath.train.settings import Settings
 from bypath.train.setup import set_up
 from bypath.train.step import Stepper
 from bypath.train.validation import routing_warnings, validate
+from bypath.train.whole_experts import PlanBatches, trains_by_plan
 
 log = logging.getLogger("bypath")
 
@@ -62,6 +64,12 @@ class Run:
         self.stepper = Stepper(model, self.settings, self.hardware)
         if self.resumed_from:
             self.folder.restore(self.stepper)
+        self.by_plan = None
+        if trains_by_plan(self.settings) and isinstance(batches, Batches):
+            self.by_plan = PlanBatches(batches, model.get_buffer("model.planner.votes"))
+
+    def batch(self, step: int) -> Batch:
+        return self.by_plan.at(step, self.clock.branched_at) if self.by_plan else self.setup.batches.at(step)
 
     def train(self, show_bar: bool = True) -> dict[str, Any]:
         """Return the run's figures. Ctrl-C and SIGTERM save, and then raise KeyboardInterrupt."""
@@ -119,11 +127,13 @@ class Run:
         clock, started = self.clock, time.perf_counter()
         torch.manual_seed(hash((self.settings.seed, clock.step, self.hardware.rank)))
         ahead = self._progress(Clock(clock.step + 1, clock.seconds * (1 + 1 / max(clock.step, 1))))
-        self.stepper.branched = progress >= (self.settings.dense_share or 0)
+        self.stepper.branched = progress >= (self.settings.dense_share or 0) or clock.branched_at is not None
+        if self.by_plan and self.stepper.branched and clock.branched_at is None:
+            clock.branched_at = clock.step
         rate = rate_factor(progress, ahead, self.settings)
         if clock.extended_at:  # the rate had fallen, and must not leap back
             rate *= min(1.0, (clock.step + 1 - clock.extended_at) / REWARM_STEPS)
-        loss = self.stepper.step(self.setup.batches.at(clock.step), rate)
+        loss = self.stepper.step(self.batch(clock.step), rate)
         self._require_finite(loss)
         # Summed, so that every process sees the same time and the same signal, and so stops at the same step.
         seconds, signalled = self.hardware.total(torch.tensor([time.perf_counter() - started, len(signals)])).tolist()
@@ -163,7 +173,7 @@ class Run:
                 if self.steps
                 else (self.settings.minutes or 0) >= COMPILE_MINUTES
             )
-        stepper, batch = self.stepper, self.setup.batches.at(self.clock.step)
+        stepper, batch = self.stepper, self.batch(self.clock.step)
         if wanted and self._progress(self.clock) < 1 and compile_blocks(stepper.model, self.hardware.device):
             log.info("Compiling the blocks. This takes about a minute the first time; --set compile=false skips it.")
             stepper.compiled = True

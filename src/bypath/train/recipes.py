@@ -23,6 +23,9 @@ TOKENS_PER_PARAMETER = 20
 ROUTED_TRAINING = {"plan_from_lead": True, "short_prefix_share": 0.25, "routed_rate": 0.5, "routed_period": 4}
 REFERENCE_TRAINING = {"plan_from_lead": False, "short_prefix_share": 0.0, "routed_rate": 1.0, "routed_period": 1}
 CLUSTER_TRAINING = {"short_prefix_share": 0.0, "dense_share": 0.1, "own_rate": 2.0, "own_period": 8}
+WHOLE_TRAINING = {"own_rate": 1.5, "own_period": 4}
+# Whoever sets one of these means experts that are only FFNs.
+FFN_KEYS = {"expert_intermediate_size", "experts_per_plan", "expert_output_scale"}
 # Whoever sets one of these and names no planner means the learned one, which plans mixtures of narrow experts.
 LEARNED_KEYS = {
     *("experts_per_plan", "expert_output_scale", "plan_jitter"),
@@ -83,11 +86,11 @@ def routing_fields(routing: str, dense: BypathConfig, given: dict[str, Any]) -> 
         "balance_loss_weight": 0.0,
         "balance_bias_rate": 0.01,
     }
-    clusters = {
-        "intermediate_size": 0,
+    is_ffn = given.keys() & FFN_KEYS or given.get("intermediate_size") == 0 or dense.tie_word_embeddings
+    ffns: dict[str, Any] = {"intermediate_size": 0, "expert_intermediate_size": max(1, width)}
+    clusters: dict[str, Any] = ({"whole_experts": True} if given.get("whole_experts", not is_ffn) else ffns) | {
         "num_experts": 8,
         "experts_per_plan": 1,
-        "expert_intermediate_size": max(1, width),
         "planner": "clusters",
         "plan_reads": "last",
         "balance_loss_weight": 0.0,
@@ -120,7 +123,11 @@ def model_config(settings: Settings) -> BypathConfig:
     shape = dense_shape(settings.size or "tiny")
     dense = BypathConfig(**shape | {key: value for key, value in settings.model.items() if key in shape})
     routed = routing_fields(_routing(settings), dense, settings.model)
-    return BypathConfig(**shape | routed | (as_experts(settings.model) if "planner" in routed else settings.model))
+    return BypathConfig(**shape | routed | (as_experts(settings.model) if has_ffn_clusters(routed) else settings.model))
+
+
+def has_ffn_clusters(fields: dict[str, Any]) -> bool:
+    return fields.get("planner") == "clusters" and not fields.get("whole_experts")
 
 
 def as_experts(given: dict[str, Any]) -> dict[str, Any]:
@@ -161,6 +168,8 @@ def resolve(settings: Settings, config: BypathConfig) -> Settings:
     defaults |= REFERENCE_TRAINING if _routing(settings) in ("qmod", "slmoe") else ROUTED_TRAINING
     if config.has_clusters():
         defaults |= CLUSTER_TRAINING | ({"dense_share": 0.0} if pretrained else {})
+    if config.has_whole_experts():
+        defaults |= WHOLE_TRAINING
     if config.has_pools():  # a pool plans from tokens that ran in the same row, and its shapes follow the plan
         defaults |= {"plan_from_lead": False, "compile": False}
     if not pretrained:

@@ -20,13 +20,13 @@ import bypath
 from bypath.checkpoint.save import MODEL_FILES, save_model
 from bypath.errors import UsageError
 from bypath.files import atomic_file, make_writable, read_json, refuse_to_replace, remove_drafts, write_json
-from bypath.train.recipes import as_experts
+from bypath.train.recipes import as_experts, has_ffn_clusters
 from bypath.train.settings import BUDGETS, OLDER_RUNS, RECORD_KEY, Settings
 from bypath.train.setup import Setup
 from bypath.train.sharding import placed_like, whole
 from bypath.train.step import Stepper
 
-STATE_VERSION = 2  # added the experts' own momentum, and the step at which a run was extended
+STATE_VERSION = 3
 # These change where and how fast a run goes, not what it learns. The data is checked by its hashes instead.
 FREE_ON_RESUME = {
     *("data", "tokenizer", "device", "precision", "compile", "checkpointing", "parallel", "micro_rows"),
@@ -39,6 +39,7 @@ class Clock:
     step: int = 0
     seconds: float = 0.0  # spent in steps
     extended_at: int = 0  # the step at which the budget last grew
+    branched_at: int | None = None  # the first step in which whole experts moved apart
 
 
 class RunFolder:
@@ -86,7 +87,7 @@ class RunFolder:
         given = FREE_ON_RESUME | set(BUDGETS if has_budget else ())
         open_ = {key: getattr(stored, key) for key, value in vars(settings).items() if value is None}
         kept = {key: value for key, value in open_.items() if key not in given}
-        model = as_experts(settings.model) if stored.model.get("planner") == "clusters" else settings.model
+        model = as_experts(settings.model) if has_ffn_clusters(stored.model) else settings.model
         return replace(settings, **kept, model=stored.model | model)
 
     def read_clock(self, setup: Setup) -> Clock:

@@ -69,7 +69,8 @@ class Setup:
                 model.generation_config.eos_token_id = sorted({*stop_ids(folder), turn_end_id(self.corpus)})
             return model
         torch.manual_seed(self.settings.seed)
-        return unbranched_model(self.config) if self.config.has_clusters() else BypathForCausalLM(self.config)
+        has_banks = self.config.has_clusters() and not self.config.has_whole_experts()
+        return unbranched_model(self.config) if has_banks else BypathForCausalLM(self.config)
 
 
 def set_up(settings: Settings) -> Setup:

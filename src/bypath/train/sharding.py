@@ -9,6 +9,14 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def local_expert(bank: Tensor, expert: int) -> Tensor | None:
+    """One expert of a bank, to change in place; None if another rank holds it."""
+    if not isinstance(bank, DTensor):
+        return bank[expert]
+    rank, at = divmod(expert, -(-len(bank) // bank.device_mesh.size()))
+    return bank.to_local()[at] if rank == bank.device_mesh.get_local_rank() else None
+
+
 def placed_like(parameter: Tensor, tensor: Tensor) -> Tensor:
     """The part of `tensor` that belongs beside this rank's part of `parameter`."""
     if isinstance(parameter, DTensor) and tensor.shape == parameter.shape:

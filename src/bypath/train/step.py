@@ -20,6 +20,7 @@ from bypath.train.hardware import Hardware, spread
 from bypath.train.optimizer import build_optimizers
 from bypath.train.settings import Settings
 from bypath.train.sharding import whole
+from bypath.train.whole_experts import trains_by_plan
 
 CPU_MICRO_ACTIVATIONS = 2**21  # tokens x hidden x layers in a micro-batch
 BYTES_PER_ACTIVATION = 160  # about what a backward pass keeps for each of those, with room to spare
@@ -29,11 +30,14 @@ BYTES_PER_PARAMETER = 16  # the weight, its gradient and the optimizer's state
 class Stepper:
     def __init__(self, model: BypathForCausalLM, settings: Settings, hardware: Hardware) -> None:
         self.model, self.settings, self.hardware = model, settings, hardware
+        if trains_by_plan(settings):  # they follow the shared matrices' gradients
+            for name, parameter in model.named_parameters():
+                parameter.requires_grad_(not name.endswith("differences"))
         self.caller: Any = spread(model.to(hardware.device).train(), hardware, settings.parallel)
         self.parameters = list(model.parameters())
         self.optimizers = build_optimizers(model, settings, hardware.dtype)
         self.compiled = False
-        self.branched = True  # until then, experts that come from clusters are one FFN
+        self.branched = True  # until then, experts that come from clusters are all alike
 
     def step(self, batch: Batch, rate_factor: float) -> float:
         """Return the cross-entropy. If it or the gradient is not finite, change nothing and return NaN."""
@@ -46,8 +50,9 @@ class Stepper:
                 torch.nn.utils.clip_grads_with_norm_(self.parameters, self.settings.clip_norm, total)
             for optimizer in self.optimizers:
                 for group in optimizer.param_groups:
-                    group["lr"] = group["peak_lr"] * rate_factor
-                    group["branched"] = self.branched
+                    waits = group.get("waits_for_branch") and not self.branched
+                    group["lr"] = 0.0 if waits else group["peak_lr"] * rate_factor
+                    group |= {"branched": self.branched, "expert": batch.expert}
                 optimizer.step()
             advance(self.model.model, seen)
         self.model.zero_grad()
@@ -81,7 +86,7 @@ class Stepper:
             with self.caller.no_sync() if waits else nullcontext():
                 with hardware.autocast():
                     out = self.caller(
-                        **part.model_inputs(),
+                        **part.model_inputs(self.model.config),
                         num_items_in_batch=targets,
                         return_logits=False,
                         track=False,  # `step` does it, also for compiled and skipped steps

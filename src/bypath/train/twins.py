@@ -17,7 +17,7 @@ MINUTES = 6.0
 # The field that turns a routing on, and how the names of its settings start.
 OWN_KEYS = {
     "depth_layers": ("depth_",),
-    "num_experts": ("num_experts", "experts_per_plan", "expert_", "plan", "balance_", "z_loss"),
+    "num_experts": ("num_experts", "experts_per_plan", "whole_experts", "expert_", "plan", "balance_", "z_loss"),
     "num_token_experts": (
         *("num_token_experts", "experts_per_token", "token_expert_"),
         *("normalise_top_k", "shared_expert_", "balance_bias_rate"),

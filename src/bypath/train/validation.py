@@ -39,7 +39,7 @@ def validate(model: BypathForCausalLM, batch: Batch, sizes: np.ndarray, hardware
         for rule in totals:
             # The threshold rule has dynamic shapes, which would compile again and again.
             with hardware.autocast(), torch.compiler.set_stance("force_eager"):
-                out = model(**part.model_inputs(), depth_rule=rule, return_logits=False)
+                out = model(**part.model_inputs(config), depth_rule=rule, return_logits=False)
             totals[rule] += (out.cross_entropy * out.scored_tokens).item()
             if rule == "threshold":
                 ran = {layer: count + int(out.routes[layer].selected.sum()) for layer, count in ran.items()}

@@ -19,6 +19,7 @@ from bypath.backends.cpu.workers import Queue, Workers
 READERS = 4  # a disk is fastest with several reads under way
 # An expert's worth is in uses. The last token's count several times, and being in a plan more than any count.
 RECENT_WORTH, PLANNED_WORTH, NEEDED_WORTH = 7, 1e3, 1e6
+WHOLE_DECAY = 0.9  # with each pass, of the uses of experts that are whole models
 
 
 class ExpertCache:
@@ -27,6 +28,7 @@ class ExpertCache:
         self.addresses = np.zeros(model.layout.expert_count, np.int64)
         self.use = np.zeros(model.layout.expert_count, ExpertUse.dtype)
         counts = [layer.fields().get("experts", 0) for layer in model.layout.layers]
+        counts[0] += model.spec.whole_experts
         self._layer_of, self._layers = np.repeat(np.arange(len(counts)), counts), len(counts)
         self._readers: Workers | None = None
         self.clear()
@@ -81,6 +83,16 @@ class ExpertCache:
             self._requests.put((expert, self._slot_of[expert]))
         os.sched_yield()  # the kernels keep every core busy, and a reader needs one to start its read
         return missing
+
+    def fetch_whole(self, expert: int) -> bool:
+        """Wait for an expert that is a whole model. Return whether it had to be read."""
+        if self.slots < len(self.addresses):
+            self.use["uses"] *= WHOLE_DECAY
+            self.use["uses"][expert] += 1
+        is_missing = not self.addresses[expert]
+        while not self.addresses[expert]:
+            self.fetch([expert])
+        return is_missing
 
     def _evict(self, count: int, needed: list[int]) -> None:
         if count <= 0:

@@ -1,16 +1,17 @@
 """Where everything lies in a packed model. That follows from the spec and the format, so the file does not store it.
 
 What every token may need comes first, and is memory-mapped. The experts follow, each one aligned run of bytes, which
-the expert cache reads whole.
+the expert cache reads whole. An expert that is a whole model holds all the matrices, and leaves only vectors mapped.
 """
 
 from typing import Any
 
 from bypath.backends.cpu.ffn import ffn_module
+from bypath.backends.cpu.ffn.sequence_moe import place_planner
 from bypath.backends.cpu.formats import weight_format
 from bypath.backends.cpu.formats.base import WeightFormat
 from bypath.backends.cpu.kernels import jobs
-from bypath.backends.cpu.placement import Floats, Region, Swiglu
+from bypath.backends.cpu.placement import Floats, Matrix, Region, RowTable, Swiglu
 from bypath.backends.cpu.sizes import BLOCK, DISK_BLOCK, round_up
 from bypath.spec import QUANTILES, FfnSpec, LayerSpec, ModelSpec
 
@@ -20,6 +21,7 @@ class Layout(Region):
         """`roles` names the format of those matrices that do not take `weights`; see `checkpoint.roles`."""
         super().__init__()
         self.roles = roles
+        self._slot = Region()  # of a whole expert
         self.spec, self.format = spec, weight_format(weights)
         self.fine_format = weight_format(self.format.fine)
         self.width = round_up(spec.hidden, BLOCK)
@@ -36,8 +38,17 @@ class Layout(Region):
         head, embedding = (weight_format(roles.get(role, self.fine_format.name)) for role in ("head", "embedding"))
         self.head = self.matrix(head, spec.vocab, spec.hidden)
         self.embedding = self.head if spec.tied else self.matrix(embedding, spec.vocab, spec.hidden)
+        if spec.whole_experts:
+            place_planner(self)
+            self.expert_count, self.expert_bytes = spec.whole_experts, round_up(self._slot.size, DISK_BLOCK)
         self.resident_bytes = round_up(self.size, DISK_BLOCK)
         self.size = self.expert_offset(self.expert_count)
+
+    def matrix(self, weights: WeightFormat, rows: int, columns: int) -> Matrix:
+        return (self._slot if self.spec.whole_experts else super()).matrix(weights, rows, columns)
+
+    def row_table(self, weights: WeightFormat, items: int, rows_each: int, columns: int) -> RowTable:
+        return (self._slot if self.spec.whole_experts else super()).row_table(weights, items, rows_each, columns)
 
     def format_of(self, role: str) -> WeightFormat:
         """In the layer that is being placed."""

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
+from bypath.backends.cpu.ffn.sequence_moe import pack_planner
 from bypath.backends.cpu.formats import AS_STORED, block_format
 from bypath.backends.cpu.formats.base import ROW_HEADER_BYTES, BlockFormat, to_bytes
 from bypath.backends.cpu.layout import LayerLayout, Layout
@@ -17,6 +18,7 @@ from bypath.backends.cpu.placement import Floats, Matrix, RowTable, Swiglu
 from bypath.backends.cpu.sizes import BLOCK, LANES
 from bypath.checkpoint.reader import EMBEDDING, HEAD, Checkpoint
 from bypath.checkpoint.roles import matrix_roles
+from bypath.checkpoint.whole_experts import expert_checkpoints
 from bypath.model.layers import rotary_frequencies
 
 WEIGHTS_AT_ONCE = 2**17  # so that quantising works within a core's own cache
@@ -32,16 +34,29 @@ VECTORS = {  # from the fields of structs.Layer to tensors that a layer may have
 
 class Packer:
     def __init__(self, folder: Path, weights: str) -> None:
-        self.checkpoint = Checkpoint(folder)
-        self.read, spec = self.checkpoint.read, self.checkpoint.config.spec()
-        stored = _stored_bits(self.checkpoint) if weights == AS_STORED else {}
+        self.checkpoint = self._source = Checkpoint(folder)
+        self._parts, spec = expert_checkpoints(self._source), self._source.config.spec()
+        stored = _stored_bits(self._parts[0]) if weights == AS_STORED else {}
         self._as_levels = {name for bits in stored.values() for name in bits}
         roles = {role: block_format(max(bits.values())).name for role, bits in stored.items()}
         self.layout = Layout(spec, block_format(8).name if weights == AS_STORED else weights, roles)
 
     def write(self, file: BinaryIO | mmap.mmap) -> None:
         """What is not written stays zero."""
-        self._file, layout = file, self.layout
+        self._file = file
+        if self.layout.spec.whole_experts:
+            self.checkpoint = self._source
+            pack_planner(self)
+        for expert, part in enumerate(self._parts):
+            self.checkpoint = part
+            self._base = self.layout.expert_offset(expert) if self.layout.spec.whole_experts else 0
+            self._put_model()
+
+    def read(self, name: str) -> Tensor:
+        return self.checkpoint.read(name)
+
+    def _put_model(self) -> None:
+        layout = self.layout
         self.put_floats(layout.frequencies, rotary_frequencies(self.checkpoint.config))
         self.put_floats(layout.final_gain, self.read("model.norm.weight"))
         self.put_matrix(layout.embedding, self.read_matrix(EMBEDDING))
@@ -70,7 +85,7 @@ class Packer:
 
     def put_matrix(self, place: Matrix, matrix: Tensor, gain: Tensor | None = None, base: int = 0) -> None:
         """`gain` is that of the norm which makes the matrix's input, if one does."""
-        padding, offset = place.columns - matrix.shape[1], base + place.offset
+        padding, offset = place.columns - matrix.shape[1], self._base + base + place.offset
         gain = None if gain is None else F.pad(gain.float(), (0, place.columns - len(gain)))
         for rows in matrix.split(LANES * max(1, WEIGHTS_AT_ONCE // (LANES * place.columns))):
             rows = F.pad(rows.float(), (0, max(0, padding), 0, -len(rows) % LANES))
@@ -89,7 +104,7 @@ class Packer:
 
     def put_rows(self, place: RowTable, matrices: Sequence[Tensor]) -> None:
         """Their first rows, then their second rows, and so on."""
-        offset = place.offset
+        offset = self._base + place.offset
         for rows in torch.stack(list(matrices), 1).flatten(0, 1).split(max(1, WEIGHTS_AT_ONCE // place.columns)):
             scales, blocks = place.format.encode_rows(F.pad(rows.float(), (0, -rows.shape[1] % BLOCK)))
             offset += self._put(offset, torch.cat([F.pad(to_bytes(scales), (0, ROW_HEADER_BYTES - 4)), blocks], 1))

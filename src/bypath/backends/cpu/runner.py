@@ -55,15 +55,8 @@ class Runner:
         if self._is_midway:
             self.experts.clear()
         self._is_midway = True
-        predictions = self._list_tokens(chunks)
-        self._call(structs.START)
-        while self._step["layer"] < len(self.model.spec.layers):
-            self._fetch_experts(chunks)
-            self._call(structs.RESUME)
+        logits = self._run_by_expert(chunks) if self.model.spec.whole_experts else self._run(chunks)
         self._is_midway = False
-        logits = self._buffers["logits"][:predictions, : self.model.spec.vocab]
-        if self._step["overflowed"]:
-            _spoil_overflowed(chunks, logits)
         return logits
 
     def make_offsets(self, sequence: Sequence) -> None:
@@ -80,6 +73,36 @@ class Runner:
         self._workers = None
         self.experts.close()
         self._buffers["board"][:] = 0
+
+    def _run(self, chunks: Items[Chunk]) -> np.ndarray:
+        predictions = self._list_tokens(chunks)
+        self._call(structs.START)
+        while self._step["layer"] < len(self.model.spec.layers):
+            self._fetch_experts(chunks)
+            self._call(structs.RESUME)
+        logits = self._buffers["logits"][:predictions, : self.model.spec.vocab]
+        if self._step["overflowed"]:
+            _spoil_overflowed(chunks, logits)
+        return logits
+
+    def _run_by_expert(self, chunks: Items[Chunk]) -> np.ndarray:
+        """Whole experts share no matrix, so each runs its own chunks. Those in memory go first, before any eviction."""
+        experts = [chunk.state.expert for chunk in chunks]
+        if len(set(experts)) == 1:
+            return self._run_expert(experts[0], chunks)
+        owners = np.repeat(experts, [chunk.predictions for chunk in chunks])
+        logits = np.empty((len(owners), self.model.spec.vocab), np.float32)
+        for expert in sorted(set(experts), key=lambda each: not self.experts.addresses[each]):
+            logits[owners == expert] = self._run_expert(
+                expert, [each for each in chunks if each.state.expert == expert]
+            )
+        return logits
+
+    def _run_expert(self, expert: int, chunks: Items[Chunk]) -> np.ndarray:
+        if self.experts.fetch_whole(expert):
+            chunks[0].state.loads.append((chunks[0].state.computed, 0, expert))
+        self._step["weights"] = self.experts.addresses[expert]
+        return self._run(chunks)
 
     def _list_tokens(self, chunks: Items[Chunk]) -> int:
         """Return how many of them predict."""

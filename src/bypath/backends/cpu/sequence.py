@@ -39,7 +39,9 @@ class Sequence:
         self._values = cache[:, :, 1].reshape(*heads, groups, self.capacity, vector)
 
         kinds = {kind for layer in model.layout.layers for kind in layer.ffns}
+        kinds |= {"sequence_moe"} if spec.whole_experts else set()  # for its plan
         self.ffns = {kind: ffn_module(kind).STATE(model, prompt, self.capacity, stickiness) for kind in kinds}
+        self.expert = int(self.ffns["sequence_moe"].experts[0]) if spec.whole_experts else None
         self.boundary = next((state.boundary for state in self.ffns.values() if state.boundary), None)
         fields: dict[str, Any] = {"cache": cache, "capacity": self.capacity, "prompt_length": len(prompt)}
         fields |= {"kv_lengths": self.kv_lengths, "depth_scores": self.depth_scores}

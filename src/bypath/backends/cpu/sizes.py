@@ -12,6 +12,7 @@ OPERAND_BLOCK_BYTES = BLOCK + 8
 # AVX2 sums half a block in 16 bits. If no half block of weights or activations is longer than 181, no such sum can pass
 # 181 * 181 < 2 ** 15. Rounding adds at most 2 to a length.
 HALF_BLOCK_LENGTH = 179
+SIX_BIT_HALF_BLOCK_LENGTH = 253  # of activations, beside weights whose half blocks are no longer than 128
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -25,6 +25,7 @@ from bypath.model.ffn.sequence_moe import Plan
 from bypath.model.layers import rotation_at
 from bypath.model.planning import layer_parts
 from bypath.model.segments import FIRST, PROMPT, RESPONSE, Segments
+from bypath.model.whole_experts import own_experts
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 STEP_TOKENS, STEP_PREDICTIONS = 2048, 256
@@ -81,12 +82,14 @@ class TorchBackend:
         """Queue a step's work. Return its logits and, for each layer with a router, a row for each token."""
         backbone, states = self.model.model, [chunk.state for chunk in chunks]
         ids, segments, predicting = self._inputs(chunks)
-        hidden = backbone.embed_tokens(ids) * self.spec.embedding_scale
+        parts = self._plan_parts(states)
+        own = own_experts(self.model.config, parts[0][0], segments)
+        hidden = backbone.own_embeddings(backbone.embed_tokens(ids), ids, *own) * self.spec.embedding_scale
         rotation = rotation_at(segments.positions, self._frequencies)
         steps = [StepCache(pool, [state.tables[pool] for state in states]) for pool in self.pools]
         caches = {layer: LayerCache(step, layer) for step in steps for layer in step.pool.stored}
         records = {}
-        for layer, (block, part) in enumerate(zip(backbone.layers, self._plan_parts(states))):
+        for layer, (block, part) in enumerate(zip(backbone.layers, parts)):
             hidden, scores, selected, chosen, weights = block(
                 hidden, rotation, *part, segments=segments, rule="threshold", cache=caches.get(layer)
             )
@@ -94,7 +97,8 @@ class TorchBackend:
                 records[layer] = torch.stack([scores, selected.float()], 1)
             elif layer in states[0].choices:
                 records[layer] = torch.cat([chosen.float(), weights], 1)
-        return self.model.lm_head(backbone.norm(hidden[predicting])), records
+        own = tuple(each if len(each) == 1 else each[predicting] for each in own)
+        return self.model.lm_head(backbone.norm(hidden[predicting.to(self.device, non_blocking=True)]), *own), records
 
     def truncate(self, state: Sequence, tokens: int) -> None:
         state.truncate(tokens)
@@ -137,10 +141,14 @@ class TorchBackend:
         predicting = [
             at for chunk, end in zip(chunks, accumulate(lengths)) for at in range(end - chunk.predictions, end)
         ]
-        sent = torch.tensor(ids + [position for _, position in places] + predicting).to(self.device, non_blocking=True)
-        tokens, positions, rows = sent.split([len(ids), len(ids), len(predicting)])
+        sent = torch.tensor(ids + [position for _, position in places]).to(self.device, non_blocking=True)
+        tokens, positions = sent.split(len(ids))
         roles = [RESPONSE if at >= state.prompt_length else PROMPT if at else FIRST for state, at in places]
-        return tokens, Segments(1, len(ids), lengths, None, positions, torch.tensor(roles)), rows
+        return (
+            tokens,
+            Segments(1, len(ids), lengths, None, positions, torch.tensor(roles)),
+            torch.tensor(predicting, dtype=torch.long),
+        )
 
     def _plan_parts(self, states: list[Sequence]) -> list[tuple[Any, Any]]:
         """For each layer, what its FFN is told."""

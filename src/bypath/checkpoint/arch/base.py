@@ -86,7 +86,7 @@ class Architecture:
 
     def locate(self, name: str, shape: list[int], stored: Container[str]) -> list[Slice]:
         """Where our tensor `name` lies: in one slice, in one for each expert of a bank, or in none if it is zero."""
-        if EXPERT_BANK.fullmatch(name):
+        if EXPERT_BANK.fullmatch(name) or name.endswith("differences"):
             return [Slice(self.stored_name(name), shape, (expert,)) for expert in range(shape[0])]
         return [Slice(self.stored_name(name), shape)]
 

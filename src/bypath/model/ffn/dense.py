@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from bypath.config import BypathConfig
 from bypath.model.ffn.base import FfnOutput
 from bypath.model.layers import Router
+from bypath.model.whole_experts import linear, own_experts
 from bypath.spec import FfnSpec
 
 
@@ -16,14 +17,16 @@ class Dense(nn.Module):
 
     def __init__(self, config: BypathConfig, spec: FfnSpec) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(config.hidden_size, spec.width, bias=False)
-        self.up_proj = nn.Linear(config.hidden_size, spec.width, bias=False)
-        self.down_proj = nn.Linear(spec.width, config.hidden_size, bias=False)
+        self.config = config
+        self.gate_proj = linear(config, config.hidden_size, spec.width)
+        self.up_proj = linear(config, config.hidden_size, spec.width)
+        self.down_proj = linear(config, spec.width, config.hidden_size)
         self.router = Router(1, config.hidden_size) if spec.router_rows else None  # Qwen2-MoE's gate on the output
 
-    def forward(self, x: Tensor, *routing: Any) -> FfnOutput:
-        output = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
-        return FfnOutput(output if self.router is None else output * self.router.score(x).sigmoid().to(output.dtype))
+    def forward(self, x: Tensor, segments: Any = None, chosen: Any = None, values: Any = None) -> FfnOutput:
+        own = own_experts(self.config, chosen, segments)
+        output = self.down_proj(F.silu(self.gate_proj(x, *own)) * self.up_proj(x, *own), *own)
+        return FfnOutput(output if self.router is None else output * self.router(x).sigmoid().to(output.dtype))
 
 
 FFN = Dense

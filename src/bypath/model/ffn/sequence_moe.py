@@ -38,7 +38,7 @@ class Planner(Router):
         bias = torch.empty(config.num_experts, dtype=torch.float32) if config.balance_bias_rate else None
         self.register_buffer("balance_bias", bias)
 
-    def forward(self, embeds: Tensor, segments: Segments, plan_tokens: Tensor | int | None = None) -> Plan:
+    def forward(self, embeds: Tensor, segments: Segments, plan_tokens: Tensor | int | None = None) -> Plan:  # type: ignore[override]
         """`plan_tokens` says how many leading tokens of each document the plan may read."""
         places, prefix = _read_places(self.config, segments, plan_tokens)
         read = self.norm(F.pad(embeds, (0, 0, 0, 1))[places].float())

@@ -22,14 +22,22 @@ class SequenceMoe(ExpertFfn):
     def __init__(self, layout: "Layout", spec: FfnSpec) -> None:
         super().__init__(layout, spec)
         if not self.first:  # the planner serves all layers
-            layout.tables["votes"] = layout.floats(layout.spec.vocab * spec.experts)
-            layout.tables["balance_bias"] = layout.floats(spec.experts)
+            place_planner(layout)
 
     def pack(self, packer: "Packer", prefix: str, gain: "Tensor") -> None:
         super().pack(packer, prefix, gain)
         if not self.first:
-            packer.put_floats(packer.layout.tables["votes"], _votes(packer))
-            packer.put_if_stored(packer.layout.tables["balance_bias"], "model.planner.balance_bias")
+            pack_planner(packer)
+
+
+def place_planner(layout: "Layout") -> None:
+    layout.tables["votes"] = layout.floats(layout.spec.vocab * layout.spec.planned_experts)
+    layout.tables["balance_bias"] = layout.floats(layout.spec.planned_experts)
+
+
+def pack_planner(packer: "Packer") -> None:
+    packer.put_floats(packer.layout.tables["votes"], _votes(packer))
+    packer.put_if_stored(packer.layout.tables["balance_bias"], "model.planner.balance_bias")
 
 
 def _votes(packer: "Packer") -> "Tensor":
@@ -49,7 +57,7 @@ class Plan(FfnState):
         read = prompt[: spec.plan_prefix] if spec.plan_reads == "first" else prompt[-spec.plan_prefix :]
         logits = model.floats(tables["votes"]).reshape(spec.vocab, -1)[read].mean(0)
         ranking = logits + model.floats(tables["balance_bias"])
-        self.experts = np.argsort(-ranking, kind="stable")[: spec.top_k("sequence_moe")].astype(np.int64)  # best first
+        self.experts = np.argsort(-ranking, kind="stable")[: spec.experts_per_plan].astype(np.int64)  # best first
         weights = np.exp(logits[self.experts] - logits[self.experts].max())
         self.weights = (weights / weights.sum() * spec.expert_scale).astype(np.float32)
 

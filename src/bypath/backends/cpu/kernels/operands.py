@@ -8,7 +8,7 @@ from numba import boolean, int64, none
 from bypath.backends.cpu.kernels.isa import FLOAT, FLOATS, I8, I32, INTS, ISA, constant, lanewise, larger, pick, splat
 from bypath.backends.cpu.kernels.memory import Address, BytePointer, as_floats, kernel, primitive, write
 from bypath.backends.cpu.kernels.vectors import ROUNDER, Lanes, Vector, fold, store
-from bypath.backends.cpu.sizes import BLOCK, HALF_BLOCK_LENGTH, LANES, OPERAND_BLOCK_BYTES
+from bypath.backends.cpu.sizes import BLOCK, HALF_BLOCK_LENGTH, LANES, OPERAND_BLOCK_BYTES, SIX_BIT_HALF_BLOCK_LENGTH
 
 
 @kernel
@@ -38,9 +38,8 @@ def _quantise(
     peaks = fold(builder, top, top(top(size(low), size(high)), builder.select(is_int8, pairs, constant(FLOATS, 0))), 4)
     squares = fold(builder, builder.fadd, builder.fadd(builder.fmul(low, low), builder.fmul(high, high)), 4)
     lengths = lanewise(builder, "sqrt", builder.fadd(squares, neighbours(squares, 1)))
-    lengths = builder.fmul(
-        lengths, splat(builder, builder.select(is_long, FLOAT(127 / HALF_BLOCK_LENGTH), FLOAT(0)), 4)
-    )
+    longest = builder.select(is_int8, FLOAT(127 / HALF_BLOCK_LENGTH), FLOAT(127 / SIX_BIT_HALF_BLOCK_LENGTH))
+    lengths = builder.fmul(lengths, splat(builder, builder.select(is_long, longest, FLOAT(0)), 4))
     peak = top(builder.extract_element(fold(builder, top, top(peaks, lengths)), I32(0)), FLOAT(1e-15))
     inverse = splat(builder, builder.fdiv(FLOAT(126.999), peak))
 
