@@ -25,6 +25,7 @@ PEER_TYPES = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_KS")
 SHARED_TYPES = PEER_TYPES[:4]  # llama.cpp runs the same files
 WINDOW = 512  # of which ik_llama.cpp scores the second half, and so does everybody here
 PROMPT, STEPS = 256, 32
+WRONG_LOSS = 6  # nats; any model here does far better
 
 
 class Race:
@@ -47,15 +48,15 @@ class Race:
         return IkPeer(self.arguments.programs, self.model, kind, self.arguments.calibration, self.arguments.threads)
 
     def files(self):
+        windows, logprobs = self.peer("Q8_0").logprobs(self._text(), 1, WINDOW)
+        if (loss := -logprobs[0, range(WINDOW // 2 - 1), windows[0][WINDOW // 2 + 1 :]].mean()) > WRONG_LOSS:
+            raise SystemExit(f"The peer's loss is {loss:.1f}, so it computes this model wrongly.")
         for kind in PEER_TYPES:
             self.peer(kind)
 
     def quality(self):
         """The peer cuts the text into windows, and all the others score those very ids."""
-        text = work_folder() / f"{self.name}.windows.txt"
-        folder, count = find_folder(self.model), self.arguments.windows
-        spans = text_windows(folder, self.arguments.text, count + 1, WINDOW).tolist()
-        text.write_text("".join(read_tokenizer(folder).decode_batch(spans)), encoding="utf-8")
+        text, count = self._text(), self.arguments.windows
         windows, first = self.peer("Q8_0").logprobs(text, count, WINDOW)
         exact = work_folder() / f"{self.name}.{digest_of(windows)[:16]}.npy"
         if not exact.exists():
@@ -115,6 +116,13 @@ class Race:
             as_good = [label for label, row in ours.items() if row["kl"] <= theirs["kl"]]
             best = max(as_good, key=lambda label: statistics.median(ours[label]["decode"]), default=None)
             print_row(kind, best or "none", ratio(ours[best]["decode"], theirs["decode"]) if best else "")
+
+    def _text(self):
+        """Spans from all over the text, as a file."""
+        path, folder = work_folder() / f"{self.name}.windows.txt", find_folder(self.model)
+        spans = text_windows(folder, self.arguments.text, self.arguments.windows + 1, WINDOW).tolist()
+        path.write_text("".join(read_tokenizer(folder).decode_batch(spans)), encoding="utf-8")
+        return path
 
     def _keep(self, label, **figures):
         self.figures.setdefault(label, {}).update(figures)

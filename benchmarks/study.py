@@ -11,6 +11,7 @@ import tempfile
 import time
 from dataclasses import replace
 from functools import cache, partial
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -30,6 +31,7 @@ from bypath.train.twins import twin_settings
 TOKENS, SHORT_TOKENS = 6_000_000, 2_000_000  # the side tables have the shorter budget
 BUDGETS = (500_000, SHORT_TOKENS, TOKENS)
 TINY_MINUTES = 6
+TIMED_STEPS = 96  # in which each of eight experts makes three moves of its own
 DENSE_SIZES = {
     f"dense-{32 * heads}": {
         **{"hidden_size": 32 * heads, "intermediate_size": 96 * heads},
@@ -59,12 +61,16 @@ class Study:
         return self.flops(SHORT_TOKENS, ("experts", "moe", "slmoe", "qmod"))
 
     def minutes(self):
-        """Every dense size gets the time that `experts` takes for its tokens, clustering included."""
+        """Every dense size gets the time that `experts` takes, clustering included. The first seed picks the best."""
         steps = read_json(self.out / "steps.json")
         seconds = TOKENS * steps["experts"] + steps["experts clustering"]
         dense = {name: self.twin("dense", shape) for name, shape in DENSE_SIZES.items()}
         timed = {f"{name}-timed": replace(twin, tokens=int(seconds / steps[name])) for name, twin in dense.items()}
-        return {"experts": self.flops()["experts"], **timed}
+        scores = {name: self.result(name, twin, 0)["bits_per_byte"] for name, twin in timed.items()}
+        for name, score in scores.items():
+            print_row(name, f"{timed[name].tokens / 1e6:.2f}M", f"{score:.4f}")
+        best = min(scores, key=scores.get)
+        return {best: timed[best], "experts": self.flops()["experts"]}
 
     def controls(self):
         _, experts = (twins := self.flops(SHORT_TOKENS)).values()
@@ -94,7 +100,7 @@ class Study:
         return twins
 
     def time_steps(self):
-        """Seconds for a token, with the twins taking turns."""
+        """Seconds for a token. The twins take turns at every step, since the machine drifts within seconds."""
         twins = {name: self.twin("dense", shape) for name, shape in DENSE_SIZES.items()}
         twins["experts"] = self.twin("experts")
         twins |= {f"tiny-{name}": self.twin(name, size="tiny") for name in ("dense", "experts")}
@@ -103,8 +109,8 @@ class Study:
         for run in runs.values():
             run.warm_up()
             run.clock.branched_at = 0
-        times = interleaved({name: partial(_seconds_a_token, run) for name, run in runs.items()}, 5)
-        figures = {name: statistics.median(seconds) for name, seconds in times.items()}
+        times = interleaved({name: partial(_seconds_a_token, run, count()) for name, run in runs.items()}, TIMED_STEPS)
+        figures = {name: statistics.fmean(seconds) for name, seconds in times.items()}
         figures |= {f"{name} clustering": run.clock.seconds for name, run in runs.items()}
         write_json(self.out / "steps.json", figures)
         print(json.dumps(figures, indent=2))
@@ -159,13 +165,10 @@ def _text(*data):
     return survey(find_sources(data))
 
 
-def _seconds_a_token(run, steps=32):
-    """In 32 steps each of eight experts makes one move of its own."""
-    run.batch(0)  # which sorts the rows of hundreds of steps
+def _seconds_a_token(run, steps):
     started = time.perf_counter()
-    for step in range(steps):
-        run.stepper.step(run.batch(step), 0.1)
-    return (time.perf_counter() - started) / steps / run.step_tokens
+    run.stepper.step(run.batch(next(steps)), 0.1)
+    return (time.perf_counter() - started) / run.step_tokens
 
 
 def print_table(results):

@@ -2,6 +2,7 @@
 
 Format 1 is a run that was stopped part-way. Format 2 is a model with every part that a conversion can give it.
 Format 3 is a token-routed model with every option of one. Format 4 is that model quantised, with two widths.
+Format 5 has whole experts: a run that was stopped after the branch, between their own moves, and that model quantised.
 """
 
 import json
@@ -31,13 +32,20 @@ def test_a_stored_model_scores_as_it_did(expected):
     close(logits[0, len(context) - 1 : -1].log_softmax(-1)[range(len(scores)), continuation], scores, 1e-4)
 
 
+@pytest.mark.parametrize("expected", [5], indirect=True)
+def test_quantised_whole_experts_score_as_they_did(expected):
+    texts = expected["context"], expected["continuation"]
+    assert bypath.Engine("quantised", "f32").score(*texts) == pytest.approx(expected["quantised_scores"], abs=1e-4)
+    assert bypath.Engine("quantised").score(*texts) == pytest.approx(expected["quantised_scores"], abs=0.05)
+
+
 def test_a_configs_shape_answers_as_in_the_first_release():
     shape = bypath.BypathConfig.preset("qmod-50m").shape()
     assert (shape.layers, shape.routed[:2], shape.shared_widths[0], shape.experts) == (10, [False, True], 1792, 0)
     assert shape.flops_per_token(512, 0.125) == 74566272.0
 
 
-@pytest.mark.parametrize("expected", [1], indirect=True)
+@pytest.mark.parametrize("expected", [1, 5], indirect=True)
 def test_a_stored_run_ends_where_an_unbroken_one_did(expected, command):
     figures = json.loads(command("train", "--config=run/training/run.json", "--out=run", "--resume", "--json").out)
     assert 0 < figures["resumed_from_step"] < figures["steps"]

@@ -16,6 +16,7 @@ import bypath
 from bypath.errors import UsageError
 from bypath.train.hardware import Hardware, find_hardware
 from bypath.train.muon import Muon
+from bypath.train.products import HAS_ONEDNN
 from bypath.train.recipes import model_config
 from bypath.train.settings import Settings, gather_settings
 from bypath.train.validation import routing_warnings, validate
@@ -49,6 +50,16 @@ def test_splitting_a_step_changes_nothing(routing, text_file, tmp_path, split):
         run = tiny_run(text_file, tmp_path, routing=routing, steps=1, **changes)
         found = run.stepper.backward(run.setup.batches.at(0))
         results.append({"found": found, **gradients(run.stepper.model)})
+    close(*results)
+
+
+@pytest.mark.skipif(not HAS_ONEDNN, reason="needs AVX-512")
+def test_onednn_gives_torchs_own_gradients(text_file, tmp_path):
+    run, results = tiny_run(text_file, tmp_path, routing="experts", steps=1), []
+    for run.stepper._uses_onednn in (True, False):
+        with torch.profiler.profile() as profile:
+            results.append({"found": run.stepper.backward(run.batch(0)), **gradients(run.stepper.model)})
+        assert any("mkldnn" in event.key for event in profile.key_averages()) == run.stepper._uses_onednn
     close(*results)
 
 

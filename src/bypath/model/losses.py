@@ -89,8 +89,8 @@ class ChunkedCrossEntropy(torch.autograd.Function):
             right = probabilities.gather(1, wanted)
             total -= (right.clamp(min=LEAST_PROBABILITY).log() * weight).sum()
             errors = probabilities.scatter_(1, wanted, right - 1).to(dtype)
-            hidden_grads.append((errors @ matrix) * weight)
-            head_grad += (rows * weight).to(dtype).T @ errors
+            hidden_grads.append(F.linear(errors, matrix.T) * weight)
+            head_grad += F.linear((rows * weight).to(dtype).T, errors.T)
         ctx.save_for_backward(torch.cat(hidden_grads).to(hidden.dtype), head_grad.T.to(head.dtype).contiguous())
         return total
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from bypath.backends.cpu.formats.base import BlockFormat
 from bypath.backends.cpu.sizes import BLOCK
 from bypath.checkpoint.quantised import Quantised
+from bypath.train.products import product
 
 DAMPING = 0.005  # of the Hessian's mean diagonal
 SHRINKAGE = 0.5  # towards the diagonal, times the columns a token; so thin statistics end as plain rounding
@@ -19,9 +20,9 @@ PANEL = 128  # columns whose errors reach the later ones in one product
 def hessian_of(inputs: Tensor) -> Tensor:
     """[tokens, columns] -> [columns, columns], in float32. Only half of it is computed, since it is symmetric."""
     inputs, columns = inputs.float(), inputs.shape[1]
-    hessian = inputs.new_empty(columns, columns)
+    hessian, inputs = inputs.new_empty(columns, columns), inputs.T.contiguous()
     for start in range(0, columns, 4 * PANEL):
-        panel = inputs[:, start : start + 4 * PANEL].T @ inputs[:, start:]
+        panel = product(inputs[start : start + 4 * PANEL], inputs[start:].T)
         hessian[start : start + 4 * PANEL, start:], hessian[start:, start : start + 4 * PANEL] = panel, panel.T
     return hessian
 
@@ -72,7 +73,7 @@ def _round_in_order(weights: Tensor, steps: Tensor, feedback: Tensor, zero_point
     )
     for start in range(0, weights.shape[1], PANEL):
         panel = slice(start, start + PANEL)
-        wanted = weights[:, panel].baddbmm(feedback[:, :start, panel].mT, errors[:, :start])
+        wanted = weights[:, panel] + product(feedback[:, :start, panel].mT, errors[:, :start])
         within = feedback[:, panel, panel].mT.contiguous()
         for at in range(wanted.shape[1]):
             column = start + at
@@ -87,7 +88,7 @@ def _refit_scales(weights: Tensor, levels: Tensor, scales: Tensor, hessians: Ten
     errors = weights - (levels * scales[..., None]).flatten(2)
     for start in range(0, weights.shape[2], 2 * PANEL):
         panel = slice(start, start + 2 * PANEL)
-        pulls, within = errors @ hessians[:, :, panel], hessians[:, panel, panel]
+        pulls, within = product(errors, hessians[:, panel].mT), hessians[:, panel, panel]
         for at in range(0, within.shape[1], BLOCK):
             own, block = slice(at, at + BLOCK), (start + at) // BLOCK
             block_levels = levels[:, :, block]

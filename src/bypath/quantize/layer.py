@@ -19,6 +19,7 @@ from bypath.model.ffn.base import ExpertBank
 from bypath.model.segments import owners
 from bypath.quantize.gptq import fit, hessian_of
 from bypath.spec import QUANTISED_BLOCK
+from bypath.train.products import product
 
 PRIOR_TOKENS = 128  # of the layer's tokens join every expert's own, so that a seldom chosen one is not fitted to a few
 HESSIAN_NUMBERS = 2**25  # that a group of experts may take
@@ -67,7 +68,7 @@ class LayerQuantiser:
     def _reader(self, role: str, linears: list[nn.Linear], x: Tensor, exact_x: Tensor) -> None:
         """Matrices that read the normed residual stream."""
         weights, x = [linear.weight for linear in linears], x.float()
-        self._fit(role, weights, x, torch.cat(weights) @ _product((exact_x - x).T, x))
+        self._fit(role, weights, x, product(torch.cat(weights), _product((exact_x - x).T, x)))
 
     def _writer(self, role: str, linear: nn.Linear, x: Tensor, streams: tuple[Tensor, Tensor] | None) -> None:
         """A matrix that adds to the residual stream. `streams` is what it adds to, and what the sum should be."""

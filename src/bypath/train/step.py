@@ -18,6 +18,7 @@ from bypath.model.tracking import Seen, advance, count_choices
 from bypath.train.batches import Batch
 from bypath.train.hardware import Hardware, spread
 from bypath.train.optimizer import build_optimizers
+from bypath.train.products import HAS_ONEDNN, OneDnnLinears
 from bypath.train.settings import Settings
 from bypath.train.sharding import whole
 from bypath.train.whole_experts import trains_by_plan
@@ -36,6 +37,9 @@ class Stepper:
         self.caller: Any = spread(model.to(hardware.device).train(), hardware, settings.parallel)
         self.parameters = list(model.parameters())
         self.optimizers = build_optimizers(model, settings, hardware.dtype)
+        # Checkpointing computes a block again outside the forward pass, and must find the same operations there.
+        is_plain = hardware.device.type == "cpu" and hardware.dtype == torch.float32 and not settings.checkpointing
+        self._uses_onednn = HAS_ONEDNN and is_plain
         self.compiled = False
         self.branched = True  # until then, experts that come from clusters are all alike
 
@@ -84,7 +88,7 @@ class Stepper:
             # A sharded model reduces after every micro-batch, or it would have to hold whole gradients.
             waits = part is not parts[-1] and isinstance(self.caller, DistributedDataParallel)
             with self.caller.no_sync() if waits else nullcontext():
-                with hardware.autocast():
+                with hardware.autocast(), OneDnnLinears() if self._uses_onednn else nullcontext():
                     out = self.caller(
                         **part.model_inputs(self.model.config),
                         num_items_in_batch=targets,
