@@ -11,7 +11,7 @@ import tempfile
 import time
 from dataclasses import replace
 from functools import cache, partial
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 import torch
@@ -28,10 +28,10 @@ from bypath.train.settings import Settings
 from bypath.train.setup import training_flops
 from bypath.train.twins import twin_settings
 
-TOKENS, SHORT_TOKENS = 6_000_000, 2_000_000  # the side tables have the shorter budget
+TOKENS, SHORT_TOKENS = 6_000_000, 1_500_000  # the side tables have the shorter budget
 BUDGETS = (500_000, SHORT_TOKENS, TOKENS)
 TINY_MINUTES = 6
-TIMED_STEPS = 96  # in which each of eight experts makes three moves of its own
+TURNS, TURN_STEPS = 16, 4  # in 64 steps, each of eight experts makes two moves of its own
 DENSE_SIZES = {
     f"dense-{32 * heads}": {
         **{"hidden_size": 32 * heads, "intermediate_size": 96 * heads},
@@ -58,7 +58,9 @@ class Study:
         return {name if tokens == TOKENS else f"{name}-{tokens}": twin for name, twin in twins.items()}
 
     def others(self):
-        return self.flops(SHORT_TOKENS, ("experts", "moe", "slmoe", "qmod"))
+        """The reference recipes have no `copying_start`, so no twin here has it."""
+        twins = self.flops(SHORT_TOKENS, ("experts", "moe", "slmoe", "qmod"))
+        return {f"plain-{name}": twin for name, twin in twins.items()}
 
     def minutes(self):
         """Every dense size gets the time that `experts` takes, clustering included. The first seed picks the best."""
@@ -100,7 +102,7 @@ class Study:
         return twins
 
     def time_steps(self):
-        """Seconds for a token. The twins take turns at every step, since the machine drifts within seconds."""
+        """Seconds for a token. The twins take short turns, since the machine drifts within seconds."""
         twins = {name: self.twin("dense", shape) for name, shape in DENSE_SIZES.items()}
         twins["experts"] = self.twin("experts")
         twins |= {f"tiny-{name}": self.twin(name, size="tiny") for name in ("dense", "experts")}
@@ -109,7 +111,7 @@ class Study:
         for run in runs.values():
             run.warm_up()
             run.clock.branched_at = 0
-        times = interleaved({name: partial(_seconds_a_token, run, count()) for name, run in runs.items()}, TIMED_STEPS)
+        times = interleaved({name: partial(_seconds_a_token, run, count()) for name, run in runs.items()}, TURNS)
         figures = {name: statistics.fmean(seconds) for name, seconds in times.items()}
         figures |= {f"{name} clustering": run.clock.seconds for name, run in runs.items()}
         write_json(self.out / "steps.json", figures)
@@ -167,8 +169,9 @@ def _text(*data):
 
 def _seconds_a_token(run, steps):
     started = time.perf_counter()
-    run.stepper.step(run.batch(next(steps)), 0.1)
-    return (time.perf_counter() - started) / run.step_tokens
+    for step in islice(steps, TURN_STEPS):
+        run.stepper.step(run.batch(step), 0.1)
+    return (time.perf_counter() - started) / TURN_STEPS / run.step_tokens
 
 
 def print_table(results):

@@ -12,6 +12,7 @@ from bypath.checkpoint.source import find_folder, weight_files
 from bypath.config import BypathConfig
 from bypath.errors import UsageError, check_choice
 from bypath.files import read_json
+from bypath.train.copying import can_copy
 from bypath.train.settings import BUDGETS, MODEL_KEYS, Settings
 
 SIZES = {"tiny": 2, "small": 4, "medium": 8, "large": 16, "1b": 28}
@@ -166,6 +167,12 @@ def resolve(settings: Settings, config: BypathConfig) -> Settings:
     if str(settings.size).lower() == "micro":
         defaults["batch_rows"] = max(1, MICRO_ROWS * MICRO_CONTEXT // row_length)
     defaults |= REFERENCE_TRAINING if _routing(settings) in ("qmod", "slmoe") else ROUTED_TRAINING
+    defaults["copying_start"] = not pretrained and _routing(settings) not in ("qmod", "slmoe") and can_copy(config)
+    if settings.copying_start and (pretrained or not can_copy(config)):
+        raise UsageError(
+            "copying_start needs a new model with qk_norm, an untied and unscaled embedding, a hidden size above "
+            "head_dim, and two layers that run every token."
+        )
     if config.has_clusters():
         defaults |= CLUSTER_TRAINING | ({"dense_share": 0.0} if pretrained else {})
     if config.has_whole_experts():

@@ -26,7 +26,11 @@ COUNTS = (
     "hub_characters",
 )
 MODEL_KEYS = [name for name in BypathConfig.__annotations__ if name != "format_version"]
-OLDER_RUNS = {"conversations": False, "data_version": 1}  # how runs went whose stored settings lack these
+OLDER_RUNS = {
+    "conversations": False,
+    "data_version": 1,
+    "copying_start": False,
+}  # how runs went whose stored settings lack these
 RECORD_KEY = "provenance"  # what a run's own record adds to its settings
 
 
@@ -52,6 +56,7 @@ class Settings:
     held_out_share: float = HELD_OUT_SHARE
     hub_characters: int | None = None
 
+    copying_start: bool | None = None
     row_length: int | None = None
     batch_rows: int | None = None
     micro_rows: int | None = None
@@ -102,7 +107,7 @@ class Settings:
                 check_number(name, getattr(self, name), positive=True)
         for name in ("weight_decay", "warmup_share", "decay_share"):
             check_number(name, getattr(self, name), most=1)
-        for name in ("conversations", "plan_from_lead", "checkpointing", "compile"):
+        for name in ("conversations", "copying_start", "plan_from_lead", "checkpointing", "compile"):
             check_choice(name, getattr(self, name) or False, (True, False))
         check_number("held_out_share", self.held_out_share, positive=True, most=0.5)
         check_number("short_prefix_share", self.short_prefix_share or 0, most=1)

@@ -26,6 +26,7 @@ from bypath.train.conversations import (
     tuning_defaults,
     turn_end_id,
 )
+from bypath.train.copying import wire_copying
 from bypath.train.recipes import model_config, model_fields, resolve
 from bypath.train.settings import Settings
 from bypath.train.validation import validation_batch
@@ -70,7 +71,10 @@ class Setup:
             return model
         torch.manual_seed(self.settings.seed)
         has_banks = self.config.has_clusters() and not self.config.has_whole_experts()
-        return unbranched_model(self.config) if has_banks else BypathForCausalLM(self.config)
+        model = unbranched_model(self.config) if has_banks else BypathForCausalLM(self.config)
+        if self.settings.copying_start:
+            wire_copying(model, self.settings.seed)
+        return model
 
 
 def set_up(settings: Settings) -> Setup:

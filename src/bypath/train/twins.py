@@ -57,8 +57,10 @@ def twin_settings(names: Sequence[str], shared: Settings) -> dict[str, Settings]
         return replace(unbranched, routing="dense", model=plain | shape)
 
     twins = {name: control() if name == "control" else routed(name) for name in ("dense", *(names or USUAL_TWINS))}
-    for settings in twins.values():  # so that a mistake shows now, and not after the first twin has trained
-        resolve(settings, model_config(settings))
+    # Resolved now, so that a mistake shows before the first twin has trained.
+    if not all([resolve(settings, model_config(settings)).copying_start for settings in twins.values()]):
+        # It is worth more than any routing, so all the twins have it or none does.
+        twins = {name: replace(settings, copying_start=False) for name, settings in twins.items()}
     return twins
 
 
