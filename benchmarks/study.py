@@ -1,11 +1,10 @@
 """Does routing beat dense? Trains and scores every model of docs/study.md, and prints its tables.
 
-A finished run is kept, so the command can be stopped and given again, also with more parts or seeds. Only the parts
-`steps` and `decode` time anything.
+A finished run is kept, so the command can be stopped and given again, also with more parts or seeds. The parts
+`minutes` and `tiny` begin by timing steps, and `decode` needs an idle machine.
 """
 
 import argparse
-import json
 import statistics
 import tempfile
 import time
@@ -28,8 +27,8 @@ from bypath.train.settings import Settings
 from bypath.train.setup import training_flops
 from bypath.train.twins import twin_settings
 
-TOKENS, SHORT_TOKENS = 6_000_000, 1_500_000  # the side tables have the shorter budget
-BUDGETS = (500_000, SHORT_TOKENS, TOKENS)
+TOKENS = 3_500_000
+BUDGETS = (500_000, 1_500_000, 6_000_000)  # of `micro`, which the side tables use, at the middle budget
 TINY_MINUTES = 6
 TURNS, TURN_STEPS = 16, 4  # in 64 steps, each of eight experts makes two moves of its own
 DENSE_SIZES = {
@@ -37,7 +36,7 @@ DENSE_SIZES = {
         **{"hidden_size": 32 * heads, "intermediate_size": 96 * heads},
         **{"num_attention_heads": heads, "num_key_value_heads": heads},
     }
-    for heads in (2, 3, 4)
+    for heads in (3, 4, 6)
 }
 LONG_ROWS = {"max_position_embeddings": 1024, "num_hidden_layers": 6}
 LONG_TOKENS, DENSE_PHASE = 1_000_000, 0.2
@@ -53,40 +52,57 @@ class Study:
     def twin(self, routing, model=None, **changes):
         return replace(self.base, routing=routing, model=model or {}, **changes)
 
-    def flops(self, tokens=TOKENS, routings=("experts",)):
-        twins = twin_settings(routings, replace(self.base, flops=self._flops_of(self.twin("dense"), tokens)))
-        return {name if tokens == TOKENS else f"{name}-{tokens}": twin for name, twin in twins.items()}
+    def twins(self, size, tokens, routings=("experts",)):
+        """Each has the FLOPs that `dense` takes for `tokens`."""
+        flops = self._flops_of(self.twin("dense", size=size), tokens)
+        twins = twin_settings(routings, replace(self.base, size=size, flops=flops))
+        return {f"{size}-{name}-{tokens}": twin for name, twin in twins.items()}
 
-    def others(self):
-        """The reference recipes have no `copying_start`, so no twin here has it."""
-        twins = self.flops(SHORT_TOKENS, ("experts", "moe", "slmoe", "qmod"))
-        return {f"plain-{name}": twin for name, twin in twins.items()}
+    def flops(self):
+        return self.twins("mini", TOKENS)
 
     def minutes(self):
         """Every dense size gets the time that `experts` takes, clustering included. The first seed picks the best."""
-        steps = read_json(self.out / "steps.json")
+        *_, (name, experts) = self.flops().items()
+        dense = {name: self.twin("dense", shape, size="mini") for name, shape in DENSE_SIZES.items()}
+        steps = self._step_seconds("minutes", dense | {"experts": self.twin("experts", size="mini")})
         seconds = TOKENS * steps["experts"] + steps["experts clustering"]
-        dense = {name: self.twin("dense", shape) for name, shape in DENSE_SIZES.items()}
-        timed = {f"{name}-timed": replace(twin, tokens=int(seconds / steps[name])) for name, twin in dense.items()}
+        timed = {name: replace(twin, tokens=int(seconds / steps[name])) for name, twin in dense.items()}
         scores = {name: self.result(name, twin, 0)["bits_per_byte"] for name, twin in timed.items()}
-        for name, score in scores.items():
-            print_row(name, f"{timed[name].tokens / 1e6:.2f}M", f"{score:.4f}")
+        for size, score in scores.items():
+            print_row(size, f"{timed[size].tokens / 1e6:.2f}M", f"{score:.4f}")
         best = min(scores, key=scores.get)
-        return {best: timed[best], "experts": self.flops()["experts"]}
+        return {best: timed[best], name: experts}
+
+    def tiny(self):
+        twins = {f"tiny-{name}": self.twin(name, size="tiny") for name in ("dense", "experts")}
+        steps, seconds = self._step_seconds("tiny", twins), 60 * TINY_MINUTES
+        return {
+            name: replace(twin, tokens=int((seconds - steps[f"{name} clustering"]) / steps[name]))
+            for name, twin in twins.items()
+        }
+
+    def budgets(self):
+        return {name: twin for tokens in BUDGETS for name, twin in self.twins("micro", tokens).items()}
+
+    def others(self):
+        """The reference recipes have no `copying_start`, so no twin here has it."""
+        twins = self.twins("micro", BUDGETS[1], ("experts", "moe", "slmoe", "qmod"))
+        return {f"plain-{name}": twin for name, twin in twins.items()}
 
     def controls(self):
-        _, experts = (twins := self.flops(SHORT_TOKENS)).values()
+        _, experts = (twins := self.twins("micro", BUDGETS[1])).values()
         # One cluster tells nothing about its text, which would set the expert's own rate to almost 0.
         alone = replace(experts, model={"num_experts": 1}, own_rate=WHOLE_TRAINING["own_rate"])
         ffn = replace(experts, model={"whole_experts": False})
         return twins | {"ffn-experts": ffn, "one-expert": alone, "random-plans": experts}
 
-    def budgets(self):
-        return {name: twin for tokens in BUDGETS for name, twin in self.flops(tokens).items()}
-
     def books(self):
         books = [str(Path(self.base.data[0], "books.jsonl"))]
-        return {f"books-{name}": self.twin(name, data=books, tokens=SHORT_TOKENS) for name in ("dense", "experts")}
+        return {
+            f"books-{name}": self.twin(name, data=books, size="mini", tokens=BUDGETS[1])
+            for name in ("dense", "experts")
+        }
 
     def depth(self):
         twins = twin_settings(["control", "depth"], replace(self.base, model=LONG_ROWS))
@@ -94,35 +110,12 @@ class Study:
         control, depth = (replace(twins[name], **budget) for name in ("control", "depth"))
         return {"long-control": control, "long-depth": depth, "long-depth-after-dense": depth}
 
-    def tiny(self):
-        steps, twins = read_json(self.out / "steps.json"), {}
-        for name in ("tiny-dense", "tiny-experts"):
-            tokens = int((60 * TINY_MINUTES - steps[f"{name} clustering"]) / steps[name])
-            twins[name] = self.twin(name.removeprefix("tiny-"), size="tiny", tokens=tokens)
-        return twins
-
-    def time_steps(self):
-        """Seconds for a token. The twins take short turns, since the machine drifts within seconds."""
-        twins = {name: self.twin("dense", shape) for name, shape in DENSE_SIZES.items()}
-        twins["experts"] = self.twin("experts")
-        twins |= {f"tiny-{name}": self.twin(name, size="tiny") for name in ("dense", "experts")}
-        with tempfile.TemporaryDirectory() as folder:
-            runs = {name: Run(replace(twin, steps=1), Path(folder)) for name, twin in twins.items()}
-        for run in runs.values():
-            run.warm_up()
-            run.clock.branched_at = 0
-        times = interleaved({name: partial(_seconds_a_token, run, count()) for name, run in runs.items()}, TURNS)
-        figures = {name: statistics.fmean(seconds) for name, seconds in times.items()}
-        figures |= {f"{name} clustering": run.clock.seconds for name, run in runs.items()}
-        write_json(self.out / "steps.json", figures)
-        print(json.dumps(figures, indent=2))
-
     def time_decoding(self):
-        folders = {name: self.out / f"{name}-0" for name in ("dense", "experts", "tiny-dense", "tiny-experts")}
-        folders = {name: folder for name, folder in folders.items() if (folder / "config.json").exists()}
+        names = [*self.flops(), "tiny-dense", "tiny-experts"]
+        folders = {name: folder for name in names if ((folder := self.out / f"{name}-0") / "config.json").exists()}
         rounds = [decode_rates(list(folders.values()), _text(*self.base.data), HELD_OUT_SHARE, 1) for _ in range(5)]
         rates = dict(zip(folders, zip(*rounds)))
-        for name in (name for name in rates if name.endswith("experts")):
+        for name in (name for name in rates if "experts" in name):
             print_row(f"{name} / dense, decoding", ratio(rates[name], rates[name.replace("experts", "dense")]))
 
     def result(self, name, settings, seed):
@@ -141,6 +134,19 @@ class Study:
             )
         return read_json(folder / "score.json")
 
+    def _step_seconds(self, part, twins):
+        """For a token. The twins take short turns, since the machine drifts. New times would change kept budgets."""
+        if not (path := self.out / f"steps-{part}.json").exists():
+            with tempfile.TemporaryDirectory() as folder:
+                runs = {name: Run(replace(twin, steps=1), Path(folder)) for name, twin in twins.items()}
+            for run in runs.values():
+                run.warm_up()
+                run.clock.branched_at = 0
+            times = interleaved({name: partial(_seconds_a_token, run, count()) for name, run in runs.items()}, TURNS)
+            figures = {name: statistics.fmean(seconds) for name, seconds in times.items()}
+            write_json(path, figures | {f"{name} clustering": run.clock.seconds for name, run in runs.items()})
+        return read_json(path)
+
     def _after_dense_phase(self, depth, folder):
         """The routed blocks first run every token, which costs more FLOPs for each. The rate does not fall yet."""
         every_token = depth.model | {"depth_capacity": 1.0, "depth_loss_weight": 0.0}
@@ -151,7 +157,13 @@ class Study:
         kept |= {"row_length": run.settings.row_length, "batch_rows": run.settings.batch_rows}
         routed = {key: getattr(model_config(depth), key) for key in ("depth_capacity", "depth_loss_weight")}
         rest = {"flops": (1 - DENSE_PHASE) * depth.flops, "decay_share": depth.decay_share / (1 - DENSE_PHASE)}
-        start = {"start_from": str(folder), "routing": None, "size": None, "seed": depth.seed + 1000}
+        start = {
+            "start_from": str(folder),
+            "routing": None,
+            "size": None,
+            "copying_start": None,
+            "seed": depth.seed + 1000,
+        }
         return replace(depth, model=routed, **kept, **rest, **start)
 
     def _flops_of(self, settings, tokens):
@@ -159,7 +171,7 @@ class Study:
         return tokens * training_flops(config, config.max_position_embeddings)
 
 
-PARTS = ("flops", "minutes", "others", "controls", "budgets", "books", "depth", "tiny")
+PARTS = ("flops", "minutes", "tiny", "budgets", "others", "controls", "books", "depth")
 
 
 @cache
@@ -197,7 +209,7 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, required=True, help="the folder that mixed_corpus.py wrote")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--parts", nargs="+", choices=["steps", *PARTS, "decode"], default=["steps", *PARTS, "decode"])
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "decode"], default=[*PARTS, "decode"])
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     arguments.out.mkdir(parents=True, exist_ok=True)
@@ -205,9 +217,7 @@ if __name__ == "__main__":
     for part in arguments.parts:
         if part == "decode":
             study.time_decoding()
-        elif part != "steps":
+        else:
             twins = getattr(study, part)()
             seeds = [{name: study.result(name, twins[name], seed) for name in twins} for seed in range(arguments.seeds)]
             print_table({name: [seed[name] for seed in seeds] for name in twins})
-        elif not (arguments.out / "steps.json").exists():  # new times would change the budgets of the kept runs
-            study.time_steps()

@@ -14,7 +14,7 @@ LEFT, TOP, WIDTH, HEIGHT = 50, 15, 330, 180
 def gains(study: Path) -> dict[float, list[float]]:
     """Per cent, for each budget in millions of tokens and each seed."""
     found = defaultdict(list)
-    for path in sorted(study.glob("experts-*/score.json")):
+    for path in sorted(study.glob("micro-experts-*/score.json")):
         experts = read_json(path)
         dense = read_json(study / path.parent.name.replace("experts", "dense") / path.name)
         millions = round(experts["training"]["tokens"] / 1e6, 1)

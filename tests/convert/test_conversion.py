@@ -90,7 +90,6 @@ def test_calibration_beats_random_choices_of_as_many_neurons(trained_dense, wind
         for block in (block for block in split.model.layers if block.neurons):
             block.neurons.worth.normal_(std=8).exp_()
         drawn.append(kl())
-    print("ERR", chosen, drawn)
     assert chosen < 0.7 * min(drawn)
 
 

@@ -24,7 +24,7 @@ Columns = Annotated[
 ]
 
 Size = Annotated[
-    str | None, Option(help="micro, tiny (default), small, medium, large, 1b, 2 to 64, qmod-50m or slmoe-25m.")
+    str | None, Option(help="micro, mini, tiny (default), small, medium, large, 1b, 2 to 64, qmod-50m or slmoe-25m.")
 ]
 Config = Annotated[Path | None, Option(help="A JSON file of settings, such as an earlier run's training/run.json.")]
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; repeatable.")]

@@ -17,8 +17,8 @@ from bypath.train.settings import BUDGETS, MODEL_KEYS, Settings
 
 SIZES = {"tiny": 2, "small": 4, "medium": 8, "large": 16, "1b": 28}
 REFERENCE_SIZES = {"qmod-50m": "qmod", "slmoe-25m": "slmoe"}  # and the routing that each has unless another is given
-MICRO = {"vocab_size": 2048, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
-MICRO_CONTEXT, MICRO_ROWS = 128, 16
+SHORT_SIZES = {"micro": 1, "mini": 2}  # two layers and short rows, for a run of minutes on a CPU
+SHORT_CONTEXT, SHORT_ROWS = 128, 16
 ROUTINGS = ("dense", "depth", "experts", "both", "moe", "qmod", "slmoe")
 TOKENS_PER_PARAMETER = 20
 ROUTED_TRAINING = {"plan_from_lead": True, "short_prefix_share": 0.25, "routed_rate": 0.5, "routed_period": 4}
@@ -39,11 +39,13 @@ def dense_shape(size: str | int) -> dict[str, Any]:
     name = str(size).lower()
     if name in REFERENCE_SIZES:
         return _reference_shape(name)
-    if name == "micro":
-        return _dial_shape(1) | MICRO | {"max_position_embeddings": MICRO_CONTEXT}
+    if name in SHORT_SIZES:
+        heads = dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 2 * SHORT_SIZES[name])
+        short = {"vocab_size": 2048, "num_hidden_layers": 2, "head_dim": 32, "max_position_embeddings": SHORT_CONTEXT}
+        return _dial_shape(SHORT_SIZES[name]) | heads | short
     dial = SIZES.get(name) or (int(name) if name.isdecimal() else 0)
     if not 2 <= dial <= 64:
-        names = ", ".join(["micro", *SIZES, *REFERENCE_SIZES])
+        names = ", ".join([*SHORT_SIZES, *SIZES, *REFERENCE_SIZES])
         raise UsageError(f"size must be one of {names}, or a number from 2 to 64, not {size!r}.")
     return _dial_shape(dial)
 
@@ -164,8 +166,8 @@ def resolve(settings: Settings, config: BypathConfig) -> Settings:
         "learning_rate": 1e-4 if pretrained else 0.01 / width,
         "muon_learning_rate": 0.001 if pretrained else 0.008 / math.sqrt(width),
     }
-    if str(settings.size).lower() == "micro":
-        defaults["batch_rows"] = max(1, MICRO_ROWS * MICRO_CONTEXT // row_length)
+    if str(settings.size).lower() in SHORT_SIZES:
+        defaults["batch_rows"] = max(1, SHORT_ROWS * SHORT_CONTEXT // row_length)
     defaults |= REFERENCE_TRAINING if _routing(settings) in ("qmod", "slmoe") else ROUTED_TRAINING
     defaults["copying_start"] = not pretrained and _routing(settings) not in ("qmod", "slmoe") and can_copy(config)
     if settings.copying_start and (pretrained or not can_copy(config)):

@@ -26,11 +26,8 @@ COUNTS = (
     "hub_characters",
 )
 MODEL_KEYS = [name for name in BypathConfig.__annotations__ if name != "format_version"]
-OLDER_RUNS = {
-    "conversations": False,
-    "data_version": 1,
-    "copying_start": False,
-}  # how runs went whose stored settings lack these
+# How runs went whose stored settings lack these.
+OLDER_RUNS = {"conversations": False, "data_version": 1, "copying_start": False}
 RECORD_KEY = "provenance"  # what a run's own record adds to its settings
 
 

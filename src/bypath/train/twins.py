@@ -58,7 +58,8 @@ def twin_settings(names: Sequence[str], shared: Settings) -> dict[str, Settings]
 
     twins = {name: control() if name == "control" else routed(name) for name in ("dense", *(names or USUAL_TWINS))}
     # Resolved now, so that a mistake shows before the first twin has trained.
-    if not all([resolve(settings, model_config(settings)).copying_start for settings in twins.values()]):
+    resolved = [resolve(settings, model_config(settings)) for settings in twins.values()]
+    if not all(settings.copying_start for settings in resolved):
         # It is worth more than any routing, so all the twins have it or none does.
         twins = {name: replace(settings, copying_start=False) for name, settings in twins.items()}
     return twins
