@@ -31,7 +31,9 @@ def mixed(tmp_path_factory):
 @pytest.fixture(scope="module", params=[True, False], ids=["whole", "ffn"])
 def branched(request, mixed, tmp_path_factory):
     folder = tmp_path_factory.mktemp("branched")
-    tiny_run(mixed, folder, routing="experts", num_experts=2, whole_experts=request.param, steps=48).train()
+    tiny_run(
+        mixed, folder, routing="experts", num_experts=2, whole_experts=request.param, copying_start=False, steps=48
+    ).train()
     return folder
 
 

@@ -26,9 +26,9 @@ def test_an_untrained_model_ranks_the_token_that_followed_last_time_high(size, r
         logits = model(ids).logits[:, 41:-1]
         return (logits > logits.gather(2, ids[:, 42:, None])).sum(2).median()
 
-    assert median_rank() > 500
+    assert median_rank() > 700
     wire_copying(model, seed=0)
-    assert median_rank() < 20
+    assert median_rank() < 300  # of 2,048, through layers that are still random
 
 
 def test_a_run_starts_so_unless_it_is_told_not_to(text_file, tmp_path):

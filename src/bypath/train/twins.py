@@ -30,6 +30,18 @@ SHARED_KEYS = ("data", "columns", "held_out_share", "hub_characters", "seed")  #
 
 def twin_settings(names: Sequence[str], shared: Settings) -> dict[str, Settings]:
     """`dense` always comes, and first. A setting of one routing reaches only the twins that have that routing."""
+    return _started_alike(_twins(names, shared))
+
+
+def _started_alike(twins: dict[str, Settings]) -> dict[str, Settings]:
+    """`copying_start` is worth more than any routing, so all have it or none does. A mistake in any twin shows here."""
+    defaults = [resolve(each, model_config(each)).copying_start for each in twins.values()]
+    if all(has_it or each.copying_start is False for has_it, each in zip(defaults, twins.values())):
+        return twins
+    return {name: replace(each, copying_start=False) for name, each in twins.items()}
+
+
+def _twins(names: Sequence[str], shared: Settings) -> dict[str, Settings]:
     for name in names:
         check_choice("--twin", name, TWINS)
     if shared.routing or shared.start_from:
@@ -56,13 +68,7 @@ def twin_settings(names: Sequence[str], shared: Settings) -> dict[str, Settings]
         shape = dense_of_cost(dense, depth.spec().flops_per_token(row_length, depth.depth_capacity), row_length)
         return replace(unbranched, routing="dense", model=plain | shape)
 
-    twins = {name: control() if name == "control" else routed(name) for name in ("dense", *(names or USUAL_TWINS))}
-    # Resolved now, so that a mistake shows before the first twin has trained.
-    resolved = [resolve(settings, model_config(settings)) for settings in twins.values()]
-    if not all(settings.copying_start for settings in resolved):
-        # It is worth more than any routing, so all the twins have it or none does.
-        twins = {name: replace(settings, copying_start=False) for name, settings in twins.items()}
-    return twins
+    return {name: control() if name == "control" else routed(name) for name in ("dense", *(names or USUAL_TWINS))}
 
 
 def swept_twins(names: Sequence[str], shared: Settings, sweep: str) -> dict[str, Settings]:
@@ -73,9 +79,9 @@ def swept_twins(names: Sequence[str], shared: Settings, sweep: str) -> dict[str,
         raise UsageError(f"--sweep takes KEY=A,B,C, not {sweep!r}.")
     if key in SHARED_KEYS:
         raise UsageError(f"Twins share their {key}, so --sweep cannot change it.")
-    plain = twin_settings(names, shared)
+    plain = _twins(names, shared)
     others = {name: value for name, value in shared.flat().items() if key not in BUDGETS or name not in BUDGETS}
-    variants = {value: twin_settings(names, Settings.from_flat(others | {key: parse_value(value)})) for value in values}
+    variants = {value: _twins(names, Settings.from_flat(others | {key: parse_value(value)})) for value in values}
     twins = {"dense": plain["dense"]}
     for name, settings in plain.items():
         if any(variant[name].flat() != settings.flat() for variant in variants.values()):
@@ -84,7 +90,7 @@ def swept_twins(names: Sequence[str], shared: Settings, sweep: str) -> dict[str,
             twins[name] = settings
     if twins.keys() == plain.keys():
         raise UsageError(f"{key} changes none of these twins: {', '.join(plain)}. Add one that has it with --twin.")
-    return twins
+    return _started_alike(twins)
 
 
 def dense_of_cost(dense: BypathConfig, flops: float, row_length: int) -> dict[str, Any]:
