@@ -67,7 +67,8 @@ def test_every_kind_of_model_gets_a_page(routing, trained, tmp_path, command, vi
 def test_the_comparison_page(text_file, tmp_path, command, visit):
     data = shutil.copy(text_file, tmp_path / "<img onerror=x>.txt")
     command("compare", *tiny_flags(data, steps=4), "--twin", "depth", "--out", tmp_path / "study")
-    page = visit(tmp_path / "study" / "comparison.html")
+    page = visit(tmp_path / "study" / "comparison.html", viewport={"width": 390, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
     assert data.name in page.locator("details").text_content()
     assert (page.locator("figure").count(), page.locator("figure polyline").count()) == (4, 8)
     assert "a verdict needs 3 seeds" in page.locator("h1 + p").text_content()

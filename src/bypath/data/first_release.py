@@ -102,7 +102,7 @@ def _encode(tokenizer: Tokenizer, pieces: Iterable[Piece], separator: int | None
         for batch in batched(alike):
             encodings = tokenizer.encode_batch_fast([piece.text for piece in batch], add_special_tokens=False)
             for piece, encoding in zip(batch, encodings):
-                yield encoding.ids + [separator] * (piece.ends_document and separator is not None)
+                yield [*encoding.ids, separator] if piece.ends_document and separator is not None else encoding.ids
 
 
 def _survey(sources: list[FirstSource]) -> Survey:

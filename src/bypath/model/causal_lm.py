@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -181,20 +181,21 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
         # A trainer counts the targets that a plan hides, so the rest of their document stands in for them.
         weights = ((scored if items is None else counted) / scored.clamp(min=1))[segments.documents()]
         if logits is None:
-            flat, head = segments.flatten(hidden), cast(Any, self.lm_head)
-            heads = (
-                [(head.weight, slice(None))]
-                if experts is None
-                else [(head.matrix(expert), tokens) for expert, tokens in groups(experts, flat.device)]
-            )
-            total = sum(
-                losses.ChunkedCrossEntropy.apply(flat[at], each, targets[at], weights[at]) for each, at in heads
-            )
+            flat, total = segments.flatten(hidden), torch.zeros((), device=hidden.device)
+            for head, at in self._heads(experts):
+                total = total + losses.ChunkedCrossEntropy.apply(flat[at], head, targets[at], weights[at])
         else:
             total = losses.summed_cross_entropy(logits, targets, weights, segments)
         if items is None:
             return total / scored.sum().clamp(min=1), scored.sum(), None
         return total / items, scored.sum(), counted / items
+
+    def _heads(self, experts: Tensor | None) -> list[tuple[Tensor, Any]]:
+        """Each matrix of the head that is in use, and the index of its tokens."""
+        head: Any = self.lm_head
+        if experts is None:
+            return [(head.weight, slice(None))]
+        return [(head.matrix(expert), tokens) for expert, tokens in groups(experts, head.weight.device)]
 
     @torch.no_grad()
     def _router_metrics(self, routes: dict[int, Route], segments: Segments) -> dict[str, Tensor]:

@@ -165,7 +165,8 @@ class BypathModel(BypathPreTrainedModel):
             slots = None if cache is None else cache.layers[layer]
             hidden, *found = block(hidden, rotation, *part, segments=segments, rule=rule, cache=slots)
             # Under a device_map the blocks may lie on several devices.
-            scores, selected, chosen, values = (each if each is None else each.to(embeds.device) for each in found)
+            moved: list[Any] = [each if each is None else each.to(embeds.device) for each in found]
+            scores, selected, chosen, values = moved
             if scores is not None:
                 routes[layer] = Route(segments.unflatten(scores), segments.unflatten(selected))
             if self.config.has_token_experts(layer):

@@ -182,6 +182,7 @@ def _scores(runtime: Runtime, windows: Tensor, works: list[Quantisation]) -> dic
     for number, window in enumerate(windows):
         request = FullScoring(window[:prompt].tolist(), window[prompt:].tolist())
         runtime.finish([request])
+        assert request.usage is not None
         work = works[request.usage.experts[0] if runtime.spec.whole_experts else 0]
         hidden, head = (
             work.exact_held_out.unflatten(0, windows.shape)[number],

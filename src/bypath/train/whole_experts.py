@@ -53,7 +53,7 @@ class PlanBatches:
         """[steps, rows] where each row starts, and [steps] the experts, whose turns are spread evenly."""
         starts = np.stack([self.batches.starts(step) for step in range(first, first + WINDOW_STEPS)])
         plans = np.concatenate([*map(self.plans, starts)])
-        order = plans.argsort(kind="stable").reshape(starts.shape)
+        order: np.ndarray = plans.argsort(kind="stable").reshape(starts.shape)
         experts = plans[order[:, order.shape[1] // 2]]
         turn = np.arange(WINDOW_STEPS) - np.searchsorted(experts, experts)
         steps = ((turn + 0.5) / np.bincount(experts)[experts]).argsort(kind="stable")
@@ -76,9 +76,9 @@ class Differences(torch.optim.Optimizer):
         for optimizer in others:
             for group in optimizer.param_groups:
                 rate = group["lr"] * (settings.own_rate or 0) * (ADAM_SHARE if optimizer is self.adamw else 1)
-                own = [banks[shared] for shared in group["params"] if shared in banks]
+                params = [banks[shared] for shared in group["params"] if shared in banks]
                 period = group.get("period", 1) * (settings.own_period or 1)
-                groups.append({"params": own, "lr": rate, "period": period, "is_muon": optimizer is not self.adamw})
+                groups.append({"params": params, "lr": rate, "period": period, "is_muon": optimizer is not self.adamw})
         super().__init__(groups, {"expert": 0, "branched": False})
         self._shared = {bank: shared for shared, bank in banks.items()}
 

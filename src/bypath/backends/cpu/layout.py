@@ -45,10 +45,10 @@ class Layout(Region):
         self.size = self.expert_offset(self.expert_count)
 
     def matrix(self, weights: WeightFormat, rows: int, columns: int) -> Matrix:
-        return (self._slot if self.spec.whole_experts else super()).matrix(weights, rows, columns)
+        return Region.matrix(self._slot if self.spec.whole_experts else self, weights, rows, columns)
 
     def row_table(self, weights: WeightFormat, items: int, rows_each: int, columns: int) -> RowTable:
-        return (self._slot if self.spec.whole_experts else super()).row_table(weights, items, rows_each, columns)
+        return Region.row_table(self._slot if self.spec.whole_experts else self, weights, items, rows_each, columns)
 
     def format_of(self, role: str) -> WeightFormat:
         """In the layer that is being placed."""
