@@ -27,7 +27,7 @@ from bypath.train.settings import Settings
 from bypath.train.setup import training_flops
 from bypath.train.twins import twin_settings
 
-TOKENS = 3_500_000
+TOKENS = 10_000_000  # about one pass over the corpus
 BUDGETS = (500_000, 1_500_000, 6_000_000)  # of `micro`, which the side tables use, at the middle budget
 TINY_MINUTES = 6
 TURNS, TURN_STEPS = 16, 4  # in 64 steps, each of eight experts makes two moves of its own
