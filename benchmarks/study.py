@@ -27,8 +27,8 @@ from bypath.train.settings import Settings
 from bypath.train.setup import training_flops
 from bypath.train.twins import twin_settings
 
-TOKENS, SIDE_TOKENS = 6_000_000, 1_500_000
-BUDGETS = (400_000, SIDE_TOKENS, TOKENS)
+TOKENS = 7_500_000
+BUDGETS = (400_000, 1_500_000, 6_000_000)  # of `micro`, which the side tables use, at the middle budget
 TINY_MINUTES = 6
 TURNS, TURN_STEPS = 16, 4  # in 64 steps, each of eight experts makes two moves of its own
 DENSE_SIZES = {
@@ -36,7 +36,7 @@ DENSE_SIZES = {
         **{"hidden_size": 32 * heads, "intermediate_size": 96 * heads},
         **{"num_attention_heads": heads, "num_key_value_heads": heads},
     }
-    for heads in (2, 3, 4)
+    for heads in (3, 4, 5)
 }
 LONG_ROWS = {"max_position_embeddings": 1024, "num_hidden_layers": 6}
 LONG_TOKENS, DENSE_PHASE = 1_000_000, 0.2
@@ -52,20 +52,20 @@ class Study:
     def twin(self, routing, model=None, **changes):
         return replace(self.base, routing=routing, model=model or {}, **changes)
 
-    def twins(self, tokens, routings=("experts",)):
+    def twins(self, size, tokens, routings=("experts",)):
         """Each has the FLOPs that `dense` takes for `tokens`."""
-        flops = self._flops_of(self.twin("dense"), tokens)
-        twins = twin_settings(routings, replace(self.base, flops=flops))
-        return {f"{self.base.size}-{name}-{tokens}": twin for name, twin in twins.items()}
+        flops = self._flops_of(self.twin("dense", size=size), tokens)
+        twins = twin_settings(routings, replace(self.base, size=size, flops=flops))
+        return {f"{size}-{name}-{tokens}": twin for name, twin in twins.items()}
 
     def flops(self):
-        return self.twins(TOKENS)
+        return self.twins("mini", TOKENS)
 
     def minutes(self):
         """Every dense size gets the time that `experts` takes, clustering included. The first seed picks the best."""
         *_, (name, experts) = self.flops().items()
-        dense = {name: self.twin("dense", shape) for name, shape in DENSE_SIZES.items()}
-        steps = self._step_seconds("minutes", dense | {"experts": self.twin("experts")})
+        dense = {name: self.twin("dense", shape, size="mini") for name, shape in DENSE_SIZES.items()}
+        steps = self._step_seconds("minutes", dense | {"experts": self.twin("experts", size="mini")})
         seconds = TOKENS * steps["experts"] + steps["experts clustering"]
         timed = {name: replace(twin, tokens=int(seconds / steps[name])) for name, twin in dense.items()}
         scores = {name: self.result(name, twin, 0)["bits_per_byte"] for name, twin in timed.items()}
@@ -83,15 +83,15 @@ class Study:
         }
 
     def budgets(self):
-        return {name: twin for tokens in BUDGETS for name, twin in self.twins(tokens).items()}
+        return {name: twin for tokens in BUDGETS for name, twin in self.twins("micro", tokens).items()}
 
     def others(self):
         """The reference recipes have no `copying_start`, so no twin here has it."""
-        twins = self.twins(SIDE_TOKENS, ("experts", "moe", "slmoe", "qmod"))
+        twins = self.twins("micro", BUDGETS[1], ("experts", "moe", "slmoe", "qmod"))
         return {f"plain-{name}": twin for name, twin in twins.items()}
 
     def controls(self):
-        _, experts = (twins := self.twins(SIDE_TOKENS)).values()
+        _, experts = (twins := self.twins("micro", BUDGETS[1])).values()
         # One cluster tells nothing about its text, which would set the expert's own rate to almost 0.
         alone = replace(experts, model={"num_experts": 1}, own_rate=WHOLE_TRAINING["own_rate"])
         ffn = replace(experts, model={"whole_experts": False})
@@ -99,7 +99,7 @@ class Study:
 
     def books(self):
         books = [str(Path(self.base.data[0], "books.jsonl"))]
-        return {f"books-{name}": self.twin(name, data=books, tokens=SIDE_TOKENS) for name in ("dense", "experts")}
+        return {f"books-{name}": self.twin(name, data=books, tokens=BUDGETS[1]) for name in ("dense", "experts")}
 
     def depth(self):
         twins = twin_settings(["control", "depth"], replace(self.base, model=LONG_ROWS))

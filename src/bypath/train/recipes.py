@@ -17,7 +17,7 @@ from bypath.train.settings import BUDGETS, MODEL_KEYS, Settings
 
 SIZES = {"tiny": 2, "small": 4, "medium": 8, "large": 16, "1b": 28}
 REFERENCE_SIZES = {"qmod-50m": "qmod", "slmoe-25m": "slmoe"}  # and the routing that each has unless another is given
-SHORT_SIZES = {"micro": 1, "mini": 2}  # two layers and short rows, for a run of minutes on a CPU
+SHORT_SIZES = {"micro": 64, "mini": 96}  # hidden sizes, with two layers and short rows, for a run of minutes on a CPU
 SHORT_CONTEXT, SHORT_ROWS = 128, 16
 ROUTINGS = ("dense", "depth", "experts", "both", "moe", "qmod", "slmoe")
 TOKENS_PER_PARAMETER = 20
@@ -40,9 +40,7 @@ def dense_shape(size: str | int) -> dict[str, Any]:
     if name in REFERENCE_SIZES:
         return _reference_shape(name)
     if name in SHORT_SIZES:
-        heads = dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 2 * SHORT_SIZES[name])
-        short = {"vocab_size": 2048, "num_hidden_layers": 2, "head_dim": 32, "max_position_embeddings": SHORT_CONTEXT}
-        return _dial_shape(SHORT_SIZES[name]) | heads | short
+        return _short_shape(SHORT_SIZES[name])
     dial = SIZES.get(name) or (int(name) if name.isdecimal() else 0)
     if not 2 <= dial <= 64:
         names = ", ".join([*SHORT_SIZES, *SIZES, *REFERENCE_SIZES])
@@ -55,6 +53,12 @@ def _reference_shape(name: str) -> dict[str, Any]:
     config = BypathConfig.preset(name)
     width = config.intermediate_size or config.experts_per_plan * config.expert_intermediate_size
     return {key: getattr(config, key) for key in (*_dial_shape(2), "rope_parameters")} | {"intermediate_size": width}
+
+
+def _short_shape(hidden: int) -> dict[str, Any]:
+    heads = dict.fromkeys(("num_attention_heads", "num_key_value_heads"), hidden // 32)
+    widths = {"hidden_size": hidden, "intermediate_size": 3 * hidden, "head_dim": 32}
+    return _dial_shape(2) | heads | widths | {"num_hidden_layers": 2, "max_position_embeddings": SHORT_CONTEXT}
 
 
 def _dial_shape(dial: int) -> dict[str, Any]:
