@@ -54,7 +54,8 @@ def test_splitting_a_step_changes_nothing(routing, text_file, tmp_path, split):
 
 
 @pytest.mark.skipif(not HAS_ONEDNN, reason="needs AVX-512")
-def test_onednn_gives_torchs_own_gradients(text_file, tmp_path):
+def test_onednn_gives_torchs_own_gradients(text_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("bypath.train.products.USES_ONEDNN", True)
     run, results = tiny_run(text_file, tmp_path, routing="experts", steps=1), []
     for run.stepper._uses_onednn in (True, False):
         with torch.profiler.profile() as profile:

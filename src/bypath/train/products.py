@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# On Intel's own CPUs MKL is as fast, and needs no transposed copies.
+USES_ONEDNN = HAS_ONEDNN and "Intel" not in torch.cpu.get_capabilities().get("cpu_name", "")
 ROWS_MULTIPLE = 128  # oneDNN compiles a kernel for each shape, which does not pay for groups of any size
 
 
@@ -16,7 +18,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` for float32 matrices on the CPU, or for stacks of them. It has no gradient."""
     if a.ndim == 3:
         return product(a[0], b[0])[None] if len(a) == 1 else a @ b
-    if not HAS_ONEDNN or not a.numel():
+    if not USES_ONEDNN or not a.numel():
         return a @ b
     return _onednn(a, b)
 

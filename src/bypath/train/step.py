@@ -18,7 +18,7 @@ from bypath.model.tracking import Seen, advance, count_choices
 from bypath.train.batches import Batch
 from bypath.train.hardware import Hardware, spread
 from bypath.train.optimizer import build_optimizers
-from bypath.train.products import HAS_ONEDNN, OneDnnLinears
+from bypath.train.products import USES_ONEDNN, OneDnnLinears
 from bypath.train.settings import Settings
 from bypath.train.sharding import whole
 from bypath.train.whole_experts import trains_by_plan
@@ -39,7 +39,7 @@ class Stepper:
         self.optimizers = build_optimizers(model, settings, hardware.dtype)
         # Checkpointing computes a block again outside the forward pass, and must find the same operations there.
         is_plain = hardware.device.type == "cpu" and hardware.dtype == torch.float32 and not settings.checkpointing
-        self._uses_onednn = HAS_ONEDNN and is_plain
+        self._uses_onednn = USES_ONEDNN and is_plain
         self.compiled = False
         self.branched = True  # until then, experts that come from clusters are all alike
 
