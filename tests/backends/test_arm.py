@@ -17,7 +17,7 @@ ARM_ROOT = os.environ.get("BYPATH_ARM_ROOT")
 OPTIONS = {
     **{routing: {} for routing in ("dense", "depth", "converted")},
     "experts": {"expert_bytes": 60_000},
-    "whole": {"expert_bytes": 400_000},
+    "whole": {"expert_bytes": 600_000},
     "moe": {"expert_bytes": 200_000, "stickiness": 0.2},
 }
 

@@ -33,4 +33,4 @@ def fit_planner(model: BypathForCausalLM, tokens: np.ndarray, seed: int) -> floa
     config = model.config
     found = find_clusters(tokens, config.vocab_size, config.num_experts, config.plan_prefix, seed)
     model.get_buffer("model.planner.votes").copy_(found.votes)
-    return min(1.0, max(0.05, round(found.information / DISTINCT_NATS, 2)))
+    return min(1.0, max(0.05, round((found.information / DISTINCT_NATS) ** 2, 2)))
