@@ -17,10 +17,10 @@ from bypath.engine.runtime import Runtime
 ROUNDS, TOKENS = 3, 128
 
 
-def first_token_seconds():
+def first_token_seconds(environment=None):
     command = [sys.executable, "-m", "bypath", "generate", SMALL, "--prompt", "Once upon a"]
     started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment) as process:
         if not process.stdout.read(1):
             raise RuntimeError("bypath generate printed nothing.")
         process.kill()
