@@ -9,7 +9,7 @@ from llvmlite import ir
 from support import new_model, run_python
 
 from bypath.backends.cpu.formats import weight_format
-from bypath.backends.cpu.kernels import isa, tiles
+from bypath.backends.cpu.kernels import isa, sums
 from bypath.backends.cpu.kernels.memory import ADDRESS
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
@@ -33,8 +33,8 @@ def test_the_dot_product_compiles_to_its_instruction(name, weights):
     function = ir.Function(module, ir.FunctionType(isa.FLOATS, [ADDRESS, isa.I64, ADDRESS]), "sums")
     builder, (tile, columns, inputs) = ir.IRBuilder(function.append_basic_block()), function.args
     builder.ret(
-        *tiles.integer_sums(
-            builder, chosen, weight_format(weights), tiles.Tiles([tile], columns, columns, columns), [inputs]
+        *sums.integer_sums(
+            builder, chosen, weight_format(weights), sums.Tiles([tile], columns, columns, columns), [inputs]
         )[0]
     )
     llvm.initialize_all_targets()

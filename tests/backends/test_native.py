@@ -79,7 +79,7 @@ def test_neighbours_and_threads_change_no_token(routing, weights, prompts):
 def test_shared_work_gives_the_bits_of_one_thread(tmp_path, monkeypatch, weights):
     """Wide enough that every stage is split between the threads, which may be more than this machine's cores."""
     monkeypatch.setattr("bypath.backends.cpu.backend.usable_cores", lambda: 8)
-    sizes = {"hidden_size": 320, "intermediate_size": 600, "head_dim": 64, "expert_intermediate_size": 200}
+    sizes = {"hidden_size": 320, "intermediate_size": 1100, "head_dim": 64, "expert_intermediate_size": 200}
     new_model("both", **sizes, initializer_range=0.03).save_pretrained(tmp_path)
     one, prompt = bypath.Engine(tmp_path, weights, 1), random_ids(200).tolist()
     tokens = one.generate([prompt], 60)[0].token_ids

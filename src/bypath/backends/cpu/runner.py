@@ -16,7 +16,7 @@ from bypath.backends.cpu.kernels.tiles import Float16
 from bypath.backends.cpu.native import Structs, lazy_zeros
 from bypath.backends.cpu.placement import operand_bytes
 from bypath.backends.cpu.sequence import Sequence, cache_number_bytes
-from bypath.backends.cpu.sizes import BLOCK, LANES, round_up
+from bypath.backends.cpu.sizes import BLOCK, LANES, STREAMED_BLOCKS, STREAMING_TOKENS, round_up
 from bypath.backends.cpu.store import PackedModel
 from bypath.backends.cpu.workers import Workers
 from bypath.engine.backend import Chunk
@@ -205,7 +205,7 @@ def _scratch_fields(model: PackedModel, context: int, tokens: int, threads: int)
     spec = model.spec
     queries = structs.SPAN * spec.heads // spec.kv_heads
     attention = queries * (model.layout.head_dim + 1 + round_up(context, LANES)) + LANES
-    floats = max(2 * BLOCK * tokens, attention, spec.experts("token_moe"))
+    floats = max(2 * BLOCK * max(tokens, STREAMING_TOKENS * STREAMED_BLOCKS), attention, spec.experts("token_moe"))
     scratch = [{"floats": lazy_zeros(floats), "index": lazy_zeros(queries, np.int64)} for _ in range(threads)]
     return {"scratch": scratch, "counting": np.arange(max(tokens, queries), dtype=np.int64)}
 

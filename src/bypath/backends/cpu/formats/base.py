@@ -5,11 +5,11 @@ ever adds across a vector. Columns come in blocks of 32, and activations are qua
 
 What is read a neuron at a time lies as rows instead: a float32 scale, padding, and the blocks.
 
-A format writes with torch, which it imports only then, and reads by emitting LLVM IR for kernels/tiles.py.
+A format writes with torch, which it imports only then, and reads by emitting LLVM IR for kernels/sums.py.
 """
 
 from functools import reduce
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from llvmlite import ir
 
@@ -73,12 +73,34 @@ class IntegerFormat(WeightFormat):
         return None
 
 
+class Field(NamedTuple):
+    """Where some bits of a quad's levels lie, in every byte of a line."""
+
+    line: int
+    in_line: int
+    in_level: int
+    width: int
+
+
+def _place_quads(bits: int) -> list[list[Field]]:
+    """A pieced quad comes right after the lines that it reads, while those are still in registers."""
+    quads, pieces, filled = [], list[Field](), 0
+    for line in range(bits):
+        quads.append([Field(line, 0, 0, bits)])
+        used = bits
+        while width := min(8 - used, bits - filled):
+            pieces.append(Field(line, used, filled, width))
+            used, filled = used + width, (filled + width) % bits
+            if not filled:
+                quads, pieces = [*quads, pieces], []
+    return quads
+
+
 class BlockFormat(IntegerFormat):
     """Levels of a few bits, with a signed float16 scale for each row and block.
 
-    A block of a tile is a cache line for each bit, then the 16 scales. Four lines hold the low nibbles, two quads in
-    each. The lines after them hold the higher bits, of as many quads as fit a byte. That serves 4, 5 and 6 bits, and
-    a format of any other width overrides `encode_lines` and `read_quad`.
+    A block of a tile is a cache line for each bit, then the 16 scales. Each line holds one quad in its low bits, which
+    one instruction unpacks. The other quads are pieced together from the bits that are left.
     """
 
     fine = "int8"
@@ -88,6 +110,7 @@ class BlockFormat(IntegerFormat):
         self.name, self.bits, self.trials = name, bits, trials
         self.zero_point, self.tile_block_bytes = 2 ** (bits - 1), bits * LINE + 2 * LANES
         self.needs_wide_sums = self.zero_point * (BLOCK // 2) ** 0.5 > HALF_BLOCK_LENGTH
+        self._fields = _place_quads(bits)
 
     def quantise(self, matrix: "Tensor", importance: "Tensor") -> "Quantised":
         """Round a float32 matrix of whole blocks. Each scale is the trial's with the least error, by `importance`."""
@@ -118,30 +141,23 @@ class BlockFormat(IntegerFormat):
         """[rows, blocks, 32] signed levels and [rows, blocks] scales, of whole tiles -> [tiles, bytes]"""
         import torch
 
-        stored = (levels.short() + self.zero_point).byte().unflatten(0, (-1, LANES))
-        quads = stored.unflatten(3, (-1, 4)).permute(0, 2, 3, 1, 4)  # [tiles, blocks, quads, 16, 4]
+        stored = (levels.short() + self.zero_point).byte().contiguous().unflatten(0, (-1, LANES))
+        # [quads, tiles, blocks, 64]
+        quads = stored.view(torch.int32).permute(3, 0, 2, 1).contiguous().view(torch.uint8)
+        lines = quads.new_zeros(self.bits, *quads.shape[1:])
+        for quad, fields in zip(quads, self._fields):
+            for field in fields:
+                lines[field.line] |= (quad >> field.in_level & 2**field.width - 1) << field.in_line
         halves = scales.half().unflatten(0, (-1, LANES)).mT.contiguous().view(torch.uint8)
-        return to_bytes(torch.cat([self.encode_lines(quads).flatten(2), halves], 2))
-
-    def encode_lines(self, quads: "Tensor") -> "Tensor":
-        """[tiles, blocks, quads, 16, 4] -> [tiles, blocks, lines, 16, 4]"""
-        import torch
-
-        def packed(fields: "Tensor", width: int) -> "Tensor":
-            shifted = (each << (width * at) for at, each in enumerate(fields.unflatten(2, (-1, 8 // width)).unbind(3)))
-            return reduce(torch.bitwise_or, shifted)
-
-        return torch.cat([packed(quads & 15, 4), *([packed(quads >> 4, self.bits - 4)] if self.bits > 4 else [])], 2)
+        return to_bytes(torch.cat([*lines, halves], 2))
 
     def read_quad(self, builder: ir.IRBuilder, block: ir.Value, quad: int) -> ir.Value:
-        def field(first_line: int, width: int, lowest_bit: int) -> ir.Value:
-            line, at = divmod(quad * width, 8)
-            packed, shift = read(builder, block, SHORTS, LINE * (first_line + line)), lowest_bit - at
-            moved = (builder.shl if shift > 0 else builder.lshr)(packed, constant(SHORTS, abs(shift)))
-            return builder.and_(moved, constant(SHORTS, 0x0101 * (2**width - 1) << lowest_bit))
+        def moved(field: Field) -> ir.Value:
+            line, shift = read(builder, block, SHORTS, LINE * field.line), field.in_line - field.in_level
+            mask = constant(SHORTS, 0x0101 * (2**field.width - 1) << field.in_level)
+            return builder.and_(builder.lshr(line, constant(SHORTS, shift)), mask)
 
-        nibbles = field(0, 4, 0)
-        return builder.bitcast(builder.or_(nibbles, field(4, self.bits - 4, 4)) if self.bits > 4 else nibbles, BYTES)
+        return builder.bitcast(reduce(builder.or_, map(moved, self._fields[quad])), BYTES)
 
     def read_block_scales(self, builder: ir.IRBuilder, block: ir.Value) -> ir.Value:
         return ISA.widen(builder, read(builder, block, HALVES, self.bits * LINE))

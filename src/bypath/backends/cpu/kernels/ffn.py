@@ -14,7 +14,7 @@ from bypath.backends.cpu.kernels.operands import store_operand
 from bypath.backends.cpu.kernels.pools import record_activations, record_input
 from bypath.backends.cpu.kernels.residual import dot, normalise_floats, scale_by
 from bypath.backends.cpu.kernels.vectors import Lanes, exp, filled, load, store, unzip
-from bypath.backends.cpu.sizes import BLOCK, LANES
+from bypath.backends.cpu.sizes import BLOCK, LANES, STREAMED_BLOCKS, STREAMING_TOKENS
 
 TILES_PER_BLOCK = 2 * BLOCK // LANES  # gate and up rows for one block of the inner width
 
@@ -132,26 +132,34 @@ def _swiglu(tiles: Address) -> Lanes:
 @kernel
 def expand(step: Address, layer: Address, first: int, last: int, scratch: Address) -> None:
     """Inner blocks `first` to `last`, counted through the selected groups: gate, up, activation and quantising."""
-    stride = 2 * BLOCK
-    outputs = (as_bytes(scratch.floats), 4 * stride, step.counting)
     for index in range(step.selection_count):
         group = step.groups[step.selection[index]]
-        gate_up, down = group.swiglu.gate_up, group.swiglu.down
-        inputs, blocks = (step.operands, step.operand_stride, group.tokens), down.columns // BLOCK
-        for block in range(max(first, 0), min(last, blocks)):
-            start = block * TILES_PER_BLOCK
-            tiles = min(TILES_PER_BLOCK, gate_up.tiles - start)
-            multiply(gate_up, group.base, start, start + tiles, inputs, outputs, group.count, False)
-            for member in range(group.count):
-                row, weight = scratch.floats + member * stride, group.weights[member]
-                for padding in range(tiles, TILES_PER_BLOCK):
-                    store(row + padding * LANES, filled(0))
-                low, high = _swiglu(row) * weight, _swiglu(row + BLOCK) * weight
-                store_operand(down.format, group.inner + member * group.swiglu.operand_bytes, block, low, high)
-                if group.is_pool:
-                    record_activations(layer, step.tokens[group.tokens[member]], block * BLOCK, low)
-                    record_activations(layer, step.tokens[group.tokens[member]], block * BLOCK + LANES, high)
+        blocks = group.swiglu.down.columns // BLOCK
+        at_once, end = STREAMED_BLOCKS if group.count <= STREAMING_TOKENS else 1, min(last, blocks)
+        for block in range(max(first, 0), end, at_once):
+            _expand_blocks(step, layer, group, block, min(block + at_once, end), scratch)
         first, last = first - blocks, last - blocks
+
+
+@kernel
+def _expand_blocks(step: Address, layer: Address, group: Address, first: int, last: int, scratch: Address) -> None:
+    gate_up, stride = group.swiglu.gate_up, 2 * BLOCK * (last - first)
+    start, end = first * TILES_PER_BLOCK, min(last * TILES_PER_BLOCK, gate_up.tiles)
+    inputs = (step.operands, step.operand_stride, group.tokens)
+    outputs = (as_bytes(scratch.floats), 4 * stride, step.counting)
+    multiply(gate_up, group.base, start, end, inputs, outputs, group.count, False)
+    for member in range(group.count):
+        row, weight = scratch.floats + member * stride, group.weights[member]
+        operands = group.inner + member * group.swiglu.operand_bytes
+        for padding in range((end - start) * LANES, stride, LANES):
+            store(row + padding, filled(0))
+        for block in range(first, last):
+            low, high = _swiglu(row) * weight, _swiglu(row + BLOCK) * weight
+            store_operand(group.swiglu.down.format, operands, block, low, high)
+            if group.is_pool:
+                record_activations(layer, step.tokens[group.tokens[member]], block * BLOCK, low)
+                record_activations(layer, step.tokens[group.tokens[member]], block * BLOCK + LANES, high)
+            row = row + 2 * BLOCK
 
 
 @kernel

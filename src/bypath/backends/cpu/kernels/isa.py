@@ -67,6 +67,14 @@ def _in_registers(builder: ir.IRBuilder, count: int, name: str, result: ir.Vecto
     return parts[0]
 
 
+def _in_order(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
+    """Pin AVX2 sums here with empty assembly. LLVM would put all the products before the adds, and spill them."""
+    half = sums.type.count // 2
+    parts = [pick(builder, sums, range(first, first + half)) for first in (0, half)]
+    low, high = (builder.asm(ir.FunctionType(each.type, [each.type]), "", "=x,0", [each], True) for each in parts)
+    return pick(builder, low, range(2 * half), high)
+
+
 @dataclass(frozen=True)
 class Plain:
     """A block's 16 sums: `start`, then `add` for each four columns, then `finish`."""
@@ -142,7 +150,8 @@ class Avx2(Plain):
     def add(
         self, builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value, zero_point: int
     ) -> ir.Value:
-        return builder.add(sums, _in_registers(builder, 2, "llvm.x86.avx2.pmadd.ub.sw", SHORTS, weights, inputs))
+        pairs = _in_registers(builder, 2, "llvm.x86.avx2.pmadd.ub.sw", SHORTS, weights, inputs)
+        return _in_order(builder, builder.add(sums, pairs))
 
     def finish(self, builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
         return _in_registers(builder, 2, "llvm.x86.avx2.pmadd.wd", INTS, sums, constant(SHORTS, 1))
@@ -153,7 +162,8 @@ class WideAvx2(Plain):
         self, builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value, zero_point: int
     ) -> ir.Value:
         pairs = _in_registers(builder, 2, "llvm.x86.avx2.pmadd.ub.sw", SHORTS, weights, inputs)
-        return builder.add(sums, _in_registers(builder, 2, "llvm.x86.avx2.pmadd.wd", INTS, pairs, constant(SHORTS, 1)))
+        fours = _in_registers(builder, 2, "llvm.x86.avx2.pmadd.wd", INTS, pairs, constant(SHORTS, 1))
+        return _in_order(builder, builder.add(sums, fours))
 
 
 class Vnni(Plain):

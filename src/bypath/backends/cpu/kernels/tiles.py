@@ -1,9 +1,11 @@
-"""The innermost loops: tiles of weights times tokens, with every sum in a register.
+"""A matrix times tokens: the order in which its tiles and the tokens go through the loops of sums.py.
 
-They are written as Python that emits LLVM IR, so a loop over tokens here is unrolled there. Decoding, batches and
-prefill use the same loop with another number of tokens, and so give the same bits.
+This is Python that emits LLVM IR, so a loop over tokens here is unrolled there. Decoding, batches and prefill add the
+same numbers in the same order, and so give the same bits.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -11,7 +13,6 @@ from numba.core import cgutils
 
 from bypath.backends.cpu.formats.base import FloatFormat, IntegerFormat, WeightFormat
 from bypath.backends.cpu.kernels.isa import (
-    BYTES,
     FLOAT,
     FLOATS,
     HALVES,
@@ -20,22 +21,19 @@ from bypath.backends.cpu.kernels.isa import (
     I64,
     INTS,
     ISA,
-    Plain,
     constant,
-    lanewise,
-    prefetch,
     splat,
 )
 from bypath.backends.cpu.kernels.memory import read, write
-from bypath.backends.cpu.sizes import BLOCK, LANES, LINE, OPERAND_BLOCK_BYTES
+from bypath.backends.cpu.kernels.sums import Sums, Tiles, add_block, block_address, float_sums, integer_sums, scaled
+from bypath.backends.cpu.sizes import BLOCK, LANES, LINE, STREAMING_TOKENS
 
 # The tiles and the tokens of one pass: as many as fit the registers. Two tiles share each load of an activation.
 TILES, INTEGER_TOKENS, FLOAT_TOKENS = (2, 6, 8) if ISA.registers == 1 else (1, 4, 6)
-STREAMING_TOKENS = 4  # so few wait for memory, which is fastest when it is read one tile after another
+# How many places of a matrix a few tokens read at once. On a Zen 3, eight are much faster than one that is prefetched.
+STREAMS = 8 if ISA.registers == 2 else 1
 CACHED_TOKENS = 192  # whose activations stay in the second cache while the tiles go by
 PREFETCH_BYTES = 2048
-
-Sums = list[list[ir.Value]]  # a vector for each tile and token
 
 
 class Float16(FloatFormat):
@@ -46,20 +44,6 @@ class Float16(FloatFormat):
 
     def read_column(self, builder: ir.IRBuilder, tile: ir.Value, column: ir.Value) -> ir.Value:
         return ISA.widen(builder, read(builder, tile, HALVES, builder.mul(column, I64(2 * LANES))))
-
-
-class Tiles(NamedTuple):
-    addresses: list[ir.Value]
-    columns: ir.Value
-    ahead: ir.Value  # what each tile prefetches meanwhile, in bytes from its start
-    pace: ir.Value  # how far that moves for each 64 bytes of weights
-
-    def prefetch(self, builder: ir.IRBuilder, turn: ir.Value, turn_bytes: int) -> None:
-        travelled = builder.lshr(builder.mul(builder.mul(turn, self.pace), I64(turn_bytes)), I64(6))
-        for address in self.addresses:
-            start = builder.gep(address, [builder.add(self.ahead, travelled)])
-            for line in range(-(-turn_bytes // LINE)):
-                prefetch(builder, start, builder.mul(self.pace, I64(line)))
 
 
 class Rows(NamedTuple):
@@ -79,15 +63,46 @@ def emit_multiply(builder: ir.IRBuilder, weights: WeightFormat, *arguments: ir.V
     """A run of tiles times any number of tokens. The arguments are those of `matmul.multiply_tiles`."""
     tokens = arguments[-2]
     if isinstance(weights, FloatFormat):
-        _emit_passes(builder, weights, TILES, FLOAT_TOKENS, *arguments)
-    elif TILES == 1:
-        _emit_passes(builder, weights, 1, INTEGER_TOKENS, *arguments)
-    else:
-        with builder.if_else(builder.icmp_signed("<=", tokens, I64(STREAMING_TOKENS))) as (few, many):
-            with few:
+        return _emit_passes(builder, weights, TILES, FLOAT_TOKENS, *arguments)
+    assert isinstance(weights, IntegerFormat)
+    if TILES == STREAMS == 1:
+        return _emit_passes(builder, weights, 1, INTEGER_TOKENS, *arguments)
+    with builder.if_else(builder.icmp_signed("<=", tokens, I64(STREAMING_TOKENS))) as (few, many):
+        with few:
+            if STREAMS == 1:
                 _emit_passes(builder, weights, 1, STREAMING_TOKENS, *arguments)
-            with many:
-                _emit_passes(builder, weights, TILES, INTEGER_TOKENS, *arguments)
+            else:
+                for size in range(1, STREAMING_TOKENS + 1):
+                    with builder.if_then(builder.icmp_signed("==", tokens, I64(size))):
+                        _emit_streams(builder, weights, size, *arguments)
+        with many:
+            _emit_passes(builder, weights, TILES, INTEGER_TOKENS, *arguments)
+
+
+def _emit_streams(builder: ir.IRBuilder, weights: IntegerFormat, tokens: int, *arguments: ir.Value) -> None:
+    """The tiles are cut into runs, which take turns block by block. The CPU then fetches ahead in all of them."""
+    start, tile_bytes, columns, count, *rest, _, adding = arguments
+    inputs, outputs = (Rows(*each).addresses(builder, I64(0), tokens) for each in (rest[:3], rest[3:]))
+    length, memory = _divide_up(builder, count, I64(STREAMS)), cgutils.alloca_once(builder, FLOATS, STREAMS * tokens)
+
+    @contextmanager
+    def each_run(first: ir.Value) -> Iterator[tuple[ir.Value, ir.Value, list[ir.Value]]]:
+        """The number and the address of the run's present tile, and the addresses of its totals."""
+        with cgutils.for_range_slice(builder, first, count, length) as (number, run):
+            totals = builder.gep(memory, [builder.mul(run, I64(tokens))])
+            tile = builder.gep(start, [builder.mul(number, tile_bytes)])
+            yield number, tile, [builder.gep(totals, [I64(token)]) for token in range(tokens)]
+
+    with cgutils.for_range(builder, length) as turn:
+        with each_run(turn.index) as (_, _, totals):
+            for total in totals:
+                builder.store(constant(FLOATS, 0), total)
+        blocks = cgutils.for_range(builder, builder.udiv(columns, I64(BLOCK)))
+        with blocks as block, each_run(turn.index) as (_, tile, totals):
+            add_block(builder, ISA, weights, [tile], inputs, block.index, [totals])
+        with each_run(turn.index) as (number, tile, totals):
+            results = scaled(builder, weights, tile, totals)
+            _store(builder, results, outputs, builder.mul(number, I64(4 * LANES)), adding)
 
 
 def _emit_passes(builder: ir.IRBuilder, weights: WeightFormat, width: int, most: int, *arguments: ir.Value) -> None:
@@ -131,7 +146,7 @@ def emit_read_row(builder: ir.IRBuilder, weights: WeightFormat, *arguments: ir.V
     assert isinstance(weights, IntegerFormat)
     four_ints, four_floats = ir.VectorType(I32, 4), ir.VectorType(FLOAT, 4)
     with cgutils.for_range(builder, builder.udiv(columns, I64(BLOCK))) as loop:
-        block = _block_address(builder, weights, tile, loop.index)
+        block = block_address(builder, weights, tile, loop.index)
         scales = (weights.read_block_scales(builder, block), weights.read_row_scales(builder, tile))
         for quad in range(BLOCK // 4):
             word = builder.extract_element(builder.bitcast(weights.read_quad(builder, block, quad), INTS), lane)
@@ -142,63 +157,11 @@ def emit_read_row(builder: ir.IRBuilder, weights: WeightFormat, *arguments: ir.V
             write(builder, values, target, builder.add(builder.mul(loop.index, I64(4 * BLOCK)), I64(16 * quad)))
 
 
-def integer_sums(
-    builder: ir.IRBuilder, isa: Plain, weights: IntegerFormat, tiles: Tiles, inputs: list[ir.Value]
-) -> Sums:
-    isa, totals = isa.with_wide_sums() if weights.needs_wide_sums else isa, _zeros(builder, tiles, inputs)
-    with cgutils.for_range(builder, builder.udiv(tiles.columns, I64(BLOCK))) as loop:
-        blocks = [_block_address(builder, weights, address, loop.index) for address in tiles.addresses]
-        operands = [builder.gep(row, [builder.mul(loop.index, I64(OPERAND_BLOCK_BYTES))]) for row in inputs]
-        tiles.prefetch(builder, loop.index, weights.tile_block_bytes)
-
-        sums = [[isa.start(builder, read(builder, each, I32, BLOCK + 4)) for each in operands] for _ in blocks]
-        for quad in range(BLOCK // 4):
-            quads = [weights.read_quad(builder, block, quad) for block in blocks]
-            for token, operand in enumerate(operands):
-                four = builder.bitcast(splat(builder, read(builder, operand, I32, 4 * quad)), BYTES)
-                for tile_sums, columns in zip(sums, quads):
-                    tile_sums[token] = isa.add(builder, tile_sums[token], columns, four, weights.zero_point)
-
-        for block, tile_totals, tile_sums in zip(blocks, totals, sums):
-            scales = weights.read_block_scales(builder, block)
-            for total, operand, block_sums in zip(tile_totals, operands, tile_sums):
-                scale = splat(builder, read(builder, operand, FLOAT, BLOCK))
-                products = builder.sitofp(isa.finish(builder, block_sums), FLOATS)
-                _accumulate(builder, total, products, builder.fmul(scale, scales) if scales else scale)
-    row_scales = [weights.read_row_scales(builder, address) for address in tiles.addresses]
-    return [
-        [builder.fmul(builder.load(total), scales) if scales else builder.load(total) for total in tile_totals]
-        for tile_totals, scales in zip(totals, row_scales)
-    ]
-
-
-def float_sums(builder: ir.IRBuilder, weights: FloatFormat, tiles: Tiles, inputs: list[ir.Value]) -> Sums:
-    """Two columns a turn, so their number must be even."""
-    totals = _zeros(builder, tiles, inputs)
-    with cgutils.for_range_slice(builder, I64(0), tiles.columns, I64(2)) as (first, turn):
-        tiles.prefetch(builder, turn, 2 * weights.tile_block_bytes // BLOCK)
-        for column in (first, builder.add(first, I64(1))):
-            columns = [weights.read_column(builder, address, column) for address in tiles.addresses]
-            for token, row in enumerate(inputs):
-                value = splat(builder, read(builder, row, FLOAT, builder.mul(column, I64(4))))
-                for tile_totals, values in zip(totals, columns):
-                    _accumulate(builder, tile_totals[token], values, value)
-    return [[builder.load(total) for total in tile_totals] for tile_totals in totals]
-
-
 def _sums(builder: ir.IRBuilder, weights: WeightFormat, tiles: Tiles, inputs: list[ir.Value]) -> Sums:
     if isinstance(weights, IntegerFormat):
         return integer_sums(builder, ISA, weights, tiles, inputs)
     assert isinstance(weights, FloatFormat)
     return float_sums(builder, weights, tiles, inputs)
-
-
-def _zeros(builder: ir.IRBuilder, tiles: Tiles, inputs: list[ir.Value]) -> Sums:
-    return [[cgutils.alloca_once_value(builder, constant(FLOATS, 0)) for _ in inputs] for _ in tiles.addresses]
-
-
-def _accumulate(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value) -> None:
-    builder.store(lanewise(builder, "fmuladd", a, b, builder.load(total)), total)
 
 
 def _store(
@@ -208,11 +171,6 @@ def _store(
     for result, row in zip(results, rows):
         before = builder.select(is_adding, read(builder, row, FLOATS, offset), constant(FLOATS, 0))
         write(builder, builder.fadd(before, result), row, offset)
-
-
-def _block_address(builder: ir.IRBuilder, weights: WeightFormat, tile: ir.Value, block: ir.Value) -> ir.Value:
-    offset = builder.add(builder.mul(block, I64(weights.tile_block_bytes)), I64(weights.tile_header_bytes))
-    return builder.gep(tile, [offset])
 
 
 def _least(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
