@@ -15,15 +15,19 @@ from bypath.train.products import product
 DAMPING = 0.005  # of the Hessian's mean diagonal
 SHRINKAGE = 0.5  # towards the diagonal, times the columns a token; so thin statistics end as plain rounding
 PANEL = 128  # columns whose errors reach the later ones in one product
+HESSIAN_TOKENS = 2048  # that are transposed at once
 
 
 def hessian_of(inputs: Tensor) -> Tensor:
     """[tokens, columns] -> [columns, columns], in float32. Only half of it is computed, since it is symmetric."""
-    inputs, columns = inputs.float(), inputs.shape[1]
-    hessian, inputs = inputs.new_empty(columns, columns), inputs.T.contiguous()
-    for start in range(0, columns, 4 * PANEL):
-        panel = product(inputs[start : start + 4 * PANEL], inputs[start:].T)
-        hessian[start : start + 4 * PANEL, start:], hessian[start:, start : start + 4 * PANEL] = panel, panel.T
+    hessian = torch.zeros(inputs.shape[1], inputs.shape[1])
+    panels = [slice(start, start + 4 * PANEL) for start in range(0, len(hessian), 4 * PANEL)]
+    for part in inputs.split(HESSIAN_TOKENS):
+        columns = part.float().T.contiguous()
+        for panel in panels:
+            hessian[panel, panel.start :] += product(columns[panel], columns[panel.start :].T)
+    for panel in panels:
+        hessian[panel.stop :, panel] = hessian[panel, panel.stop :].T
     return hessian
 
 
@@ -43,14 +47,16 @@ def fit(
 
     # The factor of the Hessian in rising order of use, flipped, is an upper triangle in the order of rounding.
     rising = diagonals.argsort(1)
-    lower = torch.linalg.cholesky(torch.stack([hessian[each][:, each] for hessian, each in zip(hessians, rising)]))
+    lower = torch.linalg.cholesky(_rows_in(rising, hessians).gather(2, rising[:, None].expand_as(hessians)))
     if drift is not None:
         change = torch.cholesky_solve(_rows_in(rising, F.pad(drift, (0, padding)).mT), lower)
         weights = weights + _rows_in(rising.argsort(1), change).mT
-    order, feedback = rising.flip(1), (lower / lower.diagonal(dim1=1, dim2=2)[:, None]).flip(1, 2)
+    pivots = lower.diagonal(dim1=1, dim2=2).clone()
+    order, feedback = rising.flip(1), lower.div_(pivots[:, None]).flip(1, 2)
+    del lower
 
     # A column's error costs what the later columns cannot take up.
-    costs = lower.diagonal(dim1=1, dim2=2).square().gather(1, rising.argsort(1))
+    costs = pivots.square().gather(1, rising.argsort(1))
     scales = target.quantise(weights.flatten(0, 1), costs[:, None].expand_as(weights).flatten(0, 1)).scales
     scales = scales.float().unflatten(0, weights.shape[:2])
     steps = _rows_in(order // BLOCK, scales.mT)
@@ -61,7 +67,8 @@ def fit(
 
 
 def _rows_in(order: Tensor, matrices: Tensor) -> Tensor:
-    return torch.stack([matrix[each] for matrix, each in zip(matrices, order)])
+    starts = torch.arange(len(matrices))[:, None] * matrices.shape[1]
+    return matrices.contiguous().flatten(0, 1).index_select(0, (order + starts).flatten()).unflatten(0, order.shape)
 
 
 def _round_in_order(weights: Tensor, steps: Tensor, feedback: Tensor, zero_point: int) -> Tensor:
@@ -97,5 +104,5 @@ def _refit_scales(weights: Tensor, levels: Tensor, scales: Tensor, hessians: Ten
             change = (slope / curvature.clamp(min=1e-30))[..., None]
             scales[..., block] += change[..., 0]
             errors[..., panel][..., own] -= change * block_levels
-            pulls -= change * effects
+            pulls.addcmul_(change, effects, value=-1)
     return scales
