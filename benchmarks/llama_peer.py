@@ -67,9 +67,13 @@ class LlamaPeer:
             entries = [(token, len(prompts[number]) + step, number, True) for number, token in enumerate(tokens)]
 
     def score(self, prompt, continuation):
+        return self.distributions(prompt, continuation)[range(len(continuation)), continuation].tolist()
+
+    def distributions(self, prompt, continuation):
+        """Logprobs, [continuation, vocab]."""
         logits = self._feed(prompt + continuation[:-1], 0, len(continuation))
         logits = logits - logits.max(1, keepdims=True)
-        return (logits[range(len(logits)), continuation] - np.log(np.exp(logits).sum(1))).tolist()
+        return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
     def _feed(self, ids, position, predictions):
         if not position:
