@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 
 from bypath.files import read_json
 
+TICKS = (0.003, 0.01, 0.03, 0.1)
 ENGINES = {"Bypath": ("#1f83c4", "o"), "ik_llama.cpp": ("#d55e00", "s"), "llama.cpp": ("#777777", "^")}
 
 if __name__ == "__main__":
@@ -26,6 +27,8 @@ if __name__ == "__main__":
                 text = name.replace(", calibrated", "*")
                 axes.annotate(text, point, (0, 6), textcoords="offset points", color=colour, ha="center", fontsize=8)
         axes.set(title=model, xscale="log", xlabel="KL from f32, in nats (lower is better)", ylabel="Tokens a second")
+        axes.set_xticks(TICKS, map(str, TICKS))
+        axes.minorticks_off()
         axes.margins(0.1)
         axes.set_ylim(bottom=0)
         axes.grid(alpha=0.2)
