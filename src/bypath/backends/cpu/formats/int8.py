@@ -21,12 +21,10 @@ class Int8(IntegerFormat):
     def encode_tiles(self, tiles: "Tensor", gain: "Tensor | None") -> "Tensor":
         import torch
 
-        # With the quads outermost, torch adds whole runs of memory.
-        squares = tiles.square().reshape(-1, BLOCK).T.contiguous().view(BLOCK // 4, 2, 2, -1)
-        longest = squares.sum(0).sum(1).amax(0).view(*tiles.shape[:2], -1).amax(2).sqrt()
-        scales = (tiles.abs().amax(2) / 127).maximum(longest / HALF_BLOCK_LENGTH).clamp(min=1e-20)
+        half_blocks = tiles.unflatten(2, (-1, BLOCK // 4, 2, 2)).square().sum((3, 5)).sqrt()
+        scales = (tiles.abs().amax(2) / 127).maximum(half_blocks.amax((2, 3)) / HALF_BLOCK_LENGTH).clamp(min=1e-20)
         stored = ((tiles / scales[..., None]).round() + self.zero_point).byte()
-        return torch.cat([to_bytes(scales), to_bytes(stored.contiguous().view(torch.int32).mT)], 1)
+        return torch.cat([to_bytes(scales), to_bytes(stored.unflatten(2, (-1, 4)).transpose(1, 2))], 1)
 
     def encode_rows(self, rows: "Tensor") -> tuple["Tensor", "Tensor"]:
         scales = (rows.abs().amax(1, keepdim=True) / 127).clamp(min=1e-20)
