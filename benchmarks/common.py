@@ -68,6 +68,11 @@ def text_samples(folder, arguments, size):
     return samples
 
 
+def mean_kl(wanted, found):
+    """Of [positions, vocab] logprobs."""
+    return float((np.exp(wanted) * (wanted - found)).sum(1).mean())
+
+
 def print_row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 

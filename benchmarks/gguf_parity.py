@@ -5,7 +5,7 @@ from pathlib import Path
 
 import llama_cpp
 import numpy as np
-from common import THREADS, print_row
+from common import THREADS, mean_kl, print_row
 from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 from llama_peer import LlamaPeer
 
@@ -34,7 +34,7 @@ def their_chat_prompt(vocabulary):
 def kl(runtime, peer, window):
     runtime.finish([request := FullScoring(window[:PROMPT], window[PROMPT:])])
     theirs = peer.distributions(window[:PROMPT], window[PROMPT:])
-    return (np.exp(theirs) * (theirs - np.stack(request.distributions))).sum(1).mean()
+    return mean_kl(theirs, np.stack(request.distributions))
 
 
 if __name__ == "__main__":

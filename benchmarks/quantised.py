@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from common import SMALL, THREADS, interleaved, median, print_row, random_prompts, text_windows
+from common import SMALL, THREADS, interleaved, mean_kl, median, print_row, random_prompts, text_windows
 
 from bypath.data.corpus import PROMPT_TOKENS
 from bypath.engine.runtime import Runtime
@@ -26,10 +26,9 @@ def quality(model, runtimes, text, count):
     exact, found = Runtime(model, "f32", THREADS), {name: [] for name in runtimes}
     for window in text_windows(exact.folder, text, count, WINDOW_TOKENS).tolist():
         wanted, exact_loss = scored(exact, window)
-        probabilities = np.exp(wanted)
         for name, runtime in runtimes.items():
             ours, loss = scored(runtime, window)
-            found[name].append((loss - exact_loss, (probabilities * (wanted - ours)).sum(1).mean()))
+            found[name].append((loss - exact_loss, mean_kl(wanted, ours)))
     print_row("Weights", "MB", "Added loss", "KL")
     for name, runtime in runtimes.items():
         print_row(

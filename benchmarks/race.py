@@ -11,7 +11,18 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
-from common import THREADS, column, interleaved, median, print_row, random_prompts, ratio, text_windows, work_folder
+from common import (
+    THREADS,
+    column,
+    interleaved,
+    mean_kl,
+    median,
+    print_row,
+    random_prompts,
+    ratio,
+    text_windows,
+    work_folder,
+)
 from ik_peer import IkPeer
 
 from bypath.checkpoint.source import find_folder
@@ -67,7 +78,7 @@ class Race:
         scorers["ik_llama.cpp Q8_0"] = lambda: first
         for label, scorer in scorers.items():
             if "kl" not in self.figures.get(label, {}):
-                kls = [float((np.exp(p) * (p - q)).sum(1).mean()) for p, q in zip(np.load(exact), scorer())]
+                kls = list(map(mean_kl, np.load(exact), scorer()))
                 self._keep(label, kl=statistics.fmean(kls), window_kls=kls)
                 print_row(label, f"{statistics.fmean(kls):.4f}")
 

@@ -11,7 +11,7 @@ from bypath.errors import UsageError, check_choice, check_integer, check_number
 from bypath.released import shape_of
 from bypath.spec import FfnSpec, LayerSpec, ModelSpec
 
-FORMAT_VERSION = 5  # a model states the oldest version that describes it, so that older releases open what they can
+FORMAT_VERSION = 6  # a model states the oldest version that describes it, so that older releases open what they can
 ROPE_TYPES = ("default", "linear", "llama3")
 
 

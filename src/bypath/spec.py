@@ -13,6 +13,8 @@ from bypath.errors import UsageError, check_number
 
 PRIOR_TOKENS = 24  # a converted model plans as if this many tokens of its calibration text came with each prompt
 QUANTISED_BLOCK = 32  # the columns that share a scale in a stored quantised matrix
+# The levels of int4n, from Lloyd's algorithm on blocks of bell-shaped weights. Stored models depend on them.
+UNEVEN_LEVELS = (-32, -25, -20, -16, -12, -9, -6, -3, 0, 3, 6, 9, 12, 16, 21, 27)
 QUANTILES = 129  # that a depth router keeps of its scores
 # The stickiness rule; docs/experts.md explains it.
 ALWAYS_RUN = 2  # a token's best experts, whatever the plan

@@ -96,6 +96,27 @@ def test_each_further_bit_is_closer(routing, tmp_path):
     assert errors == sorted(errors, reverse=True) and errors[2] < 0.4 * errors[0] and errors[3] < 0.05
 
 
+@pytest.mark.parametrize("sizes", ODD_SIZES[1::2])
+def test_rotated_int8_scores_stay_close_at_odd_shapes(routing, tmp_path, sizes):
+    assert relative_error(odd_model(routing, sizes), "int8r", tmp_path) < 0.05
+
+
+def test_rotation_takes_the_harm_out_of_outlying_channels(tmp_path):
+    model = new_model("dense", hidden_size=64, initializer_range=0.08, tie_word_embeddings=True)
+    for layer in model.model.layers:
+        layer.post_attention_layernorm.weight.data[::32] *= 20
+        for linear in (layer.mlp.gate_proj, layer.mlp.up_proj):
+            linear.weight.data[:, ::32] /= 20
+    assert relative_error(model, "int8r", tmp_path) < 0.8 * relative_error(model, "int8b", tmp_path)
+
+
+def test_uneven_levels_are_closer_than_even_ones_and_smaller():
+    weights, formats = torch.randn(64, 1024, generator=torch.Generator().manual_seed(0)), ("int4n", "int4")
+    uneven, even = (weight_format(each).quantise(weights, weights.abs()).weights(1024) - weights for each in formats)
+    assert uneven.square().sum() < 0.9 * even.square().sum()
+    assert weight_format("int4n").tile_bytes(1024) < 0.96 * weight_format("int4").tile_bytes(1024)
+
+
 @pytest.mark.parametrize("stickiness", [0, 0.2])
 def test_router_logits_that_are_nan_still_choose_different_experts(tmp_path, stickiness):
     model = new_model("moe")

@@ -10,6 +10,7 @@ from support import GOLDEN, new_model, run_python, saved_model
 import bypath
 from bypath.backends.cpu.store import open_packed, packing_code
 from bypath.errors import UsageError
+from bypath.machine import usable_cores
 
 
 @pytest.fixture
@@ -81,6 +82,18 @@ def test_a_warm_start_imports_no_torch_and_compiles_nothing(trained):
         print(len(compiled.buffer), {{"torch", "transformers"}} & sys.modules.keys())
     """
     assert run_python(script).splitlines() == [str(expected.token_ids), "0 set()"]
+
+
+@pytest.mark.skipif(usable_cores() == 1, reason="one core compiles for itself")
+def test_a_first_start_compiles_the_step_in_another_process_while_it_packs(tmp_path):
+    script = f"""
+        import bypath
+        from numba.core import event
+        with event.install_recorder("numba:compile") as compiled:
+            print(bypath.Engine({str(saved_model("dense"))!r}).score([1, 2], [3, 4, 5]))
+        print(len(compiled.buffer))
+    """
+    assert run_python(script, BYPATH_CACHE=str(tmp_path)).splitlines() == [str(scores(saved_model("dense"))), "0"]
 
 
 def test_the_key_covers_all_of_our_code_that_packing_runs(tmp_path):

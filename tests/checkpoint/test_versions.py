@@ -3,6 +3,7 @@
 Format 1 is a run that was stopped part-way. Format 2 is a model with every part that a conversion can give it.
 Format 3 is a token-routed model with every option of one. Format 4 is that model quantised, with two widths.
 Format 5 has whole experts: a run that was stopped after the branch, between their own moves, and that model quantised.
+Format 6 is the model of format 3 quantised again, with uneven levels beside even ones.
 """
 
 import json
@@ -37,6 +38,12 @@ def test_quantised_whole_experts_score_as_they_did(expected):
     texts = expected["context"], expected["continuation"]
     assert bypath.Engine("quantised", "f32").score(*texts) == pytest.approx(expected["quantised_scores"], abs=1e-4)
     assert bypath.Engine("quantised").score(*texts) == pytest.approx(expected["quantised_scores"], abs=0.05)
+
+
+@pytest.mark.parametrize("expected", [4, 6], indirect=True)
+def test_a_quantised_model_runs_as_stored(expected):
+    scores = bypath.Engine("run").score(expected["context"], expected["continuation"])
+    assert (torch.tensor(scores) - torch.tensor(expected["scores"])).abs().mean() < 0.03
 
 
 def test_a_configs_shape_answers_as_in_the_first_release():

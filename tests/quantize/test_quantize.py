@@ -1,6 +1,8 @@
 """Calibrated weights: better than plain rounding, run exactly as stored, and safe for experts that see no text."""
 
+import copy
 import json
+import math
 import shutil
 
 import pytest
@@ -14,13 +16,18 @@ import bypath
 from bypath.backends.cpu.formats import block_format
 from bypath.checkpoint.quantised import BITS, Quantised
 from bypath.checkpoint.reader import Checkpoint
+from bypath.checkpoint.roles import matrix_roles
 from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError
+from bypath.quantize.allocation import WIDTHS, allocate_bits
 from bypath.quantize.gptq import fit, hessian_of
 from bypath.quantize.layer import round_plainly
+from bypath.quantize.passes import Text
 from bypath.quantize.run import quantize
+from bypath.quantize.sensitivity import measure_sensitivities
 
+UNEVEN = block_format(4, is_uneven=True)
 CONTEXT, CONTINUATION = random_ids(9).tolist(), random_ids(60, seed=1).tolist()
 
 
@@ -32,6 +39,53 @@ def test_levels_come_back_from_their_bit_planes(bits, rows, seed):
     stored = Quantised(levels.char(), torch.ones(2, rows, 3).half(), bits).stored("w")
     assert stored["w"].numel() * 8 == levels.numel() * bits
     assert torch.equal(Quantised.from_stored(*stored.values()).levels, levels.char())
+
+
+@given(size=st.sampled_from([0, 1e-9, 1e-5, 0.02, 3e4]), spread=st.floats(0, 4), seed=st.integers(0, 99))
+def test_uneven_levels_and_their_scales_are_stored_exactly(size, spread, seed):
+    weights = torch.randn(2, 5, 70, generator=torch.Generator().manual_seed(seed)) * torch.logspace(0, -spread, 70)
+    found = round_plainly(weights * size, UNEVEN)
+    assert torch.equal(Quantised.from_stored(*found.stored("w").values()).weights(70), found.weights(70))
+    assert (found.weights(70) - weights * size).norm() <= 0.11 * size * weights.norm() + 1e-5
+
+
+def test_text_that_leaves_columns_idle_does_not_spoil_them():
+    torch.manual_seed(0)
+    weights, seen = torch.randn(200, 128), torch.randn(4000, 128) @ torch.randn(128, 128)
+    seen[:, ::3] *= 0.03
+    fitted = fit(weights[None], hessian_of(seen)[None], torch.tensor([len(seen)]), UNEVEN).weights(128)[0]
+    errors = [(each - weights)[:, ::3].square().sum() for each in (fitted, round_plainly(weights, UNEVEN).weights(128))]
+    assert errors[0] < 2 * errors[1]
+
+
+def test_sensitivities_foretell_the_kl_of_each_role(tmp_path, monkeypatch):
+    monkeypatch.setattr("bypath.quantize.sensitivity._innovations", lambda x: x)  # as for plain rounding
+    model, ids = new_model("dense", hidden_size=64, initializer_range=0.08), random_ids(16, 64)
+    model.save_pretrained(tmp_path)
+    checkpoint, exact = Checkpoint(tmp_path), model(ids).logits.detach().log_softmax(-1)
+    backbone = checkpoint.empty_model().eval().model
+    with torch.no_grad():
+        found = measure_sensitivities(checkpoint, backbone, Text(checkpoint, backbone, ids, 1))
+    for role in ("head", "0.qkv", "1.output", "2.gate_up", "2.down"):
+        rounded = copy.deepcopy(model)
+        for weight in (rounded.get_parameter(name).data for name in matrix_roles(checkpoint.shapes)[role]):
+            weight.copy_(round_plainly(weight, block_format(5)).weights(weight.shape[-1]))
+        kl = (exact.exp() * (exact - rounded(ids).logits.log_softmax(-1))).sum(-1).mean()
+        assert 0.5 < kl / (found[role] * WIDTHS[5].error) < 2, role
+    assert found.keys() == matrix_roles(checkpoint.shapes).keys() - {"embedding"}
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6])
+def test_bits_go_to_the_sensitive_matrices_within_the_size(tmp_path, bits):
+    new_model("dense", num_hidden_layers=8, tie_word_embeddings=False).save_pretrained(tmp_path)
+    checkpoint = Checkpoint(tmp_path)
+    roles = matrix_roles(checkpoint.shapes)
+    sizes = {role: sum(math.prod(checkpoint.shapes[name]) for name in roles[role]) for role in roles}
+    del sizes["embedding"]
+    chosen = allocate_bits(checkpoint, bits, sizes | {"2.down": 1e12, "1.gate_up": 0})
+    assert (chosen["2.down"], chosen["1.gate_up"], chosen["embedding"]) == (8, max(4, bits - 1), 8)
+    mean = sum(size * WIDTHS[chosen[role]].size for role, size in sizes.items()) / sum(sizes.values())
+    assert bits + 0.55 < mean <= bits + 0.7
 
 
 @pytest.mark.parametrize(("tokens", "most"), [(16, 1.0), (128, 0.8), (2000, 0.5)])
@@ -64,9 +118,14 @@ def test_every_routing_runs_as_stored_and_loads_as_floats(routing, tmp_path, wei
     runtime.finish([request := runtime.scoring(CONTEXT, CONTINUATION)])
     assert (torch.tensor(request.logprobs) - expected).abs().median() < 0.015  # what rounding the activations costs
     formats = runtime.backend.runner.model.layout.roles
-    assert runtime.backend.weights == weights and weights in formats.values()
+    assert runtime.backend.weights == weights and {"int4": "int4n"}.get(weights, weights) in formats.values()
     model.save_pretrained(tmp_path / "again")
-    assert "quantised" not in (tmp_path / "again" / "config.json").read_text() and model.config.format_version != 4
+    assert "quantised" not in (tmp_path / "again" / "config.json").read_text() and model.config.format_version in (
+        1,
+        2,
+        3,
+        5,
+    )
 
 
 def test_a_model_whose_planner_reads_ids_keeps_its_plans(tmp_path):
@@ -90,7 +149,7 @@ def test_an_expert_that_no_token_reaches_is_no_worse_than_plain_rounding(tmp_pat
         return (torch.nn.functional.silu(seen[0] @ gate.T) * (seen[0] @ up.T)) @ down.T
 
     exact, fitted = ([each.gate_proj[3], each.up_proj[3], each.down_proj[3]] for each in (bank, stored))
-    plain = [round_plainly(each.detach(), block_format(4)).weights(each.shape[1]) for each in exact]
+    plain = [round_plainly(each.detach(), UNEVEN).weights(each.shape[1]) for each in exact]
     assert (output(*fitted) - output(*exact)).norm() < (output(*plain) - output(*exact)).norm()
 
 
@@ -101,7 +160,7 @@ def test_the_command_beats_plain_rounding_and_says_what_it_cost(trained_dense, t
     exact, plain, fitted = map(bypath.load, (trained_dense, trained_dense, tmp_path / "out"))
     for name, bits in Checkpoint(tmp_path / "out").bits.items():
         weight = plain.get_parameter(name).data
-        weight.copy_(round_plainly(weight, block_format(bits)).weights(weight.shape[1]))
+        weight.copy_(round_plainly(weight, block_format(bits, is_uneven=bits == 4)).weights(weight.shape[1]))
     ids = torch.tensor(read_tokenizer(trained_dense).encode(prose(80, seed=5)).ids[:512]).view(-1, 128)
     wanted = exact(ids).logits.log_softmax(-1)
     kls = [(wanted.exp() * (wanted - each(ids).logits.log_softmax(-1))).sum() for each in (fitted, plain)]
@@ -113,13 +172,20 @@ def test_the_command_beats_plain_rounding_and_says_what_it_cost(trained_dense, t
     )
 
 
+@pytest.mark.parametrize("version", [4, 6])
 @pytest.mark.parametrize(
-    "damage", [lambda scales: scales * torch.inf, lambda scales: scales[:-1], lambda scales: scales.float()]
+    "damage",
+    [
+        lambda scales: torch.full_like(scales, torch.inf if scales.is_floating_point() else 127),
+        lambda scales: scales[:-1],
+        lambda scales: scales[:, :-1].contiguous(),
+        lambda scales: scales.float(),
+    ],
 )
-def test_damaged_scales_are_named(tmp_path, damage):
-    folder = shutil.copytree(FIXTURES / "format_4" / "run", tmp_path / "model")
-    shard, name = sorted(folder.glob("*.safetensors"))[0], "model.layers.0.self_attn.q_proj.weight_scales"
+def test_damaged_scales_are_named(tmp_path, version, damage):
+    folder = shutil.copytree(FIXTURES / f"format_{version}" / "run", tmp_path / "model")
+    shard, name = sorted(folder.glob("*.safetensors"))[0], "model.layers.0.moe.gate_proj_scales"
     tensors = load_file(shard)
     save_file(tensors | {name: damage(tensors[name])}, shard)
-    with pytest.raises(UsageError, match="q_proj"):
+    with pytest.raises(UsageError, match="gate_proj"):
         Checkpoint(folder).model()

@@ -31,6 +31,7 @@ class Checkpoint:
         if self.config.tie_word_embeddings:
             del self.shapes[HEAD]
         self.bits = {name: shape[-2] for name, (_, shape) in self._stored.items() if self._is_quantised(name)}
+        self.uneven = {name for name in self.bits if self._is_uneven(name)}
         locate = self.architecture.locate
         self._slices = {name: locate(name, shape, self._stored) for name, shape in self.shapes.items()}
         # Quantised whole experts are stored as sums, which leaves nothing shared.
@@ -76,9 +77,14 @@ class Checkpoint:
         """One of the matrices in `bits`, as it is stored."""
         part = () if expert is None else (expert,)
         planes, scales = (self._read_stored(Slice(each, [], part)) for each in (name, name + SCALES))
-        if (planes.dtype, scales.dtype) != (torch.uint8, torch.float16) or not scales.isfinite().all():
-            raise UsageError(f"The quantised tensor {name} is damaged. Copy or download the model again.")
-        return Quantised.from_stored(planes, scales)
+        is_typed = (planes.dtype, scales.dtype) == (torch.uint8, torch.int8 if name in self.uneven else torch.float16)
+        if is_typed and (found := Quantised.from_stored(planes, scales)).scales.isfinite().all():
+            return found
+        raise UsageError(f"The quantised tensor {name} is damaged. Copy or download the model again.")
+
+    def _is_uneven(self, name: str) -> bool:
+        planes, scales = (self._stored[each][1] for each in (name, name + SCALES))
+        return planes[-2] == 4 and scales[-1:] == [planes[-3] + 1]
 
     def _is_quantised(self, name: str) -> bool:
         shape = self._stored[name][1]
@@ -104,7 +110,7 @@ class Checkpoint:
     def _check(self, folder: Path) -> None:
         wanted = {each.name: each.shape for slices in self._slices.values() for each in slices}
         for name, bits in self.bits.items():
-            wanted |= stored_shapes(name, self.shapes[name], bits)
+            wanted |= stored_shapes(name, self.shapes[name], bits, name in self.uneven)
         if missing := wanted.keys() - self._stored.keys():
             raise UsageError(f"{folder} lacks the tensors {_some(missing)}. Copy or download the model again.")
         for name, shape in wanted.items():

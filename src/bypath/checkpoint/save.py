@@ -9,7 +9,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig
 
-from bypath.checkpoint import quantised
 from bypath.checkpoint.reader import HEAD
 from bypath.checkpoint.source import generation_settings, stop_ids
 from bypath.checkpoint.tokenizer import TOKENIZER_FILES
@@ -46,13 +45,18 @@ def save_folder(
 
 
 def save_quantised(
-    config: PreTrainedConfig, weights: str, shards: Iterable[dict[str, Tensor]], source: Path, folder: Path
+    config: PreTrainedConfig,
+    weights: str,
+    version: int,
+    shards: Iterable[dict[str, Tensor]],
+    source: Path,
+    folder: Path,
 ) -> None:
-    """Checkpoint format 4, with a shard for each layer and one for the rest. `source` has the tokenizer."""
+    """A shard for each layer, and one for the rest. Its matrices need `version`; `source` has the tokenizer."""
     with atomic_model(folder) as draft:
         write_shards(shards, config.num_hidden_layers + 1, draft)
         settings = json.loads(config.to_json_string()) | {"architectures": [BypathForCausalLM.__name__]}
-        version = max(quantised.FORMAT_VERSION, config.format_version)
+        version = max(version, config.format_version)
         write_json(draft / "config.json", settings | {"format_version": version, "quantised": weights})
         copy_generation_config(source, draft)
         copy_tokenizer(source, draft)

@@ -19,6 +19,7 @@ class ExpertCheckpoint(Checkpoint):
         hidden = {*self._own.values(), PLANNER}
         self.shapes = {name: shape for name, shape in source.shapes.items() if name not in hidden}
         self.bits = {name: source.bits[own] for name, own in self._own.items() if own in source.bits}
+        self.uneven = {name for name, own in self._own.items() if own in source.uneven}
 
     def read(self, name: str) -> Tensor:
         shared = self._source.read(name)

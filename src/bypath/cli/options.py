@@ -34,7 +34,8 @@ Tokenizer = Annotated[str | None, Option(help="Use this folder's or hub id's tok
 Weights = Annotated[
     str | None,
     Option(
-        help="int8, int6, int5, int4 or f32. Default: as stored if quantised, else int8. Off the CPU: f32, bf16 or f16."
+        help="int8, int8r, int6, int5, int4n, int4 or f32. Default: as stored if quantised, else int8. "
+        "Off the CPU: f32, bf16 or f16."
     ),
 ]
 Threads = Annotated[int | None, Option(help="Default: the physical cores that this process may use.")]

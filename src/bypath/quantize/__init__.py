@@ -1,1 +1,1 @@
-"""Calibrated weights of 4 to 6 bits, made a layer at a time and stored as checkpoint format 4."""
+"""Calibrated weights of 4 to 6 bits, made a layer at a time."""

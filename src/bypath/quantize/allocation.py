@@ -1,24 +1,51 @@
-"""Which matrices get a bit more than was asked for."""
+"""How many bits each matrix gets: more where rounding costs most, and fewer where it costs least."""
 
 import math
+from itertools import pairwise
+from typing import NamedTuple
 
 from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.roles import matrix_roles
 
-SPARE_BITS = 0.2  # a weight, over the whole model
-PRIORITY = ("head", "qkv", "output", "down")
-WIDER = {4: 5, 5: 6, 6: 8}
+
+class Width(NamedTuple):
+    size: float  # bits a weight, with the scales
+    error: float  # the mean square, where a block's largest weight is 1
 
 
-def allocate_bits(checkpoint: Checkpoint, bits: int) -> dict[str, int]:
-    """By role. The spare bits go first to the roles that lose most for their size."""
-    roles = matrix_roles(checkpoint.shapes)
-    sizes = {role: sum(math.prod(checkpoint.shapes[name]) for name in names) for role, names in roles.items()}
-    spare, chosen = SPARE_BITS * sum(sizes.values()), dict.fromkeys(roles, bits)
-    if "embedding" in roles:  # a token reads one row of it, so its bits cost no time and no memory
-        chosen["embedding"] = 8
-    for kind in PRIORITY:
-        for role in (each for each in reversed(roles) if each.rpartition(".")[2] == kind):
-            if (cost := sizes[role] * (WIDER[bits] - bits)) <= spare:
-                chosen[role], spare = WIDER[bits], spare - cost
-    return chosen
+WIDTHS = {4: Width(4.25, 9.1e-4), 5: Width(5.5, 2.8e-4), 6: Width(6.5, 6.8e-5), 8: Width(8.5, 4e-6)}
+WIDER = dict(pairwise(WIDTHS))
+MODEL_SIZES = {4: 4.68, 5: 5.68, 6: 6.68}  # bits a weight
+
+
+def allocate_bits(checkpoint: Checkpoint, bits: int, sensitivities: dict[str, float]) -> dict[str, int]:
+    """By role. Each further bit goes where it saves most KL for its bytes, until the model has its size."""
+    shares = _shares(checkpoint)
+    chosen = {role: max(min(WIDTHS), bits - 1) if role in sensitivities else bits for role in shares}
+    spare = sum(share * (MODEL_SIZES[bits] - WIDTHS[chosen[role]].size) for role, share in shares.items())
+
+    def cost(role: str) -> float:
+        return shares[role] * (WIDTHS[WIDER[chosen[role]]].size - WIDTHS[chosen[role]].size)
+
+    def worth(role: str) -> float:
+        return sensitivities[role] * (WIDTHS[chosen[role]].error - WIDTHS[WIDER[chosen[role]]].error) / cost(role)
+
+    while affordable := [role for role in sensitivities if chosen[role] in WIDER and cost(role) <= spare]:
+        best = max(affordable, key=worth)
+        spare, chosen[best] = spare - cost(best), WIDER[chosen[best]]
+    # A token reads one row of an embedding that is not the head, so its bits cost no time and no memory.
+    return {role: chosen.get(role, max(WIDTHS)) for role in matrix_roles(checkpoint.shapes)}
+
+
+def _shares(checkpoint: Checkpoint) -> dict[str, float]:
+    """Of the model, by role. Its share of all the weights and its share of those that a token reads count alike."""
+    spec, stored, read = checkpoint.config.spec(), {}, {}
+    for role, names in matrix_roles(checkpoint.shapes).items():
+        if role != "embedding":
+            stored[role] = read[role] = 0
+            for name in names:
+                *experts, rows, columns = checkpoint.shapes[name]
+                ffns = spec.layers[int(role.partition(".")[0])].ffns if experts else ()
+                stored[role] += math.prod(checkpoint.shapes[name])
+                read[role] += rows * columns * next((ffn.top_k for ffn in ffns if [ffn.experts] == experts), 1)
+    return {role: (stored[role] / sum(stored.values()) + read[role] / sum(read.values())) / 2 for role in stored}

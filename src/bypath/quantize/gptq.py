@@ -12,7 +12,9 @@ from bypath.backends.cpu.sizes import BLOCK
 from bypath.checkpoint.quantised import Quantised
 from bypath.train.products import product
 
-DAMPING = 0.005  # of the Hessian's mean diagonal
+# The calibration text leaves some columns and directions nearly idle that other text uses, so each gains this share of
+# the median column's use. A mean would follow the few columns with massive activations.
+DAMPING, LEAST_DAMPING = 0.7, 1e-3  # the second is of the mean, and keeps the factoring stable
 SHRINKAGE = 0.5  # towards the diagonal, times the columns a token; so thin statistics end as plain rounding
 PANEL = 128  # columns whose errors reach the later ones in one product
 HESSIAN_TOKENS = 2048  # that are transposed at once
@@ -31,26 +33,23 @@ def hessian_of(inputs: Tensor) -> Tensor:
     return hessian
 
 
-def fit(
-    weights: Tensor, hessians: Tensor, tokens: Tensor, target: BlockFormat, drift: Tensor | None = None
-) -> Quantised:
-    """`weights` is [matrices, rows, columns], with a Hessian for each, and the number of tokens behind that.
+def steady(hessians: Tensor, tokens: Tensor, columns: int) -> Tensor:
+    """Raise their diagonals, in place, so that what is fitted to these tokens holds for others."""
+    diagonals = hessians.diagonal(dim1=1, dim2=2)
+    floors = DAMPING * diagonals[:, :columns].median(1, True).values + LEAST_DAMPING * diagonals.mean(1, True) + 1e-20
+    diagonals += diagonals * (SHRINKAGE * columns / tokens.clamp(min=1))[:, None] + floors
+    return hessians
 
-    `drift` has their shape: the errors in their outputs that earlier rounding has caused, times the inputs. As much of
-    those as a linear map can undo is undone first.
-    """
+
+def fit(weights: Tensor, hessians: Tensor, tokens: Tensor, target: BlockFormat) -> Quantised:
+    """`weights` is [matrices, rows, columns], with a Hessian for each, and the number of tokens behind that."""
     columns, padding = weights.shape[2], -weights.shape[2] % BLOCK
     weights, hessians = F.pad(weights.float(), (0, padding)), F.pad(hessians, (0, padding, 0, padding))
-    diagonals = hessians.diagonal(dim1=1, dim2=2)
-    floors = DAMPING * diagonals.mean(1, keepdim=True) + 1e-20
-    diagonals += diagonals * (SHRINKAGE * columns / tokens.clamp(min=1))[:, None] + floors
+    diagonals = steady(hessians, tokens, columns).diagonal(dim1=1, dim2=2)
 
     # The factor of the Hessian in rising order of use, flipped, is an upper triangle in the order of rounding.
     rising = diagonals.argsort(1)
     lower = torch.linalg.cholesky(_rows_in(rising, hessians).gather(2, rising[:, None].expand_as(hessians)))
-    if drift is not None:
-        change = torch.cholesky_solve(_rows_in(rising, F.pad(drift, (0, padding)).mT), lower)
-        weights = weights + _rows_in(rising.argsort(1), change).mT
     pivots = lower.diagonal(dim1=1, dim2=2).clone()
     order, feedback = rising.flip(1), lower.div_(pivots[:, None]).flip(1, 2)
     del lower
@@ -60,10 +59,10 @@ def fit(
     scales = target.quantise(weights.flatten(0, 1), costs[:, None].expand_as(weights).flatten(0, 1)).scales
     scales = scales.float().unflatten(0, weights.shape[:2])
     steps = _rows_in(order // BLOCK, scales.mT)
-    levels = _round_in_order(_rows_in(order, weights.mT), steps, feedback, target.zero_point)
+    levels = _round_in_order(_rows_in(order, weights.mT), steps, feedback, target)
     levels = _rows_in(order.argsort(1), levels).mT.unflatten(2, (-1, BLOCK))
     scales = _refit_scales(weights, levels, scales, hessians)
-    return Quantised(levels.char(), scales.half(), target.bits)
+    return Quantised(levels.char(), target.storable(scales), target.bits, bool(target.table))
 
 
 def _rows_in(order: Tensor, matrices: Tensor) -> Tensor:
@@ -71,7 +70,7 @@ def _rows_in(order: Tensor, matrices: Tensor) -> Tensor:
     return matrices.contiguous().flatten(0, 1).index_select(0, (order + starts).flatten()).unflatten(0, order.shape)
 
 
-def _round_in_order(weights: Tensor, steps: Tensor, feedback: Tensor, zero_point: int) -> Tensor:
+def _round_in_order(weights: Tensor, steps: Tensor, feedback: Tensor, target: BlockFormat) -> Tensor:
     """`weights` and `steps` are [matrices, columns, rows], so that a column is one run of memory."""
     levels, errors, inverses = (
         torch.empty_like(weights),
@@ -85,7 +84,7 @@ def _round_in_order(weights: Tensor, steps: Tensor, feedback: Tensor, zero_point
         for at in range(wanted.shape[1]):
             column = start + at
             value = wanted[:, at : at + 1].baddbmm(within[:, at : at + 1, :at], errors[:, start:column])[:, 0]
-            levels[:, column] = level = value.mul_(inverses[:, column]).round_().clamp_(-zero_point, zero_point - 1)
+            levels[:, column] = level = target.nearest(value.mul_(inverses[:, column]))
             errors[:, column] = weights[:, column] - level * steps[:, column]
     return levels
 

@@ -1,13 +1,15 @@
 """Text through a model of which only one block is in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from bypath.checkpoint.reader import Checkpoint
+from bypath.errors import UsageError
 from bypath.model.layers import rotation_at
 from bypath.model.planning import layer_parts
 from bypath.model.segments import Segments
@@ -26,6 +28,16 @@ def loaded(checkpoint: Checkpoint, backbone: Any, name: str) -> Iterator[Any]:
         module.to("meta")
 
 
+def each_layer(backbone: Any, work: str, backwards: bool = False) -> Iterable[int]:
+    layers = range(len(backbone.layers))[:: -1 if backwards else 1]
+    return tqdm(layers, work, leave=False, mininterval=1, delay=3, unit="layer")
+
+
+def check_finite(hidden: Tensor, layer: int) -> None:
+    if not hidden.isfinite().all():
+        raise UsageError(f"Layer {layer} gives values that are not finite, so this model cannot be quantised.")
+
+
 class Text:
     """Windows of one length, each with the plan that its first `prompt_tokens` make."""
 
@@ -36,7 +48,9 @@ class Text:
         if backbone.planner is not None:
             with loaded(checkpoint, backbone, "planner") as planner:
                 plan = planner(segments.flatten(backbone.plan_input(windows, embeds)), segments, prompt_tokens)
-        self.embedded = segments.flatten(embeds) * backbone.config.embedding_scale  # [tokens, hidden]
+        self.window, self.prompt_tokens = windows.shape[1], prompt_tokens
+        self.ids, self.embedding_scale = windows.flatten(), backbone.config.embedding_scale
+        self.embedded = segments.flatten(embeds) * self.embedding_scale  # [tokens, hidden]
         self._segments = segments.with_prompts(segments.sizes().clamp(max=prompt_tokens), None)
         self._rotation = rotation_at(segments.positions, backbone.frequencies)
         self._parts = list(layer_parts(plan, backbone.config))

@@ -4,17 +4,18 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
 from bypath.backends.cpu.formats import block_format
+from bypath.backends.cpu.formats.base import BlockFormat
 from bypath.checkpoint.origin import read_origin
-from bypath.checkpoint.quantised import SCALES, Quantised
+from bypath.checkpoint.quantised import FORMAT_VERSION, SCALES, UNEVEN_VERSION, Quantised
 from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.roles import EMBEDDING, matrix_roles
 from bypath.checkpoint.save import check_free, save_quantised
@@ -28,74 +29,57 @@ from bypath.model.card import write_card
 from bypath.model.whole_experts import differences_name
 from bypath.quantize.allocation import allocate_bits
 from bypath.quantize.gptq import fit, hessian_of
-from bypath.quantize.layer import LayerQuantiser, fast_products, round_plainly
-from bypath.quantize.passes import Text, loaded
+from bypath.quantize.layer import observe, quantise_block, round_plainly
+from bypath.quantize.passes import Text, check_finite, each_layer, loaded
+from bypath.quantize.sensitivity import measure_sensitivities
 
 log = logging.getLogger("bypath")
 
 BITS = {"int4": 4, "int5": 5, "int6": 6}
 WINDOW, HELD_OUT_WINDOWS = 256, 8
+SAMPLE_WINDOWS = 4  # of the calibration text, on which the bits are shared out
 LEAST_TOKENS, MOST_TOKENS = 256, 2**18
 HEAD_ROWS = 8192  # that are rounded at once
 
 
 class Quantisation:
-    def __init__(self, checkpoint: Checkpoint, bits: int, calibration: Tensor, held_out: Tensor) -> None:
+    def __init__(self, checkpoint: Checkpoint, calibration: Tensor, held_out: Tensor) -> None:
         self.checkpoint, self.model = checkpoint, checkpoint.empty_model().eval()
         self.model.tie_weights()
         self.roles, self.backbone = matrix_roles(checkpoint.shapes), self.model.model
-        self.formats = {role: block_format(each) for role, each in allocate_bits(checkpoint, bits).items()}
-        self.text, self.held_out = (
-            Text(checkpoint, self.backbone, windows, _prompt_tokens(windows)) for windows in (calibration, held_out)
+        self.text, self.held_out, sample = (
+            Text(checkpoint, self.backbone, windows, _prompt_tokens(windows))
+            for windows in (calibration, held_out, calibration[:SAMPLE_WINDOWS])
         )
+        self.sensitivities = measure_sensitivities(checkpoint, self.backbone, sample)
         self.exact_held_out = self.held_out.embedded  # as it enters the head, once the shards have been taken
 
-    def shards(self) -> Iterator[dict[str, Tensor]]:
-        """The stored tensors: those of each layer, and then the rest."""
-        exact = rounded = self.text.embedded
-        for layer in tqdm(
-            range(len(self.backbone.layers)), "Quantising", leave=False, mininterval=1, delay=3, unit="layer"
-        ):
+    def shards(self, formats: dict[str, BlockFormat]) -> Iterator[dict[str, Tensor]]:
+        """The stored tensors: those of each layer, and then the rest. `formats` is by role."""
+        hidden, by_name = self.text.embedded, {name: formats[role] for role in formats for name in self.roles[role]}
+        for layer in each_layer(self.backbone, "Quantising"):
+            prefix = f"model.layers.{layer}."
             with loaded(self.checkpoint, self.backbone, f"layers.{layer}") as block:
                 self.exact_held_out = self.held_out.through(block, layer, self.exact_held_out)
-                exact, rounded, found = self._layer(block, layer, exact, rounded)
-            yield self._stored(
-                found, [name for name in self.checkpoint.shapes if name.startswith(f"model.layers.{layer}.")]
-            )
+                hidden, inputs = observe(block, partial(self.text.through, block, layer, hidden))
+                check_finite(hidden, layer)
+                own = {name.removeprefix(prefix): each for name, each in by_name.items() if name.startswith(prefix)}
+                found = {prefix + name: each for name, each in quantise_block(block, inputs, own).items()}
+            yield self._stored(found, [name for name in self.checkpoint.shapes if name.startswith(prefix)])
         with loaded(self.checkpoint, self.backbone, "norm") as norm:
-            self.exact_held_out, rounded = norm(self.exact_held_out), norm(rounded)
-        yield self._stored(self._tables(rounded), [name for name in self.checkpoint.shapes if ".layers." not in name])
+            self.exact_held_out, hidden = norm(self.exact_held_out), norm(hidden)
+        rest = [name for name in self.checkpoint.shapes if ".layers." not in name]
+        yield self._stored(self._tables(hidden, formats), rest)
 
-    def _layer(
-        self, block: Any, layer: int, exact: Tensor, rounded: Tensor
-    ) -> tuple[Tensor, Tensor, dict[str, Quantised]]:
-        def run(hidden: Tensor) -> Tensor:
-            with fast_products():
-                return self.text.through(block, layer, hidden)
-
-        if block.spec.dropped:
-            return run(exact), run(rounded), {}
-        prefix = f"model.layers.{layer}."
-        own = {role.partition(".")[2]: role for role in self.roles if role.startswith(f"{layer}.")}
-        quantiser = LayerQuantiser(block, {kind: self.formats[role] for kind, role in own.items()}, run)
-        exact, rounded = quantiser.quantise(exact, rounded)
-        if not rounded.isfinite().all():
-            raise UsageError(f"Layer {layer} gives values that are not finite, so this model cannot be quantised.")
-        quantiser.round_the_rest(
-            {name.removeprefix(prefix): kind for kind, role in own.items() for name in self.roles[role]}
-        )
-        return exact, rounded, {prefix + name: each for name, each in quantiser.found.items()}
-
-    def _tables(self, inputs: Tensor) -> dict[str, Quantised]:
+    def _tables(self, inputs: Tensor, formats: dict[str, BlockFormat]) -> dict[str, Quantised]:
         """The head, and the embedding if it is another matrix."""
         (name,), hessian, tokens = self.roles["head"], hessian_of(inputs)[None], torch.tensor([len(inputs)])
         parts = [
-            fit(rows[None], hessian, tokens, self.formats["head"])
-            for rows in self.checkpoint.read(name).split(HEAD_ROWS)
+            fit(rows[None], hessian, tokens, formats["head"]) for rows in self.checkpoint.read(name).split(HEAD_ROWS)
         ]
         found = {name: Quantised.joined(parts, 1).at(0)}
         if "embedding" in self.roles:
-            found[EMBEDDING] = round_plainly(self.checkpoint.read(EMBEDDING), self.formats["embedding"])
+            found[EMBEDDING] = round_plainly(self.checkpoint.read(EMBEDDING), formats["embedding"])
         return found
 
     def _stored(self, found: dict[str, Quantised], names: list[str]) -> dict[str, Tensor]:
@@ -122,9 +106,11 @@ def quantize(
     if checkpoint.bits:
         log.warning(f"{source} is quantised already, so the errors of both roundings will add up.")
     calibration, held_out = _windows(checkpoint, folder, data, columns, tokens, seed)
-    works = [Quantisation(each, BITS[weights], calibration, held_out) for each in expert_checkpoints(checkpoint)]
-    shards = _stacked(checkpoint, works) if checkpoint.config.has_whole_experts() else works[0].shards()
-    save_quantised(checkpoint.config, weights, shards, folder, out)
+    works = [Quantisation(each, calibration, held_out) for each in expert_checkpoints(checkpoint)]
+    formats = _formats(works, BITS[weights])
+    shards = _stacked(checkpoint, works, formats) if checkpoint.config.has_whole_experts() else works[0].shards(formats)
+    version = UNEVEN_VERSION if any(each.table for each in formats.values()) else FORMAT_VERSION
+    save_quantised(checkpoint.config, weights, version, shards, folder, out)
 
     log.info(f"Saved {out}. Scoring it on text that it was not calibrated on.")
     size, budget = (
@@ -142,9 +128,18 @@ def quantize(
     return figures | {"calibration_tokens": calibration.numel(), "seconds": time.perf_counter() - started}
 
 
-def _stacked(checkpoint: Checkpoint, works: list[Quantisation]) -> Iterator[dict[str, Tensor]]:
+def _formats(works: list[Quantisation], bits: int) -> dict[str, BlockFormat]:
+    """By role. Whole experts take turns in the same memory, so all have the same."""
+    sensitivities = {role: sum(work.sensitivities.get(role, 0) for work in works) for role in works[0].sensitivities}
+    chosen = allocate_bits(works[0].checkpoint, bits, sensitivities)
+    return {role: block_format(each, is_uneven=each == 4) for role, each in chosen.items()}
+
+
+def _stacked(
+    checkpoint: Checkpoint, works: list[Quantisation], formats: dict[str, BlockFormat]
+) -> Iterator[dict[str, Tensor]]:
     """Whole experts' matrices as banks, in the place of their differences. Their other tensors are all alike."""
-    for shards in zip(*(work.shards() for work in works)):
+    for shards in zip(*(work.shards(formats) for work in works)):
         tensors = {
             name: each for name, each in shards[0].items() if name.removesuffix(SCALES) + SCALES not in shards[0]
         }

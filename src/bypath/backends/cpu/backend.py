@@ -8,6 +8,7 @@ import numpy as np
 from bypath.backends.cpu.budget import divide_memory
 from bypath.backends.cpu.expert_cache import ExpertCache
 from bypath.backends.cpu.formats import AS_STORED, weight_format
+from bypath.backends.cpu.kernels.compiled import compiling_meanwhile
 from bypath.backends.cpu.runner import STEP_PREDICTIONS, Runner
 from bypath.backends.cpu.sequence import Sequence, cache_number_bytes
 from bypath.backends.cpu.store import PackedModel, open_packed
@@ -110,9 +111,9 @@ def open_backend(folder: Path, options: BackendOptions) -> Backend:
     stored = stored_weights(folder)
     weights = (stored or "int8") if options.weights is None else options.weights
     packing = AS_STORED if weights == stored else weight_format(weights).name
-    return NativeBackend(
-        open_packed(folder, packing, may_stay_in_memory=options.expert_bytes is None), options, weights
-    )
+    with compiling_meanwhile():
+        model = open_packed(folder, packing, may_stay_in_memory=options.expert_bytes is None)
+    return NativeBackend(model, options, weights)
 
 
 def _thresholds(model: PackedModel, share: float | None) -> np.ndarray:

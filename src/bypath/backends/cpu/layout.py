@@ -35,7 +35,8 @@ class Layout(Region):
             self.layers.append(LayerLayout(self, layer))
 
         self.frequencies, self.final_gain = self.floats(self.head_dim // 2), self.floats(self.width)
-        head, embedding = (weight_format(roles.get(role, self.fine_format.name)) for role in ("head", "embedding"))
+        tables = self.format if self.format.is_fit_for_head else self.fine_format
+        head, embedding = (weight_format(roles.get(role, tables.name)) for role in ("head", "embedding"))
         self.head = self.matrix(head, spec.vocab, spec.hidden)
         self.embedding = self.head if spec.tied else self.matrix(embedding, spec.vocab, spec.hidden)
         if spec.whole_experts:

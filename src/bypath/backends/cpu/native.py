@@ -47,7 +47,11 @@ class Structs:
             return self._weights_address + value.offset
         if isinstance(value, WeightFormat):
             if value not in self._formats:
-                numbers = {"zero_point": value.zero_point, "wide_sums": value.needs_wide_sums}
+                numbers = {
+                    "zero_point": value.zero_point,
+                    "wide_sums": value.needs_wide_sums,
+                    "rotated": value.is_rotated,
+                }
                 self._formats[value] = self._stored(kind, format_routines(value) | numbers)
             return self._formats[value]
         if isinstance(kind, Struct):

@@ -36,10 +36,11 @@ class Packer:
     def __init__(self, folder: Path, weights: str) -> None:
         self.checkpoint = self._source = Checkpoint(folder)
         self._parts, spec = expert_checkpoints(self._source), self._source.config.spec()
-        stored = _stored_bits(self._parts[0]) if weights == AS_STORED else {}
-        self._as_levels = {name for bits in stored.values() for name in bits}
-        roles = {role: block_format(max(bits.values())).name for role, bits in stored.items()}
-        self.layout = Layout(spec, block_format(8).name if weights == AS_STORED else weights, roles)
+        stored = _stored_formats(self._parts[0]) if weights == AS_STORED else {}
+        self._as_levels = {
+            name for role, names in matrix_roles(self._parts[0].shapes).items() if role in stored for name in names
+        }
+        self.layout = Layout(spec, block_format(8).name if weights == AS_STORED else weights, stored)
 
     def write(self, file: BinaryIO | mmap.mmap) -> None:
         """What is not written stays zero."""
@@ -73,7 +74,7 @@ class Packer:
         """
         if name not in self._as_levels:
             return self.read(name) if expert is None else self.checkpoint.read_expert(name, expert)
-        levels, scales, _ = self.checkpoint.read_quantised(name, expert)
+        levels, scales, *_ = self.checkpoint.read_quantised(name, expert)
         return torch.cat([levels.half(), scales[..., None]], 2).flatten(1)
 
     def put_floats(self, place: Floats, values: Tensor) -> None:
@@ -150,11 +151,12 @@ class Packer:
         return self._file.write(tensor.numpy().data)
 
 
-def _stored_bits(checkpoint: Checkpoint) -> dict[str, dict[str, int]]:
-    """By role, the bits of each matrix, where the stored levels can be packed as they are. The rest take 8 bits."""
-    is_padded = checkpoint.config.head_dim % BLOCK  # which moves the columns of the output projection
-    return {
-        role: {name: checkpoint.bits[name] for name in names}
-        for role, names in matrix_roles(checkpoint.shapes).items()
-        if all(name in checkpoint.bits for name in names) and not (is_padded and role.endswith(".output"))
-    }
+def _stored_formats(checkpoint: Checkpoint) -> dict[str, str]:
+    """By role, the format that takes the stored levels as they are, where there is one. The rest take 8 bits."""
+    is_padded, formats = checkpoint.config.head_dim % BLOCK, {}  # which moves the columns of the output projection
+    for role, names in matrix_roles(checkpoint.shapes).items():
+        if all(name in checkpoint.bits for name in names) and not (is_padded and role.endswith(".output")):
+            uneven = {name in checkpoint.uneven for name in names}
+            if len(uneven) == 1:
+                formats[role] = block_format(max(checkpoint.bits[name] for name in names), *uneven).name
+    return formats

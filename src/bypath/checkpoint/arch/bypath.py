@@ -13,7 +13,8 @@ class Bypath(Architecture):
     def fields(self) -> dict[str, Any]:
         """Quantising belongs to the files and not to the model, which is floats again once it is loaded."""
         fields = {name: value for name, value in self.settings.items() if name != "quantised"}
-        return fields | {"format_version": 1} if fields.get("format_version") == quantised.FORMAT_VERSION else fields
+        is_of_files = fields.get("format_version") in (quantised.FORMAT_VERSION, quantised.UNEVEN_VERSION)
+        return fields | {"format_version": 1} if is_of_files else fields
 
 
 ARCHITECTURE = Bypath

@@ -10,7 +10,7 @@ def weight_format(name: str) -> WeightFormat:
     return load_plugin(__name__, name, "weights").FORMAT
 
 
-def block_format(bits: int) -> BlockFormat:
-    """The one that holds stored levels of this many bits."""
-    formats = map(weight_format, plugin_names(__name__))
-    return next(each for each in formats if isinstance(each, BlockFormat) and each.bits == bits)
+def block_format(bits: int, is_uneven: bool = False) -> BlockFormat:
+    """The one that holds such stored levels."""
+    formats = (each for each in map(weight_format, plugin_names(__name__)) if isinstance(each, BlockFormat))
+    return next(each for each in formats if (each.bits, bool(each.table)) == (bits, is_uneven))

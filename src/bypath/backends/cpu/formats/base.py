@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from llvmlite import ir
 
-from bypath.backends.cpu.kernels.isa import BYTES, HALVES, ISA, SHORTS, constant
+from bypath.backends.cpu.kernels.isa import BYTES, HALVES, ISA, SHORTS, Plain, constant
 from bypath.backends.cpu.kernels.memory import read
 from bypath.backends.cpu.sizes import BLOCK, HALF_BLOCK_LENGTH, LANES, LINE, round_up
 
@@ -28,10 +28,12 @@ ROW_HEADER_BYTES = 16
 class WeightFormat:
     name: str
     fine: str  # the format for the matrices that suffer most: the embedding, the head and low-rank maps
+    is_fit_for_head = False  # whether the embedding and the head take this format all the same
     tile_header_bytes = 0
     tile_block_bytes: int
     row_block_bytes = 0  # a format without rows leaves them to its `fine` one
     zero_point = 0  # what an integer format stores for 0, since x86's byte products take unsigned weights
+    is_rotated = False  # whether each block of a tile's row has been through `vectors.hadamard`
     needs_wide_sums = False  # whether half a block of weights can be longer than sizes.HALF_BLOCK_LENGTH
 
     def tile_bytes(self, columns: int) -> int:
@@ -60,7 +62,7 @@ class FloatFormat(WeightFormat):
 
 
 class IntegerFormat(WeightFormat):
-    def read_quad(self, builder: ir.IRBuilder, block: ir.Value, quad: int) -> ir.Value:
+    def read_quad(self, builder: ir.IRBuilder, isa: Plain, block: ir.Value, quad: int) -> ir.Value:
         """Columns `4 * quad` to `4 * quad + 3` of a tile's block, as 16 rows of 4 unsigned bytes."""
         raise NotImplementedError
 
@@ -104,6 +106,7 @@ class BlockFormat(IntegerFormat):
     """
 
     fine = "int8"
+    table: tuple[int, ...] = ()  # the levels, if they are not evenly spaced
 
     def __init__(self, name: str, bits: int, trials: list[float]) -> None:
         """`trials` are the levels that a block's largest weight may map to. Clipping it gives the rest a finer step."""
@@ -126,10 +129,20 @@ class BlockFormat(IntegerFormat):
         )
         found, trials = tiles.new_empty(len(tiles), tiles.shape[1] // BLOCK, LANES), tiles.new_tensor(self.trials)
         addresses, blocks = (each.data_ptr() for each in (tiles, weighing, found)), found.numel() // LANES
-        native_function(search_scales)(*addresses, blocks, trials.data_ptr(), len(trials), self.zero_point)
-        scales = found.mT.flatten(0, 1)[: len(matrix)].half()
+        table = tiles.new_tensor(self.table)
+        lists = trials.data_ptr(), len(trials), table.data_ptr(), len(table)
+        native_function(search_scales)(*addresses, blocks, *lists, self.zero_point)
+        scales = self.storable(found.mT.flatten(0, 1)[: len(matrix)])
         levels = matrix.unflatten(1, (-1, BLOCK)) * scales.float().reciprocal().nan_to_num(0, 0, 0)[..., None]
-        return Quantised(levels.round_().clamp_(-self.zero_point, self.zero_point - 1).char(), scales, self.bits)
+        return Quantised(self.nearest(levels).char(), scales, self.bits, bool(self.table))
+
+    def storable(self, scales: "Tensor") -> "Tensor":
+        """The nearest scales that the format holds, as float16."""
+        return scales.half()
+
+    def nearest(self, values: "Tensor") -> "Tensor":
+        """The level for each. `values` may be overwritten."""
+        return values.round_().clamp_(-self.zero_point, self.zero_point - 1)
 
     def encode_tiles(self, tiles: "Tensor", gain: "Tensor | None") -> "Tensor":
         # An error costs most on a large weight, and in a column whose inputs are large.
@@ -141,17 +154,22 @@ class BlockFormat(IntegerFormat):
         """[rows, blocks, 32] signed levels and [rows, blocks] scales, of whole tiles -> [tiles, bytes]"""
         import torch
 
-        stored = (levels.short() + self.zero_point).byte().contiguous().unflatten(0, (-1, LANES))
-        # [quads, tiles, blocks, 64]
-        quads = stored.view(torch.int32).permute(3, 0, 2, 1).contiguous().view(torch.uint8)
+        halves = scales.half().unflatten(0, (-1, LANES)).mT.contiguous().view(torch.uint8)
+        return to_bytes(torch.cat([*self.lines((levels.short() + self.zero_point).byte()), halves], 2))
+
+    def lines(self, codes: "Tensor") -> "Tensor":
+        """[rows, blocks, 32] bytes -> [bits, tiles, blocks, 64]"""
+        import torch
+
+        words = codes.contiguous().unflatten(0, (-1, LANES)).view(torch.int32)
+        quads = words.permute(3, 0, 2, 1).contiguous().view(torch.uint8)  # [quads, tiles, blocks, 64]
         lines = quads.new_zeros(self.bits, *quads.shape[1:])
         for quad, fields in zip(quads, self._fields):
             for field in fields:
                 lines[field.line] |= (quad >> field.in_level & 2**field.width - 1) << field.in_line
-        halves = scales.half().unflatten(0, (-1, LANES)).mT.contiguous().view(torch.uint8)
-        return to_bytes(torch.cat([*lines, halves], 2))
+        return lines
 
-    def read_quad(self, builder: ir.IRBuilder, block: ir.Value, quad: int) -> ir.Value:
+    def read_quad(self, builder: ir.IRBuilder, isa: Plain, block: ir.Value, quad: int) -> ir.Value:
         def moved(field: Field) -> ir.Value:
             line, shift = read(builder, block, SHORTS, LINE * field.line), field.in_line - field.in_level
             mask = constant(SHORTS, 0x0101 * (2**field.width - 1) << field.in_level)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from llvmlite import ir
 
 from bypath.backends.cpu.formats.base import IntegerFormat, to_bytes
-from bypath.backends.cpu.kernels.isa import BYTES, FLOATS, I8, INTS
+from bypath.backends.cpu.kernels.isa import BYTES, FLOATS, I8, INTS, Plain
 from bypath.backends.cpu.kernels.memory import read
 from bypath.backends.cpu.sizes import BLOCK, HALF_BLOCK_LENGTH, LANES, LINE
 
@@ -30,7 +30,7 @@ class Int8(IntegerFormat):
         scales = (rows.abs().amax(1, keepdim=True) / 127).clamp(min=1e-20)
         return scales, to_bytes((rows / scales).round().char())
 
-    def read_quad(self, builder: ir.IRBuilder, block: ir.Value, quad: int) -> ir.Value:
+    def read_quad(self, builder: ir.IRBuilder, isa: Plain, block: ir.Value, quad: int) -> ir.Value:
         return read(builder, block, BYTES, LINE * quad)
 
     def read_row_scales(self, builder: ir.IRBuilder, tile: ir.Value) -> ir.Value:

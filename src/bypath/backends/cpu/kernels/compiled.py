@@ -5,12 +5,15 @@ Numba's cache notices changes to one file only, so its folder is named after all
 
 import hashlib
 import logging
+import os
 import pickle
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from subprocess import DEVNULL, Popen
 from typing import Any
 
 import numba
@@ -20,12 +23,13 @@ from numba.core.registry import cpu_target
 
 from bypath import spec
 from bypath.backends.cpu.formats.base import WeightFormat
-from bypath.backends.cpu.kernels import rows, tiles
+from bypath.backends.cpu.kernels import forward, jobs, rows, tiles
 from bypath.backends.cpu.kernels.isa import ISA, TARGET
 from bypath.backends.cpu.kernels.matmul import routine_type
 from bypath.backends.cpu.kernels.memory import OPTIONS
 from bypath.backends.cpu.kernels.structs import Step
 from bypath.files import atomic_file, cache_folder, make_writable
+from bypath.machine import usable_cores
 
 log = logging.getLogger("bypath")
 
@@ -57,6 +61,36 @@ def format_routines(weights: WeightFormat) -> dict[str, int]:
         return {name: library.get_pointer_to_function(f"bypath_{weights.name}_{name}") for name in _routines(weights)}
 
 
+@contextmanager
+def compiling_meanwhile() -> Iterator[None]:
+    """On a first start, another process fills the cache while this one packs. Both hold the GIL, so no thread could.
+
+    Whatever it fails to leave there is compiled later, here.
+    """
+    is_first = not _load.cache_info().currsize and make_writable(_folder()) and not any(_folder().glob("*/forward.*"))
+    if is_first:
+        log.info(f"Compiling the engine for {ISA.name}. This takes some seconds, once.")
+    with ExitStack() as stack:
+        child = None
+        # A program that embeds Python names itself as the executable.
+        if is_first and usable_cores() > 1 and Path(sys.executable or "").name.startswith("python"):
+            command = [sys.executable, "-P", "-c", f"from {__name__} import compile_step; compile_step()"]
+            environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+            with suppress(OSError):
+                child = stack.enter_context(Popen(command, stdout=DEVNULL, stderr=DEVNULL, env=environment))
+                stack.callback(child.kill)
+        yield
+        if child:
+            child.wait()
+
+
+def compile_step() -> None:
+    """What every model needs."""
+    native_function(forward.enter)
+    for job in jobs.EVERY_MODELS:
+        job_address(job)
+
+
 @cache
 def _source_digest() -> str:
     here = Path(__file__).parent
@@ -74,8 +108,6 @@ def _folder() -> Path:
 def _load(compile_: Callable[[Any, bool], Any], function: Callable[..., None]) -> Any:
     folder = _folder()
     if make_writable(folder):
-        if not any(folder.glob("*/*")):
-            log.info(f"Compiling the engine for {ISA.name}. This takes some seconds, once.")
         # The setting is global, and read only here; other users of Numba in this process get theirs back.
         theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:

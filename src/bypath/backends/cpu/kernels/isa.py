@@ -1,4 +1,4 @@
-"""All that differs between instruction sets: the integer dot product, and float16.
+"""All that differs between instruction sets: the integer dot product, a table of bytes, and float16.
 
 The choice follows Numba's own target, so NUMBA_CPU_NAME and NUMBA_CPU_FEATURES force it.
 Every instruction set gives the same integers.
@@ -57,22 +57,25 @@ def prefetch(builder: ir.IRBuilder, address: ir.Value, offset: ir.Value, level: 
 
 def _in_registers(builder: ir.IRBuilder, count: int, name: str, result: ir.VectorType, *vectors: ir.Value) -> ir.Value:
     """Apply a machine instruction to each of the `count` registers that a 64-byte vector takes."""
-    parts = []
-    for register in range(count):
-        lanes = [range(register * v.type.count // count, (register + 1) * v.type.count // count) for v in vectors]
-        arguments = [pick(builder, vector, own) for vector, own in zip(vectors, lanes)]
-        parts.append(call(builder, name, ir.VectorType(result.element, result.count // count), *arguments))
-    while len(parts) > 1:
-        parts = [pick(builder, a, range(2 * a.type.count), b) for a, b in zip(parts[::2], parts[1::2])]
-    return parts[0]
+    kind, parts = ir.VectorType(result.element, result.count // count), (_split(builder, v, count) for v in vectors)
+    return _joined(builder, [call(builder, name, kind, *arguments) for arguments in zip(*parts)])
 
 
 def _in_order(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
     """Pin AVX2 sums here with empty assembly. LLVM would put all the products before the adds, and spill them."""
-    half = sums.type.count // 2
-    parts = [pick(builder, sums, range(first, first + half)) for first in (0, half)]
-    low, high = (builder.asm(ir.FunctionType(each.type, [each.type]), "", "=x,0", [each], True) for each in parts)
-    return pick(builder, low, range(2 * half), high)
+    parts = _split(builder, sums, 2)
+    return _joined(builder, [builder.asm(ir.FunctionType(v.type, [v.type]), "", "=x,0", [v], True) for v in parts])
+
+
+def _split(builder: ir.IRBuilder, vector: ir.Value, count: int) -> list[ir.Value]:
+    size = vector.type.count // count
+    return [pick(builder, vector, range(first, first + size)) for first in range(0, count * size, size)]
+
+
+def _joined(builder: ir.IRBuilder, parts: list[ir.Value]) -> ir.Value:
+    while len(parts) > 1:
+        parts = [pick(builder, a, range(2 * a.type.count), b) for a, b in zip(parts[::2], parts[1::2])]
+    return parts[0]
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,15 @@ class Plain:
     def finish(self, builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
         return sums
 
+    def look_up(self, builder: ir.IRBuilder, table: Sequence[int], codes: ir.Value) -> ir.Value:
+        """Each byte, from 0 to 15, becomes that entry of the table."""
+        found = constant(BYTES, table[0])
+        for code, entry in enumerate(table[1:], 1):
+            found = builder.select(
+                builder.icmp_signed("==", codes, constant(BYTES, code)), constant(BYTES, entry), found
+            )
+        return found
+
     def widen(self, builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
         """float16, given as 16-bit integers, to float32."""
         if self.has_float16:
@@ -135,7 +147,13 @@ class Plain:
         return builder.trunc(builder.or_(rounded, sign), shorts)
 
 
-class Avx2(Plain):
+class X86(Plain):
+    def look_up(self, builder: ir.IRBuilder, table: Sequence[int], codes: ir.Value) -> ir.Value:
+        name = "llvm.x86.avx512.pshuf.b.512" if self.registers == 1 else "llvm.x86.avx2.pshuf.b"
+        return _in_registers(builder, self.registers, name, BYTES, BYTES([*table] * 4), codes)
+
+
+class Avx2(X86):
     """Sums stay in 16 bits for a block, which halves the multiplies. They may wrap; `sizes` bounds where they end."""
 
     def with_wide_sums(self) -> Plain:
@@ -157,7 +175,7 @@ class Avx2(Plain):
         return _in_registers(builder, 2, "llvm.x86.avx2.pmadd.wd", INTS, sums, constant(SHORTS, 1))
 
 
-class WideAvx2(Plain):
+class WideAvx2(X86):
     def add(
         self, builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value, zero_point: int
     ) -> ir.Value:
@@ -166,7 +184,7 @@ class WideAvx2(Plain):
         return _in_order(builder, builder.add(sums, fours))
 
 
-class Vnni(Plain):
+class Vnni(X86):
     def add(
         self, builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value, zero_point: int
     ) -> ir.Value:
@@ -187,6 +205,9 @@ class ArmDot(Plain):
     ) -> ir.Value:
         signed = builder.add(weights, constant(BYTES, -zero_point))
         return _in_registers(builder, 4, "llvm.aarch64.neon.sdot.v4i32.v16i8", INTS, sums, signed, inputs)
+
+    def look_up(self, builder: ir.IRBuilder, table: Sequence[int], codes: ir.Value) -> ir.Value:
+        return _in_registers(builder, 4, "llvm.aarch64.neon.tbl1.v16i8", BYTES, BYTES([*table] * 4), codes)
 
 
 def host_features(triple: str, features: str) -> str:

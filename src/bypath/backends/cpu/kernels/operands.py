@@ -7,12 +7,14 @@ from numba import boolean, int64, none
 
 from bypath.backends.cpu.kernels.isa import FLOAT, FLOATS, I8, I32, INTS, ISA, constant, lanewise, larger, pick, splat
 from bypath.backends.cpu.kernels.memory import Address, BytePointer, as_floats, kernel, primitive, write
-from bypath.backends.cpu.kernels.vectors import ROUNDER, Lanes, Vector, fold, store
+from bypath.backends.cpu.kernels.vectors import ROUNDER, Lanes, Vector, fold, hadamard, store
 from bypath.backends.cpu.sizes import BLOCK, HALF_BLOCK_LENGTH, LANES, OPERAND_BLOCK_BYTES, SIX_BIT_HALF_BLOCK_LENGTH
 
 
 @kernel
 def store_operand(weights: Address, row: Address, block: int, low: Lanes, high: Lanes) -> None:
+    if weights.rotated:
+        low, high = hadamard(low, high)
     if not weights.zero_point:
         store(as_floats(row) + block * BLOCK, low)
         store(as_floats(row) + block * BLOCK + LANES, high)

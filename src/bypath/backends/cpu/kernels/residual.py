@@ -7,7 +7,7 @@ from numba import float32
 from bypath.backends.cpu.kernels.matmul import add_low_rank, read_row
 from bypath.backends.cpu.kernels.memory import Address, kernel
 from bypath.backends.cpu.kernels.operands import store_operand
-from bypath.backends.cpu.kernels.vectors import filled, load, store, total
+from bypath.backends.cpu.kernels.vectors import filled, hadamard, load, store, total
 from bypath.backends.cpu.sizes import BLOCK, LANES
 
 
@@ -35,8 +35,12 @@ def embed(step: Address, number: int) -> None:
     """Read the token's row out of its tile, and work out the rotation that every layer will use."""
     token, hidden = step.tokens[number], step.hidden + number * step.width
     read_row(step.embedding, step.weights, token.id // LANES, token.id % LANES, hidden)
-    for at in range(0, step.width, LANES):
-        store(hidden + at, load(hidden + at) * step.embedding_scale)
+    for at in range(0, step.width, BLOCK):
+        low, high = load(hidden + at), load(hidden + at + LANES)
+        if step.embedding.format.rotated:
+            low, high = hadamard(low, high)
+        store(hidden + at, low * step.embedding_scale)
+        store(hidden + at + LANES, high * step.embedding_scale)
     half, rotation = step.head_dim // 2, step.rotations + number * step.head_dim
     for pair in range(half):
         angle = float32(token.position) * step.frequencies[pair]

@@ -14,7 +14,9 @@ START, RESUME, MAKE_OFFSETS = range(3)  # what a call of the step should do
 
 # The addresses of a weight format's routines; see matmul.py.
 Format = Struct(
-    "Format", multiply=int64, read_row=int64, row_dot=int64, add_row=int64, zero_point=int64, wide_sums=int64
+    "Format",
+    **dict.fromkeys(("multiply", "read_row", "row_dot", "add_row"), int64),
+    **dict.fromkeys(("zero_point", "wide_sums", "rotated"), int64),
 )
 
 # An offset counts from the start of the packed model or, for an expert's matrices, from its slot in the expert cache.

@@ -53,7 +53,7 @@ def add_block(
 
     sums = [[isa.start(builder, read(builder, each, I32, BLOCK + 4)) for each in operands] for _ in blocks]
     for quad in range(BLOCK // 4):
-        quads = [weights.read_quad(builder, block, quad) for block in blocks]
+        quads = [weights.read_quad(builder, isa, block, quad) for block in blocks]
         for token, operand in enumerate(operands):
             four = builder.bitcast(splat(builder, read(builder, operand, I32, 4 * quad)), BYTES)
             for tile_sums, columns in zip(sums, quads):

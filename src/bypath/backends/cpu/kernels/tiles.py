@@ -149,7 +149,7 @@ def emit_read_row(builder: ir.IRBuilder, weights: WeightFormat, *arguments: ir.V
         block = block_address(builder, weights, tile, loop.index)
         scales = (weights.read_block_scales(builder, block), weights.read_row_scales(builder, tile))
         for quad in range(BLOCK // 4):
-            word = builder.extract_element(builder.bitcast(weights.read_quad(builder, block, quad), INTS), lane)
+            word = builder.extract_element(builder.bitcast(weights.read_quad(builder, ISA, block, quad), INTS), lane)
             stored = builder.zext(builder.bitcast(word, ir.VectorType(I8, 4)), four_ints)
             values = builder.sitofp(builder.sub(stored, constant(four_ints, weights.zero_point)), four_floats)
             for scale in filter(None, scales):

@@ -113,6 +113,18 @@ def unzip(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
     return pair
 
 
+@primitive(types.UniTuple(Vector, 2), Vector, Vector)
+def hadamard(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
+    """Rotate a block of two vectors. Doing so again undoes it."""
+    pair = ir.ArrayType(FLOATS, 2)(ir.Undefined)
+    for half, vector in enumerate((builder.fadd(low, high), builder.fsub(low, high))):
+        for distance in (1, 2, 4, 8):
+            own = builder.fmul(vector, FLOATS([-1.0 if lane & distance else 1.0 for lane in range(LANES)]))
+            vector = builder.fadd(own, pick(builder, vector, [lane ^ distance for lane in range(LANES)]))
+        pair = builder.insert_value(pair, builder.fmul(vector, constant(FLOATS, (2 * LANES) ** -0.5)), half)
+    return pair
+
+
 @primitive(Vector, Vector)
 def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """2 ** n times a series in what is left. Arguments are held within 60 of 0, so no product goes subnormal."""
