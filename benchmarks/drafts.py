@@ -22,7 +22,7 @@ CODE = f"```python\n{SIGNATURE.rstrip()}{BODY}```"
 LONGER_CODE = f"```python\n{inspect.getsource(colorsys.rgb_to_hsv)}```"
 CASES = {  # a question and a temperature
     "Editing a short function": (f"Rename the argument `prefix` to `margin`, and give the whole function.\n{CODE}", 0),
-    "Editing a longer one": (f"Rename `maxc` to `largest`, and give the whole function.\n{LONGER_CODE}", 0),
+    "Editing a longer one": (f"{LONGER_CODE}\nRewrite this function with the variable `maxc` renamed to `largest`.", 0),
     "Answering from a passage": (f"{PASSAGE}\n\nWhat must visitors do, and why? Answer by quoting the passage.", 0),
     "Free prose": ("Write a story about a beekeeper.", 0),
     "Text that never repeats": ("Write anything.", 10),
@@ -36,7 +36,7 @@ def decode(engine, prompt, temperature, tokens):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--tokens", type=int, default=160)
+    parser.add_argument("--tokens", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     engines = [bypath.Engine(arguments.model, threads=THREADS, draft=draft) for draft in ("auto", None)]

@@ -62,6 +62,15 @@ def test_a_long_match_gives_a_long_draft_and_new_text_none():
     assert Drafter().propose(text + text[:10], 99, 0.95) == Drafter().propose(text, 99, 0.1) == []
 
 
+def test_a_draft_rejoins_its_text_one_token_after_an_edit():
+    text, drafter = list(range(100, 140)), Drafter()
+    for added in (text[:10], [*text[:10], 7]):
+        drafter.propose(text + added, 9, 0.1)
+    edited = [*text, *text[:10], 7, text[12]]
+    assert drafter.propose(edited, 3, 0.1) == text[13:16]
+    assert Drafter().propose(edited, 3, 0.1) == []
+
+
 def test_guesses_that_keep_failing_stop():
     drafter, tokens, fresh, drafts = Drafter(), [], itertools.count(10), []
     for _ in range(30):

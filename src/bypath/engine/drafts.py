@@ -12,6 +12,8 @@ LEAST_MATCH = 2
 USUAL_ACCEPTANCE, USUAL_WEIGHT = (0.15, 0.35, 0.5, 0.65, 0.75, 0.8, 0.88), 4
 LONGEST_MATCH = LEAST_MATCH + len(USUAL_ACCEPTANCE) - 1
 KEY_LENGTHS = (LONGEST_MATCH, 4, LEAST_MATCH)
+# After a long match has ended, the text may rejoin it within this many tokens, which counts as a match of that length.
+EDIT_TOKENS, REJOINED_MATCH = 6, 5
 USUAL_COST, LEAST_COST, COST_RATE, FORGETTING = 0.15, 0.08, 0.2, 0.01
 
 
@@ -23,15 +25,19 @@ class Drafter:
         self._indexed = 0
         self._right = [USUAL_WEIGHT * share for share in USUAL_ACCEPTANCE]
         self._tried = [float(USUAL_WEIGHT)] * len(USUAL_ACCEPTANCE)
-        self._last: tuple[int, int, list[int]] = (0, 0, [])  # the position, the match and the tokens of the last guess
+        # Of the last guess: the position, where its match ended, the match's length, and its tokens.
+        self._last: tuple[int, int, int, list[int]] = (0, 0, 0, [])
+        self._parted = (0, 0)  # where the last long match stopped: in the earlier text, and in the later
 
     def propose(self, tokens: list[int], most: int, cost: float) -> list[int]:
         """Guess on while the chance that every guess so far is right is above the `cost` of checking one more."""
         self._learn(tokens)
         end, match = self._find(tokens)
+        if match < REJOINED_MATCH and (rejoined := self._rejoin(tokens)):
+            end, match = rejoined, REJOINED_MATCH
         # A guess may run past the end of the text, when that is in a loop.
         guess = [tokens[end + at % (len(tokens) - end)] for at in range(MOST_DRAFT_TOKENS)] if match else []
-        self._last, chance = (len(tokens), match, guess), 1.0
+        self._last, chance = (len(tokens), end, match, guess), 1.0
         for count in range(min(most, len(guess))):
             chance *= self._right[_kind(match + count)] / self._tried[_kind(match + count)]
             if chance <= cost:
@@ -39,12 +45,20 @@ class Drafter:
         return guess[: max(0, most)]
 
     def _learn(self, tokens: list[int]) -> None:
-        position, match, guess = self._last
+        position, end, match, guess = self._last
         for at, (guessed, token) in enumerate(zip(guess, tokens[position:])):
             self._tried[_kind(match + at)] += 1
             if guessed != token:
+                if match + at > REJOINED_MATCH:
+                    self._parted = (end + at, position + at)
                 break
             self._right[_kind(match + at)] += 1
+
+    def _rejoin(self, tokens: list[int]) -> int:
+        """Where the earlier text goes on after a small edit, such as a new name; or 0."""
+        earlier, later = self._parted
+        nearby = tokens[earlier : min(earlier + EDIT_TOKENS, later - 1)] if len(tokens) - later <= EDIT_TOKENS else []
+        return earlier + nearby.index(tokens[-1]) + 1 if earlier and tokens[-1] in nearby else 0
 
     def _find(self, tokens: list[int]) -> tuple[int, int]:
         """Where the text ended like this before, and for how many tokens the two agree."""
