@@ -35,7 +35,7 @@ from bypath.files import digest_of, read_json, write_json
 PEER_TYPES = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_KS")
 SHARED_TYPES = PEER_TYPES[:4]  # llama.cpp runs the same files
 WINDOW = 512  # of which ik_llama.cpp scores the second half, and so does everybody here
-PROMPT, STEPS = 256, 32
+PROMPT, STEPS, WARMING_TOKENS = 256, 32, 32
 WRONG_LOSS = 6  # nats; any model here does far better
 
 
@@ -91,12 +91,10 @@ class Race:
         (prompt,), sample = random_prompts(1, PROMPT, vocab), lambda logits: draw.randrange(vocab)
         contenders = {("memory", 0): partial(read_bandwidth, THREADS)}
         for label, runtime in runtimes.items():
-            contenders[label, 0] = partial(time_requests, runtime, [prompt], STEPS, sample=sample)
+            contenders[label, 0] = partial(_warmed, partial(_time_ours, runtime), prompt, sample)
         for kind in SHARED_TYPES:
             peer = LlamaPeer(self.peer(kind).path, PROMPT + STEPS + 1)
-            contenders[f"llama.cpp {kind}", 0] = partial(peer.time, prompt, STEPS, sample)
-        for run in contenders.values():  # the other peer warms up by itself
-            run()
+            contenders[f"llama.cpp {kind}", 0] = partial(_warmed, peer.time, prompt, sample)
         for kind, merged in product(PEER_TYPES, (False, True)):
             contenders[f"ik_llama.cpp {kind}", merged] = partial(self.peer(kind).time_one, PROMPT, STEPS, merged)
         runs = interleaved(contenders, self.arguments.rounds, warm_up=False)
@@ -139,6 +137,16 @@ class Race:
         self.figures.setdefault(label, {}).update(figures)
         stored = read_json(self.arguments.out) if self.arguments.out.exists() else {}
         write_json(self.arguments.out, stored | {self.name: self.figures})
+
+
+def _time_ours(runtime, prompt, steps, sample):
+    return time_requests(runtime, [prompt], steps, sample=sample)
+
+
+def _warmed(time, prompt, sample):
+    """As ik_llama.cpp's benchmark warms up for each run. Mapped weights may have been paged out since their turn."""
+    time(prompt[:WARMING_TOKENS], 1, sample)
+    return time(prompt, STEPS, sample)
 
 
 def _logprobs(open_runtime, windows):

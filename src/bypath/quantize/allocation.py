@@ -20,15 +20,18 @@ MODEL_SIZES = {4: 4.68, 5: 5.68, 6: 6.68}  # bits a weight
 
 def allocate_bits(checkpoint: Checkpoint, bits: int, sensitivities: dict[str, float]) -> dict[str, int]:
     """By role. Each further bit goes where it saves most KL for its bytes, until the model has its size."""
-    shares = _shares(checkpoint)
-    chosen = {role: max(min(WIDTHS), bits - 1) if role in sensitivities else bits for role in shares}
-    spare = sum(share * (MODEL_SIZES[bits] - WIDTHS[chosen[role]].size) for role, share in shares.items())
+    sizes, reads = _weights_stored_and_read(checkpoint)
+    chosen = {role: max(min(WIDTHS), bits - 1) if role in sensitivities else bits for role in sizes}
+    spare = sum(size * (MODEL_SIZES[bits] - WIDTHS[chosen[role]].size) for role, size in sizes.items())
+    # Memory and speed count alike, so a bit is cheaper in an expert, which few tokens read.
+    prices = {role: 1 + reads[role] / size * sum(sizes.values()) / sum(reads.values()) for role, size in sizes.items()}
 
     def cost(role: str) -> float:
-        return shares[role] * (WIDTHS[WIDER[chosen[role]]].size - WIDTHS[chosen[role]].size)
+        return sizes[role] * (WIDTHS[WIDER[chosen[role]]].size - WIDTHS[chosen[role]].size)
 
     def worth(role: str) -> float:
-        return sensitivities[role] * (WIDTHS[chosen[role]].error - WIDTHS[WIDER[chosen[role]]].error) / cost(role)
+        saved = sensitivities[role] * (WIDTHS[chosen[role]].error - WIDTHS[WIDER[chosen[role]]].error)
+        return saved / (cost(role) * prices[role])
 
     while affordable := [role for role in sensitivities if chosen[role] in WIDER and cost(role) <= spare]:
         best = max(affordable, key=worth)
@@ -37,8 +40,8 @@ def allocate_bits(checkpoint: Checkpoint, bits: int, sensitivities: dict[str, fl
     return {role: chosen.get(role, max(WIDTHS)) for role in matrix_roles(checkpoint.shapes)}
 
 
-def _shares(checkpoint: Checkpoint) -> dict[str, float]:
-    """Of the model, by role. Its share of all the weights and its share of those that a token reads count alike."""
+def _weights_stored_and_read(checkpoint: Checkpoint) -> tuple[dict[str, int], dict[str, int]]:
+    """By role: all its weights, and those that one token reads."""
     spec, stored, read = checkpoint.config.spec(), {}, {}
     for role, names in matrix_roles(checkpoint.shapes).items():
         if role != "embedding":
@@ -48,4 +51,4 @@ def _shares(checkpoint: Checkpoint) -> dict[str, float]:
                 ffns = spec.layers[int(role.partition(".")[0])].ffns if experts else ()
                 stored[role] += math.prod(checkpoint.shapes[name])
                 read[role] += rows * columns * next((ffn.top_k for ffn in ffns if [ffn.experts] == experts), 1)
-    return {role: (stored[role] / sum(stored.values()) + read[role] / sum(read.values())) / 2 for role in stored}
+    return stored, read
