@@ -88,6 +88,15 @@ def test_bits_go_to_the_sensitive_matrices_within_the_size(tmp_path, bits):
     assert bits + 0.55 < mean <= bits + 0.7
 
 
+def test_no_expert_is_wider_than_another(tmp_path):
+    new_model("moe").save_pretrained(tmp_path)
+    checkpoint = Checkpoint(tmp_path)
+    roles = matrix_roles(checkpoint.shapes)
+    banks = [role for role in roles if any(".moe." in name for name in roles[role])]
+    sensitivities = dict.fromkeys(roles.keys() - {"embedding"}, 1.0) | {banks[0]: 1e12, banks[1]: 0}
+    assert {allocate_bits(checkpoint, 5, sensitivities)[role] for role in banks} == {5}
+
+
 @pytest.mark.parametrize(("tokens", "most"), [(16, 1.0), (128, 0.8), (2000, 0.5)])
 def test_few_tokens_are_no_worse_than_plain_rounding_and_many_far_better(tokens, most):
     torch.manual_seed(0)

@@ -1,6 +1,7 @@
 """How many bits each matrix gets: more where rounding costs most, and fewer where it costs least."""
 
 import math
+from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -20,35 +21,33 @@ MODEL_SIZES = {4: 4.68, 5: 5.68, 6: 6.68}  # bits a weight
 
 def allocate_bits(checkpoint: Checkpoint, bits: int, sensitivities: dict[str, float]) -> dict[str, int]:
     """By role. Each further bit goes where it saves most KL for its bytes, until the model has its size."""
-    sizes, reads = _weights_stored_and_read(checkpoint)
-    chosen = {role: max(min(WIDTHS), bits - 1) if role in sensitivities else bits for role in sizes}
-    spare = sum(size * (MODEL_SIZES[bits] - WIDTHS[chosen[role]].size) for role, size in sizes.items())
-    # Memory and speed count alike, so a bit is cheaper in an expert, which few tokens read.
-    prices = {role: 1 + reads[role] / size * sum(sizes.values()) / sum(reads.values()) for role, size in sizes.items()}
+    roles, spec = matrix_roles(checkpoint.shapes), checkpoint.config.spec()
+    stored, read, losses = Counter[str](), Counter[str](), dict(sensitivities)
+    for role in (each for each in roles if each != "embedding"):
+        for *experts, rows, columns in (checkpoint.shapes[name] for name in roles[role]):
+            ffns = spec.layers[int(role.partition(".")[0])].ffns if experts else ()
+            stored[role] += math.prod(experts) * rows * columns
+            read[role] += next((ffn.top_k for ffn in ffns if [ffn.experts] == experts), 1) * rows * columns
+            if experts:  # one wider expert would widen every slot of the expert cache
+                losses.pop(role, None)
+    # Memory and speed count alike. They differ in a model with experts, of which a token reads few.
+    shares = {role: (stored[role] / stored.total() + read[role] / read.total()) / 2 for role in stored}
+    # A token reads one row of an embedding that is not the head, so its bits cost no time and no memory.
+    return dict.fromkeys(roles, max(WIDTHS)) | _spend(bits, shares, losses)
+
+
+def _spend(bits: int, shares: dict[str, float], losses: dict[str, float]) -> dict[str, int]:
+    """A role with no loss keeps `bits`."""
+    chosen = {role: max(min(WIDTHS), bits - 1) if role in losses else bits for role in shares}
+    spare = sum(share * (MODEL_SIZES[bits] - WIDTHS[chosen[role]].size) for role, share in shares.items())
 
     def cost(role: str) -> float:
-        return sizes[role] * (WIDTHS[WIDER[chosen[role]]].size - WIDTHS[chosen[role]].size)
+        return shares[role] * (WIDTHS[WIDER[chosen[role]]].size - WIDTHS[chosen[role]].size)
 
     def worth(role: str) -> float:
-        saved = sensitivities[role] * (WIDTHS[chosen[role]].error - WIDTHS[WIDER[chosen[role]]].error)
-        return saved / (cost(role) * prices[role])
+        return losses[role] * (WIDTHS[chosen[role]].error - WIDTHS[WIDER[chosen[role]]].error) / cost(role)
 
-    while affordable := [role for role in sensitivities if chosen[role] in WIDER and cost(role) <= spare]:
+    while affordable := [role for role in losses if chosen[role] in WIDER and cost(role) <= spare]:
         best = max(affordable, key=worth)
         spare, chosen[best] = spare - cost(best), WIDER[chosen[best]]
-    # A token reads one row of an embedding that is not the head, so its bits cost no time and no memory.
-    return {role: chosen.get(role, max(WIDTHS)) for role in matrix_roles(checkpoint.shapes)}
-
-
-def _weights_stored_and_read(checkpoint: Checkpoint) -> tuple[dict[str, int], dict[str, int]]:
-    """By role: all its weights, and those that one token reads."""
-    spec, stored, read = checkpoint.config.spec(), {}, {}
-    for role, names in matrix_roles(checkpoint.shapes).items():
-        if role != "embedding":
-            stored[role] = read[role] = 0
-            for name in names:
-                *experts, rows, columns = checkpoint.shapes[name]
-                ffns = spec.layers[int(role.partition(".")[0])].ffns if experts else ()
-                stored[role] += math.prod(checkpoint.shapes[name])
-                read[role] += rows * columns * next((ffn.top_k for ffn in ffns if [ffn.experts] == experts), 1)
-    return stored, read
+    return chosen
