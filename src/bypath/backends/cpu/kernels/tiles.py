@@ -30,8 +30,8 @@ from bypath.backends.cpu.sizes import BLOCK, LANES, LINE, STREAMING_TOKENS
 
 # The tiles and the tokens of one pass: as many as fit the registers. Two tiles share each load of an activation.
 TILES, INTEGER_TOKENS, FLOAT_TOKENS = (2, 6, 8) if ISA.registers == 1 else (1, 4, 6)
-# How many places of a matrix a few tokens read at once. On a Zen 3, eight are much faster than one that is prefetched.
-STREAMS = 8 if ISA.registers == 2 else 1
+# How many places of a matrix a few tokens read at once. On a Zen 3, four are faster than eight, or than one prefetched.
+STREAMS = 4 if ISA.registers == 2 else 1
 CACHED_TOKENS = 192  # whose activations stay in the second cache while the tiles go by
 PREFETCH_BYTES = 2048
 
