@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 
 from bypath.files import read_json
 
-TICKS = (0.003, 0.01, 0.03, 0.1)
+TICKS = (0.001, 0.003, 0.01, 0.03, 0.1)
 ENGINES = {"Bypath": ("#1f83c4", "o"), "ik_llama.cpp": ("#d55e00", "s"), "llama.cpp": ("#777777", "^")}
 
 if __name__ == "__main__":
