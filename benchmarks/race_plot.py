@@ -9,6 +9,7 @@ import matplotlib.pyplot as plt
 from bypath.files import read_json
 
 TICKS = (0.001, 0.003, 0.01, 0.03, 0.1)
+LABELS_BELOW = ("int4", "IQ4_KS")  # above, each would cover its neighbour's
 ENGINES = {"Bypath": ("#1f83c4", "o"), "ik_llama.cpp": ("#d55e00", "s"), "llama.cpp": ("#777777", "^")}
 
 if __name__ == "__main__":
@@ -24,8 +25,8 @@ if __name__ == "__main__":
             points = {name: (row["kl"], statistics.median(row["decode"])) for name, row in own.items()}
             axes.scatter(*zip(*points.values()), color=colour, marker=mark, label=engine)
             for name, point in points.items() if engine != "llama.cpp" else ():  # it lies below the same file's point
-                text = name.replace(", calibrated", "*")
-                axes.annotate(text, point, (0, 6), textcoords="offset points", color=colour, ha="center", fontsize=8)
+                text, offset = name.replace(", calibrated", "*"), (0, -13 if name in LABELS_BELOW else 6)
+                axes.annotate(text, point, offset, textcoords="offset points", color=colour, ha="center", fontsize=8)
         axes.set(title=model, xscale="log", xlabel="KL from f32, in nats (lower is better)", ylabel="Tokens a second")
         axes.set_xticks(TICKS, map(str, TICKS))
         axes.minorticks_off()
