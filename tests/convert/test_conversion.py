@@ -36,11 +36,13 @@ def loss(model, ids):
     return model(ids, labels=ids.index_fill(1, torch.arange(32), -100), plan_tokens=32).cross_entropy.item()
 
 
+@pytest.mark.usefixtures("steady_clock")  # with some dozens of steps, healing would catch up with the dense model
 def test_a_converted_model_reloads_and_generates_in_a_new_process(command, trained_dense, text_file, tmp_path):
-    flags = ["--ffn=0.5", "--depth=0.7", "--heal-minutes=0.01", "--calibration-tokens=512", "--json"]
+    flags = ["--ffn=0.5", "--depth=0.7", "--heal-minutes=0.15", "--calibration-tokens=512", "--json"]
     figures = json.loads(command("convert", trained_dense, f"--data={text_file}", f"--out={tmp_path}", *flags).out)
     assert 0.48 < figures["ffn_share"] <= 0.5
     assert figures["depth_share"] == 2 / 3
+    assert 0 < figures["healing"]["steps"] < 9
     assert figures["after"]["step_bytes"] < figures["before"]["step_bytes"]
     assert figures["after"]["loss"] > figures["before"]["loss"]
     script = f"""
