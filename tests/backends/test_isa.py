@@ -1,4 +1,4 @@
-"""Every instruction set: run against the others if this CPU has it, and compiled for its target if not."""
+"""Every instruction set: compiled for its target, and run against the native one as far as this CPU allows."""
 
 import json
 
@@ -22,6 +22,11 @@ TARGETS = {
     "avx512-vnni": (X86, AVX2 + ",+avx512f,+avx512bw,+avx512vl,+avx512vnni", "vpdpbusd"),
     "arm-dot": (ARM, "+neon,+dotprod", "sdot"),
 }
+VNNI_STAND_IN = """
+        from bypath.backends.cpu.kernels import isa
+        isa.Vnni.add, isa.Vnni.look_up = isa.Plain.add, isa.Plain.look_up
+        isa.ISA = isa.choose({!r}, {!r})
+"""
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4", "int4n", "int6", "int8b"])
@@ -52,23 +57,33 @@ def scores_under(tmp_path_factory):
     for parameter in model.parameters():
         parameter.data = 0.02 + 0.02 * parameter.data
     model.save_pretrained(folders[1])
+    # One to four tokens take loops of their own.
+    texts = [([1, 2, 3], range(4, 44)), *(([1], range(2, 2 + count)) for count in range(1, 5))]
     script = f"""
         import json, bypath
         from bypath.backends.cpu.kernels.isa import ISA
         engines = [bypath.Engine(folder, weights) for folder in {folders} for weights in {FORMATS}]
-        print(json.dumps([ISA.name, [engine.score([1, 2, 3], range(4, 44)) for engine in engines]]))
+        print(json.dumps([ISA.name, [[x for text in {texts} for x in engine.score(*text)] for engine in engines]]))
     """
     native = json.loads(run_python(script))[1]
-    return lambda **environment: (*json.loads(run_python(script, **environment)), native)
+    return lambda before, **environment: (*json.loads(run_python(before + script, **environment)), native)
+
+
+def host_has(triple, features):
+    have = llvm.get_host_cpu_features().flatten().split(",")
+    return not features or (isa.TARGET[0].startswith(triple[:6]) and set(features.split(",")) <= set(have))
 
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_each_instruction_set_agrees_with_the_native_one(scores_under, name):
     triple, features, _ = TARGETS[name]
-    have = llvm.get_host_cpu_features().flatten().split(",")
-    if features and not (isa.TARGET[0].startswith(triple[:6]) and set(features.split(",")) <= set(have)):
+    before = ""
+    if "vnni" in name and not host_has(triple, features):
+        # Its own loops still run, with plain code in place of its two instructions.
+        features, before = AVX2, VNNI_STAND_IN.format(triple, features)
+    if not host_has(triple, features):
         pytest.skip(f"this CPU has no {name}")
-    used, scores, native = scores_under(NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=features)
+    used, scores, native = scores_under(before, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=features)
     assert used == name
     # The integers are equal. Without a fused multiply-add floats round otherwise, which can move a quantised input.
     errors = np.abs(np.array(scores) - native).mean(1).reshape(2, -1)
