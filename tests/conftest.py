@@ -14,12 +14,19 @@ os.environ["HF_HOME"] = str(Path(_cache.name, "hub"))
 if "PYTEST_XDIST_WORKER" in os.environ:  # two workers whose threads spin on the same cores are ten times slower
     os.environ["OMP_NUM_THREADS"] = "1"
 
+import torch  # noqa: E402
 from support import prose, tiny_run  # noqa: E402
 
 from bypath.cli import main  # noqa: E402
 
 settings.register_profile("quick", max_examples=12, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test's draws must not depend on which tests its worker ran before."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session", params=["dense", "depth", "experts", "both", "converted", "moe", "whole"])

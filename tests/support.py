@@ -80,7 +80,12 @@ def new_model(routing, seed=0, **changes):
     return model.eval()
 
 
-shared_model = cache(new_model)
+@cache
+def shared_model(*arguments, **changes):
+    with torch.random.fork_rng(devices=[]):  # or a test's draws would depend on whether it was the first to ask
+        return new_model(*arguments, **changes)
+
+
 _models = tempfile.TemporaryDirectory(prefix="bypath-models-")
 
 
