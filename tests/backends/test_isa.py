@@ -15,6 +15,7 @@ from bypath.backends.cpu.kernels.memory import ADDRESS
 AVX2 = "+avx,+avx2,+fma,+f16c"
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 FORMATS = ("f32", "int8", "int4", "int4n", "int5", "int6", "int8b", "int8r")
+LONG_TEXT = 40  # scored tokens
 TARGETS = {
     "plain": (X86, "", "pmullw"),
     "avx2": (X86, AVX2, "vpmaddubsw"),
@@ -58,7 +59,7 @@ def scores_under(tmp_path_factory):
         parameter.data = 0.02 + 0.02 * parameter.data
     model.save_pretrained(folders[1])
     # One to four tokens take loops of their own.
-    texts = [([1, 2, 3], range(4, 44)), *(([1], range(2, 2 + count)) for count in range(1, 5))]
+    texts = [([1, 2, 3], range(4, 4 + LONG_TEXT)), *(([1], range(2, 2 + count)) for count in range(1, 5))]
     script = f"""
         import json, bypath
         from bypath.backends.cpu.kernels.isa import ISA
@@ -86,6 +87,7 @@ def test_each_instruction_set_agrees_with_the_native_one(scores_under, name):
     used, scores, native = scores_under(before, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=features)
     assert used == name
     # The integers are equal. Without a fused multiply-add floats round otherwise, which can move a quantised input.
-    errors = np.abs(np.array(scores) - native).mean(1).reshape(2, -1)
-    assert errors[:, 0].max() < 1e-5
-    assert errors.max() < (1e-5 if "fma" in features else 5e-3)
+    for part in np.hsplit(np.abs(np.array(scores) - native), [LONG_TEXT]):  # or the short texts would dilute the mean
+        errors = part.mean(1).reshape(2, -1)
+        assert errors[:, 0].max() < 1e-5
+        assert errors.max() < (1e-5 if "fma" in features else 5e-3)
