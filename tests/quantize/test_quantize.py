@@ -50,7 +50,6 @@ def test_uneven_levels_and_their_scales_are_stored_exactly(size, spread, seed):
 
 
 def test_text_that_leaves_columns_idle_does_not_spoil_them():
-    torch.manual_seed(0)
     weights, seen = torch.randn(200, 128), torch.randn(4000, 128) @ torch.randn(128, 128)
     seen[:, ::3] *= 0.03
     fitted = fit(weights[None], hessian_of(seen)[None], torch.tensor([len(seen)]), UNEVEN).weights(128)[0]
@@ -99,7 +98,6 @@ def test_no_expert_is_wider_than_another(tmp_path):
 
 @pytest.mark.parametrize(("tokens", "most"), [(16, 1.0), (128, 0.8), (2000, 0.5)])
 def test_few_tokens_are_no_worse_than_plain_rounding_and_many_far_better(tokens, most):
-    torch.manual_seed(0)
     mixing, weights, target = (
         torch.randn(72, 72) * torch.logspace(0, -2, 72)[:, None],
         torch.randn(200, 72),

@@ -18,7 +18,6 @@ def starts_copying(settings):
 
 @pytest.mark.parametrize(("size", "routing"), [("mini", "experts"), ("tiny", "both"), ("small", "dense")])
 def test_an_untrained_model_ranks_the_token_that_followed_last_time_high(size, routing):
-    torch.manual_seed(0)
     model = BypathForCausalLM(model_config(Settings(size=size, routing=routing))).eval()
     ids = torch.randperm(2000)[:160].view(4, 40).repeat(1, 2)
 

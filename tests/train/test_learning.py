@@ -65,7 +65,6 @@ def test_onednn_gives_torchs_own_gradients(text_file, tmp_path, monkeypatch):
 
 
 def test_muon_follows_torchs_and_treats_each_expert_as_a_matrix():
-    torch.manual_seed(0)
     bank, grads = torch.nn.Parameter(torch.zeros(3, 24, 16)), torch.randn(4, 3, 24, 16)
     singles = [torch.nn.Parameter(torch.zeros(24, 16)) for _ in range(3)]
     ours, theirs = Muon([bank], 0.1, 0.1, torch.float32), torch.optim.Muon(singles, 0.1, 0.1)
