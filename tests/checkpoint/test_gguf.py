@@ -39,7 +39,7 @@ KINDS = {
     "granitemoe": MOE | {"embedding_scale": 3.0},
     "qwen3moe": MOE | {"qk_norm": True},
     "qwen2moe": MOE | {"normalise_top_k": False, "shared_expert_intermediate_size": 32, "shared_expert_gate": True},
-    "olmoe": MOE | {"qk_norm": True, "qk_norm_across_heads": True, "normalise_top_k": False},
+    "olmoe": MOE | {"qk_norm": True, "qk_norm_across_heads": True, "normalise_top_k": False, "num_key_value_heads": 2},
 }
 TEXT = prose(3) + "  It's 2026,\t<|im_end|> isn't it?\n\n"
 IDS = random_ids(1, 30)

@@ -194,7 +194,8 @@ MOES = {
 @pytest.mark.parametrize("form", ["hf", "gguf"])
 @pytest.mark.parametrize("kind", MOES)
 def test_a_token_routed_model_becomes_a_stock_one(command, tmp_path, kind, form):
-    model, ids, out = new_model("dense", **MOE | MOES[kind]), random_ids(1, 40), tmp_path / "out"
+    heads = {"num_key_value_heads": 6} if (kind, form) == ("olmoe", "gguf") else {}  # llama.cpp's cannot group them
+    model, ids, out = new_model("dense", **MOE | MOES[kind] | heads), random_ids(1, 40), tmp_path / "out"
     model.save_pretrained(tmp_path / "in")
     if form == "hf":
         source = save_tokenizer("byte level", tmp_path / "in")
@@ -235,6 +236,8 @@ def test_a_reference_checkpoint_comes_back_as_it_was(command, tmp_path, variant)
         ("slmoe", "experts", {"embedding_scale": 40**0.5, "balance_bias_rate": 0.1}, "balance_bias_rate"),
         ("hf", "moe", {}, "qk_norm|shared_expert"),
         ("gguf", "dense", MOE | {"token_expert_layers": [1]}, "token_expert_layers"),
+        ("gguf", "dense", MOE | MOES["olmoe"], "num_key_value_heads"),
+        ("gguf", "dense", MOE | MOES["qwen2_moe"] | {"head_dim": 12}, "head_dim"),
     ],
 )
 def test_the_setting_that_a_format_cannot_hold_is_named(command, tmp_path, form, routing, changes, setting):

@@ -23,14 +23,19 @@ NEEDS_OWN_HEAD = ("qwen3moe", "qwen2moe", "olmoe")
 def check_gguf(config: BypathConfig) -> None:
     """llama.cpp's architectures have fewer options. Norms on queries and keys mean Qwen3 or OLMoE."""
     is_moe = bool(config.num_token_experts)
-    never_normalises = config.qk_norm_across_heads or config.shared_expert_gate  # OLMoE and Qwen2-MoE
+    is_olmoe_or_qwen2 = is_moe and (config.qk_norm_across_heads or config.shared_expert_gate)
     is_llama = not config.qk_norm and not (is_moe and (config.shared_expert_gate or config.embedding_scale != 1))
     lacks = {
         "attention biases beside qk_norm": config.qk_norm and (config.qkv_bias or config.output_bias),
         "Llama 3's rope scaling": not is_llama and (config.rope_parameters or {})["rope_type"] == "llama3",
         "dense layers among token_expert_layers": is_moe
         and not all(map(config.has_token_experts, range(config.num_hidden_layers))),
-        f"normalise_top_k {config.normalise_top_k}": is_moe and config.normalise_top_k == never_normalises,
+        f"normalise_top_k {config.normalise_top_k}": is_moe and config.normalise_top_k == is_olmoe_or_qwen2,
+        "head_dim other than hidden_size / num_attention_heads": is_olmoe_or_qwen2
+        and config.head_dim * config.num_attention_heads != config.hidden_size,
+        "num_key_value_heads below num_attention_heads": is_moe
+        and config.qk_norm_across_heads
+        and config.num_key_value_heads < config.num_attention_heads,
     }
     if lacking := [feature for feature, is_used in lacks.items() if is_used]:
         raise UsageError(f"For this kind of model, llama.cpp has no {lacking[0]}. Export with --format hf.")
