@@ -21,12 +21,20 @@ from bypath.cli import main  # noqa: E402
 
 settings.register_profile("quick", max_examples=12, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+TORCH_THREADS = torch.get_num_threads()
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     """A test's draws must not depend on which tests its worker ran before."""
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def restored_threads():
+    """The torch backend sets the count for the whole process, and training gives the same bits only at one count."""
+    yield
+    torch.set_num_threads(TORCH_THREADS)
 
 
 @pytest.fixture(scope="session", params=["dense", "depth", "experts", "both", "converted", "moe", "whole"])
