@@ -28,6 +28,11 @@ VNNI_STAND_IN = """
         isa.Vnni.add, isa.Vnni.look_up = isa.Plain.add, isa.Plain.look_up
         isa.ISA = isa.choose({!r}, {!r})
 """
+# Only the choice of loops sees this feature. Given to the compiler, it would crash an Intel host.
+AS_ON_AMD = """
+        from bypath.backends.cpu.kernels import isa
+        isa.TARGET = (*isa.TARGET[:2], isa.TARGET[2] + ",+sse4a")
+"""
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4", "int4n", "int6", "int8b"])
@@ -62,9 +67,10 @@ def scores_under(tmp_path_factory):
     texts = [([1, 2, 3], range(4, 4 + LONG_TEXT)), *(([1], range(2, 2 + count)) for count in range(1, 5))]
     script = f"""
         import json, bypath
-        from bypath.backends.cpu.kernels.isa import ISA
+        from bypath.backends.cpu.kernels.tiles import ISA, STREAMS
         engines = [bypath.Engine(folder, weights) for folder in {folders} for weights in {FORMATS}]
-        print(json.dumps([ISA.name, [[x for text in {texts} for x in engine.score(*text)] for engine in engines]]))
+        scores = [[x for text in {texts} for x in engine.score(*text)] for engine in engines]
+        print(json.dumps([[ISA.name, STREAMS], scores]))
     """
     native = json.loads(run_python(script))[1]
     return lambda before, **environment: (*json.loads(run_python(before + script, **environment)), native)
@@ -75,17 +81,28 @@ def host_has(triple, features):
     return not features or (isa.TARGET[0].startswith(triple[:6]) and set(features.split(",")) <= set(have))
 
 
-@pytest.mark.parametrize("name", TARGETS)
-def test_each_instruction_set_agrees_with_the_native_one(scores_under, name):
+@pytest.mark.parametrize(
+    "name, is_amd, streams",
+    [
+        ("plain", False, 1),
+        ("avx2", False, 8),
+        ("avx2", True, 4),
+        ("avx-vnni", False, 8),
+        ("avx512-vnni", False, 8),
+        ("avx512-vnni", True, 1),
+        ("arm-dot", False, 1),
+    ],
+)
+def test_each_instruction_set_agrees_with_the_native_one(scores_under, name, is_amd, streams):
     triple, features, _ = TARGETS[name]
-    before = ""
+    before = AS_ON_AMD * is_amd
     if "vnni" in name and not host_has(triple, features):
         # Its own loops still run, with plain code in place of its two instructions.
-        features, before = AVX2, VNNI_STAND_IN.format(triple, features)
+        features, before = AVX2, before + VNNI_STAND_IN.format(triple, features)
     if not host_has(triple, features):
         pytest.skip(f"this CPU has no {name}")
     used, scores, native = scores_under(before, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=features)
-    assert used == name
+    assert used == [name, streams]
     # The integers are equal. Without a fused multiply-add floats round otherwise, which can move a quantised input.
     for part in np.hsplit(np.abs(np.array(scores) - native), [LONG_TEXT]):  # or the short texts would dilute the mean
         errors = part.mean(1).reshape(2, -1)

@@ -21,6 +21,8 @@ from bypath.backends.cpu.kernels.isa import (
     I64,
     INTS,
     ISA,
+    TARGET,
+    X86,
     constant,
     splat,
 )
@@ -30,8 +32,11 @@ from bypath.backends.cpu.sizes import BLOCK, LANES, LINE, STREAMING_TOKENS
 
 # The tiles and the tokens of one pass: as many as fit the registers. Two tiles share each load of an activation.
 TILES, INTEGER_TOKENS, FLOAT_TOKENS = (2, 6, 8) if ISA.registers == 1 else (1, 4, 6)
-# How many places of a matrix a few tokens read at once. On a Zen 3, four are faster than eight, or than one prefetched.
-STREAMS = 4 if ISA.registers == 2 else 1
+IS_INTEL = isinstance(ISA, X86) and "+sse4a" not in TARGET[2]  # only AMD's CPUs have SSE4a
+# How many places of a matrix a few tokens read at once. A Xeon is fastest with eight, each prefetched. On a Zen 3, four
+# are faster than eight, or than one prefetched.
+STREAMS = 8 if IS_INTEL else 4 if ISA.registers == 2 else 1
+STREAM_PREFETCH_BYTES = 1024
 CACHED_TOKENS = 192  # whose activations stay in the second cache while the tiles go by
 PREFETCH_BYTES = 2048
 
@@ -99,6 +104,9 @@ def _emit_streams(builder: ir.IRBuilder, weights: IntegerFormat, tokens: int, *a
                 builder.store(constant(FLOATS, 0), total)
         blocks = cgutils.for_range(builder, builder.udiv(columns, I64(BLOCK)))
         with blocks as block, each_run(turn.index) as (_, tile, totals):
+            if IS_INTEL:
+                stream = Tiles([tile], columns, I64(STREAM_PREFETCH_BYTES), I64(LINE))
+                stream.prefetch(builder, block.index, weights.tile_block_bytes)
             add_block(builder, ISA, weights, [tile], inputs, block.index, [totals])
         with each_run(turn.index) as (number, tile, totals):
             results = scaled(builder, weights, tile, totals)
