@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from bypath.files import atomic_file
 
 CALIBRATION_TOKENS = 16384  # as in `bypath quantize`
 MERGING = ("-mqkv", "-muge")  # off by default: one matrix for q, k and v, and one for gate and up
+# Whether it repacks the weights as it loads them, and whether it merges. Which is fastest depends on the type and CPU.
+SETTINGS = list(product((False, True), repeat=2))
 
 
 class Rates(NamedTuple):
@@ -60,18 +63,18 @@ class IkPeer:
         step, least = np.split(rows[..., :4].copy().view(np.float32), 2, -1)  # each row's 16-bit scale
         return ids, rows[..., 4 : 4 + vocab] * step + least
 
-    def time_one(self, prompt_tokens, steps, merged):
+    def time_one(self, prompt_tokens, steps, repacked, merged):
         """A prompt of random tokens, and then random tokens one at a time."""
         tests = ["-p", prompt_tokens, "-n", 0, "-gp", f"{prompt_tokens},{steps}", "-r", 1, "-o", "json"]
         flags = [part for flag in MERGING for part in (flag, int(merged))]
-        printed = self._run("llama-bench", "-m", self.path, "-t", self.threads, "-rtr", 1, *flags, *tests)
+        printed = self._run("llama-bench", "-m", self.path, "-t", self.threads, "-rtr", int(repacked), *flags, *tests)
         return Rates(*map(float, re.findall(r'"avg_ts": ([\d.]+)', printed)))
 
-    def time_batch(self, requests, prompt_tokens, steps, merged):
+    def time_batch(self, requests, prompt_tokens, steps, repacked, merged):
         """Every token is id 0, which is all that this program feeds. So all the requests run the same experts."""
         shape = ["-npp", prompt_tokens, "-ntg", steps, "-npl", requests, "-c", requests * (prompt_tokens + steps) + 256]
-        flags = MERGING if merged else ()
-        printed = self._run("llama-batched-bench", "-m", self.path, "-t", self.threads, "-rtr", *flags, *shape)
+        flags = ("-rtr",) * repacked + MERGING * merged
+        printed = self._run("llama-batched-bench", "-m", self.path, "-t", self.threads, *flags, *shape)
         rows = [line.strip("| ").split("|") for line in printed.splitlines() if line.startswith("|")]
         figures = {name.strip(): float(value) for name, value in zip(rows[0], rows[-1], strict=True)}
         return Rates(figures["S_PP t/s"], figures["S_TG t/s"])

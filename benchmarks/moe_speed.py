@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from common import MOE, THREADS, column, interleaved, median, print_row, random_prompts, ratio
-from ik_peer import IkPeer
+from ik_peer import SETTINGS, IkPeer
 
 from bypath.backends.cpu.kernels.isa import ISA
 from bypath.engine.runtime import Runtime
@@ -22,7 +22,7 @@ BATCH, BATCH_PROMPT, BATCH_STEPS = 8, 32, 32
 
 
 def race(label, ours, theirs, rounds, measures):
-    runs = interleaved({"ours": ours, **{merged: partial(theirs, merged) for merged in (False, True)}}, rounds)
+    runs = interleaved({"ours": ours, **{setting: partial(theirs, *setting) for setting in SETTINGS}}, rounds)
     own = runs.pop("ours")
     for name in measures:
         best = max(runs.values(), key=partial(median, name=name))

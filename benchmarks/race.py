@@ -23,7 +23,7 @@ from common import (
     text_windows,
     work_folder,
 )
-from ik_peer import IkPeer
+from ik_peer import SETTINGS, IkPeer
 
 from bypath.checkpoint.source import find_folder
 from bypath.checkpoint.tokenizer import read_tokenizer
@@ -95,8 +95,8 @@ class Race:
         for kind in SHARED_TYPES:
             peer = LlamaPeer(self.peer(kind).path, PROMPT + STEPS + 1)
             contenders[f"llama.cpp {kind}", 0] = partial(_warmed, peer.time, prompt, sample)
-        for kind, merged in product(PEER_TYPES, (False, True)):
-            contenders[f"ik_llama.cpp {kind}", merged] = partial(self.peer(kind).time_one, PROMPT, STEPS, merged)
+        for kind, setting in product(PEER_TYPES, SETTINGS):
+            contenders[f"ik_llama.cpp {kind}", setting] = partial(self.peer(kind).time_one, PROMPT, STEPS, *setting)
         runs = interleaved(contenders, self.arguments.rounds, warm_up=False)
         memory = runs.pop(("memory", 0))
         for label in dict(runs.keys()):
