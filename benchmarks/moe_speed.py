@@ -1,7 +1,7 @@
-"""A token-routed MoE in memory, against ik_llama.cpp with its weights repacked for this CPU.
+"""A token-routed MoE in memory, against ik_llama.cpp.
 
-Both sides get the same kind of tokens, since those decide the experts. The peer runs with and without merged matrices,
-and its better median counts in each cell.
+Both sides get the same kind of tokens, since those decide the experts. The peer runs with and without repacking and
+merged matrices, and its best median counts in each cell.
 """
 
 import argparse
