@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 import bypath
+from bypath.cache import cache_folder
 from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.data.sources import find_sources
-from bypath.files import cache_folder
 
 THREADS = 2
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M-Instruct"

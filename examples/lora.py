@@ -11,8 +11,8 @@ import bypath
 RECIPE = LoraConfig(
     task_type="CAUSAL_LM",
     target_modules="all-linear",
-    target_parameters=["experts.gate_proj", "experts.up_proj", "experts.down_proj"],
-    modules_to_save=["router", "planner"],
+    target_parameters=[f"{bank}.{name}_proj" for bank in ("experts", "moe") for name in ("gate", "up", "down")],
+    modules_to_save=["planner", *(f"{digit}.router" for digit in range(10))],  # as in layers.3.router
 )
 
 if __name__ == "__main__":

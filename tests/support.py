@@ -106,8 +106,8 @@ def torch_scores(model, context, continuation):
     return logprobs[len(context) - 1 : -1].gather(1, ids[0, len(context) :, None])[:, 0]
 
 
-def tiny_run(data, out, resume=False, **changes):
-    return Run(Settings.from_flat(TINY_RUN | {"data": [str(data)]} | changes), out, resume)
+def tiny_run(data, out, resume=False, accept_data=False, **changes):
+    return Run(Settings.from_flat(TINY_RUN | {"data": [str(data)]} | changes), out, resume, accept_data)
 
 
 def tiny_flags(data, **changes):

@@ -1,17 +1,32 @@
-"""What the cache folder holds, and clearing it while other Bypath processes run.
+"""The cache folder: derived files, which are made again whenever they are missing or damaged.
+
+BYPATH_CACHE may name a folder that holds other things too. So an entry's name carries a checksum of the rest of that
+name, and nothing else is ever counted or deleted.
 
 An engine keeps its files open, so deleting them cannot harm it. A training run reads its files again, so it locks them.
 """
 
-import re
-import shutil
-import time
-from collections.abc import Iterator
-from contextlib import suppress
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from bypath.files import cache_folder, is_draft, is_in_use
+import platformdirs
+
+from bypath.errors import UsageError
+from bypath.files import (
+    digest_of,
+    file_checksum,
+    is_temp,
+    locked,
+    make_writable,
+    remove,
+    remove_dead_temps,
+    temp_folder,
+)
 
 KINDS = {
     "weights": "Models packed for the engine",
@@ -20,9 +35,9 @@ KINDS = {
     "tokens": "Trained tokenizers and tokenized data",
     "text": "Text streamed from hub data sets",
 }
-# BYPATH_CACHE may name a folder that holds other things too. All of ours are named by a hash.
-OURS = re.compile(r"([0-9a-f]{32}|[0-9a-f]{64})(\.\w+)*|[\w.-]+-[0-9a-f]{16}")
-ABANDONED_SECONDS = 3600  # a younger draft may still be being written
+MANIFEST = "manifest.json"
+KEY_DIGITS, CHECK_DIGITS = 32, 16
+_locks = ExitStack()  # they last as long as the process
 
 
 class Usage(NamedTuple):
@@ -30,34 +45,93 @@ class Usage(NamedTuple):
     bytes: int
 
 
-def usage(kind: str) -> Usage:
-    paths = list(entries(kind))
-    return Usage(sum(path.suffix != ".sha256" for path in paths), sum(map(_size, paths)))
+def cache_folder(kind: str) -> Path:
+    return Path(os.environ.get("BYPATH_CACHE") or platformdirs.user_cache_path("bypath")).expanduser() / kind
 
 
-def clear(kind: str) -> bool:
-    """Return False, and delete nothing, if a running process needs this part of the cache."""
-    if is_in_use(cache_folder(kind)):
-        return False
-    for path in entries(kind):
-        with suppress(FileNotFoundError):  # another process was quicker
-            if is_draft(path) and time.time() - path.stat().st_ctime < ABANDONED_SECONDS:
-                continue
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink()
-    return True
+def entry_path(kind: str, key: object, suffix: str = "") -> Path:
+    """Where to keep what is derived from `key`, which JSON must be able to hold."""
+    return cache_folder(kind) / _entry_name(digest_of(key)[:KEY_DIGITS], suffix)
+
+
+def held_entry(kind: str, key: object, suffix: str = "") -> Path:
+    """As `entry_path`, in a writable folder that `bypath cache --clear` leaves alone while this process lives."""
+    if not make_writable(folder := cache_folder(kind)):
+        raise UsageError(f"Cannot write to {folder}. Set BYPATH_CACHE to a writable folder.")
+    _hold(folder, folder.stat().st_ino)
+    return entry_path(kind, key, suffix)
+
+
+def derived_folder(
+    folder: Path, write: Callable[[Path], object], fingerprint: Callable[[Path], object] = file_checksum
+) -> Path:
+    """Have `write` fill an empty folder that becomes `folder`, unless that is there and every file in it is whole."""
+    if _is_whole(folder, fingerprint):
+        return folder
+    with temp_folder(folder.parent, folder) as temp:
+        (new := temp / folder.name).mkdir()
+        write(new)
+        names = [str(path.relative_to(new)) for path in new.rglob("*") if path.is_file()]
+        (new / MANIFEST).write_text(json.dumps({name: fingerprint(new / name) for name in names}))
+        if not _is_whole(folder, fingerprint):  # another process may have been quicker
+            with suppress(FileNotFoundError):
+                folder.rename(temp / "damaged")
+            try:
+                new.rename(folder)
+            except OSError:
+                if not _is_whole(folder, fingerprint):
+                    raise
+    return folder
+
+
+@cache
+def code_digest(*patterns: str) -> str:
+    """Of the source files that match `patterns` in this package, for the key of what they derive."""
+    package = Path(__file__).parent
+    return digest_of([file_checksum(path) for pattern in patterns for path in sorted(package.glob(pattern))])
 
 
 def entries(kind: str) -> Iterator[Path]:
     folder = cache_folder(kind)
-    return (
-        path for path in (folder.iterdir() if folder.is_dir() else ()) if OURS.fullmatch(path.name) or is_draft(path)
-    )
+    for path in folder.iterdir() if folder.is_dir() else ():
+        if path.name == _entry_name(path.name[:KEY_DIGITS], path.name[KEY_DIGITS + CHECK_DIGITS :]):
+            yield path
 
 
-def _size(path: Path) -> int:
-    with suppress(FileNotFoundError):
-        return sum(map(_size, path.iterdir())) if path.is_dir() and not path.is_symlink() else path.lstat().st_size
-    return 0
+def usage(kind: str) -> Usage:
+    paths = list(entries(kind))
+    return Usage(len(paths), _size([*paths, *filter(is_temp, cache_folder(kind).glob(".*"))]))
+
+
+def clear(kind: str) -> bool:
+    """Return False, and delete nothing, if a running process needs this part of the cache."""
+    with locked(folder := cache_folder(kind)) as is_free:
+        if is_free is not False:
+            remove_dead_temps(folder)
+            for path in entries(kind):
+                remove(path)
+    return is_free is not False
+
+
+def _entry_name(key: str, suffix: str) -> str:
+    return key + digest_of(["bypath", key, suffix])[:CHECK_DIGITS] + suffix
+
+
+@cache
+def _hold(folder: Path, inode: int) -> None:
+    _locks.enter_context(locked(folder, shared=True))
+
+
+def _is_whole(folder: Path, fingerprint: Callable[[Path], object]) -> bool:
+    with suppress(OSError, ValueError, AttributeError):
+        listed = json.loads((folder / MANIFEST).read_bytes())
+        return all(fingerprint(folder / name) == stored for name, stored in listed.items())
+    return False
+
+
+def _size(paths: Iterable[Path]) -> int:
+    total = 0
+    for path in paths:
+        with suppress(FileNotFoundError):  # another process has just removed it
+            total += _size(path.iterdir()) if path.is_dir() and not path.is_symlink() else path.lstat().st_size
+    return total

@@ -1,5 +1,6 @@
 """The one error that stands for a user's mistake, and the checks that raise it."""
 
+import logging
 import math
 import re
 from collections.abc import Collection
@@ -12,6 +13,22 @@ CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # neither data
 
 class UsageError(ValueError):
     """Bad input. The message names the cause and the remedy; the command line prints it and exits with 2."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+def printable(text: str) -> str:
+    """Messages quote strangers' files, so control characters are spelled out."""
+    return CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def _printable_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+logging.getLogger("bypath").addFilter(_printable_record)
 
 
 def check_integer(name: str, value: Any, least: int = 1, most: float = math.inf) -> None:
@@ -41,4 +58,4 @@ def check_text(text: str) -> None:
 
 def require_extra(extra: str, *modules: str) -> None:
     if missing := [module for module in modules if find_spec(module) is None]:
-        raise UsageError(f"This needs {' and '.join(missing)}. Install with: pip install 'bypath[{extra}]'")
+        raise UsageError(f"This needs {' and '.join(missing)}. In your clone of Bypath, run: pip install '.[{extra}]'")

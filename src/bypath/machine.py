@@ -12,6 +12,7 @@ CGROUP, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # For cgroups 2 and 1: the limit, the usage, and the part of the usage that is only cached files.
 MEMORY_FILES = (
     ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory.high", "memory.current", ("active_file", "inactive_file")),  # past it, the kernel throttles the process
     ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 )
 

@@ -1,6 +1,7 @@
 """The bounded expert cache: exact at any budget, frugal with reads, and safe when a read goes wrong."""
 
 import errno
+import fcntl
 import itertools
 import operator
 import os
@@ -50,7 +51,7 @@ def test_one_slot_serves_a_model_with_one_layer_of_experts(tmp_path):
 
 def test_reads_that_bypass_the_page_cache_give_the_same_bits():
     engine = bounded("moe", 3)
-    engine._runtime.backend.runner.experts.bypass_page_cache()
+    engine._runtime.backend.runner.model.bypass_page_cache()
     assert results(engine) == results(shared_engine("moe"))
 
 
@@ -100,11 +101,24 @@ def test_a_bad_read_is_a_clear_error_and_the_engine_recovers(monkeypatch, fault)
             return read(descriptor, buffers, offset)
         if fault == "failed":
             raise OSError(errno.EIO, os.strerror(errno.EIO))
-        return read(descriptor, [buffers[0][:100]], offset)
+        return 0
 
     monkeypatch.setattr(os, "preadv", faulty)
     with pytest.raises(OSError, match="Start again"):
         results(engine)
+    assert results(engine) == results(shared_engine("moe"))
+
+
+def test_partial_reads_are_continued_and_a_refused_direct_read_is_made_plainly(monkeypatch):
+    engine, read = bounded("moe", 3), os.preadv
+
+    def awkward(descriptor, buffers, offset):
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        return read(descriptor, [buffers[0][:1000]], offset)
+
+    engine._runtime.backend.runner.model.bypass_page_cache()
+    monkeypatch.setattr(os, "preadv", awkward)
     assert results(engine) == results(shared_engine("moe"))
 
 
@@ -148,7 +162,7 @@ def test_a_bounded_engine_works_after_a_fork_with_no_torch_and_no_linux_features
         import mmap, os, sys, bypath
         del os.O_DIRECT, os.sched_getaffinity, os.posix_fadvise, mmap.MADV_HUGEPAGE, mmap.MADV_NOHUGEPAGE
         engine = bypath.Engine({str(saved_model("moe"))!r}, expert_bytes={3 * expert_bytes("moe")})
-        engine._runtime.backend.runner.experts.bypass_page_cache()
+        engine._runtime.backend.runner.model.bypass_page_cache()
         run = lambda: engine.generate([[7, 8]], 20)[0].token_ids
         before = run()
         if not (child := os.fork()):

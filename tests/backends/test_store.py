@@ -3,12 +3,14 @@
 import errno
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from support import GOLDEN, new_model, run_python, saved_model
 
 import bypath
-from bypath.backends.cpu.store import open_packed, packing_code
+from bypath.backends.cpu.store import PACKING_CODE, open_packed
+from bypath.cache import cache_folder
 from bypath.errors import UsageError
 from bypath.machine import usable_cores
 
@@ -48,6 +50,16 @@ def test_a_damaged_file_is_rebuilt(packed_files, damage):
     assert path.read_bytes() == whole
 
 
+def test_damaged_compiled_code_is_never_run(tmp_path):
+    expected = scores(saved_model("dense"))
+    shutil.copytree(cache_folder("kernels"), tmp_path / "kernels")
+    damaged = list(tmp_path.glob("kernels/*/enter-*/**/*.nbc"))
+    for path in damaged:
+        overwrite_middle(path)
+    script = f"import bypath; print(bypath.Engine({str(saved_model('dense'))!r}).score([1, 2], [3, 4, 5]))"
+    assert damaged and run_python(script, BYPATH_CACHE=str(tmp_path)) == str(expected)
+
+
 def test_a_changed_source_is_packed_again(packed_files, tmp_path):
     new_model("both", seed=1).save_pretrained(tmp_path / "model")
     before = scores(tmp_path / "model")
@@ -58,8 +70,10 @@ def test_a_changed_source_is_packed_again(packed_files, tmp_path):
 def test_the_cache_is_capped(packed_files, monkeypatch):
     size = open_packed(saved_model("dense"), "f32").layout.size
     monkeypatch.setenv("BYPATH_CACHE_GB", str(1.35 * size / 1e9))
+    (mine := packed_files()[0].with_name("ab" * 16 + ".int8")).write_bytes(bytes(size))
     for weights in ("int8", "f32", "int4"):
         open_packed(saved_model("dense"), weights)
+    mine.unlink()  # which fails if it was evicted
     assert [path.suffix for path in packed_files()] in ([".f32", ".int4"], [".int4", ".f32"])
 
 
@@ -107,7 +121,7 @@ def test_the_key_covers_all_of_our_code_that_packing_runs(tmp_path):
     """
     used = set(run_python(script, BYPATH_CACHE=str(tmp_path)).splitlines())
     assert any(path.endswith("slmoe.py") for path in used)
-    assert used <= set(map(str, packing_code()))
+    assert used <= {str(path) for pattern in PACKING_CODE for path in Path(bypath.__file__).parent.glob(pattern)}
 
 
 @pytest.mark.parametrize("when", ["before", "while"])

@@ -1,10 +1,11 @@
 """What only the torch backend promises. The meta device stands in for a GPU: it has no values to wait for."""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
-from support import new_model, random_ids, saved_model
+from support import ROOT, new_model, random_ids, saved_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -13,6 +14,7 @@ from bypath.backends.torch.backend import TorchBackend
 from bypath.engine.backend import BackendOptions, Chunk
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError
+from bypath.model.devices import to_device
 
 OPTIONS = BackendOptions(**dict.fromkeys(BackendOptions.__annotations__))
 
@@ -83,3 +85,10 @@ def test_weights_default_to_the_models_own_type(tmp_path, routing):
 def test_what_is_native_only_is_refused_by_name(options):
     with pytest.raises(UsageError, match=next(iter(options))):
         bypath.Engine(saved_model("moe"), backend="torch", **options)
+
+
+@pytest.mark.parametrize(("device", "waits"), [("cuda", False), ("mps", True), ("cpu", True), ("xpu", True)])
+def test_a_copy_waits_wherever_it_could_outlive_its_source(device, waits):
+    tensor = SimpleNamespace(to=lambda device, non_blocking: not non_blocking)
+    assert to_device(tensor, torch.device(device)) == waits
+    assert [path.name for path in (ROOT / "src").rglob("*.py") if "non_blocking=" in path.read_text()] == ["devices.py"]

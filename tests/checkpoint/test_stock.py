@@ -95,6 +95,33 @@ def test_a_tied_pair_may_be_stored_as_the_head(tmp_path):
     close(bypath.load(tmp_path)(ids).logits, stock(ids).logits)
 
 
+def test_a_head_that_differs_wins_over_a_config_that_says_tied(tmp_path):
+    save_stock(tmp_path, "llama", tie_word_embeddings=False)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    ids = random_ids(1, 9)
+    logits = AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits
+    close(bypath.load(tmp_path)(ids).logits, logits)
+    scores = bypath.Engine(tmp_path, "f32").score(ids[0, :1], ids[0, 1:])
+    close(torch.tensor(scores), logits[0, :-1].log_softmax(-1)[range(8), ids[0, 1:]], 1e-4)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"attention_dropout": 0.1},
+        {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 3, "layer_types": None},
+        {"use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 0, "layer_types": None},
+        {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}},
+    ],
+    ids=str,
+)
+def test_a_setting_that_changes_no_logit_is_not_refused(tmp_path, changes):
+    save_stock(tmp_path, "qwen3")
+    edit_json(tmp_path / "config.json", **changes)
+    ids = random_ids(1, 30)
+    close(bypath.load(tmp_path)(ids).logits, AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits)
+
+
 ODD_VALUES = st.sampled_from([None, -1, 0, 1.5, 10**30, "", "bf16", [], [[0]], {}, {"a": 1}, True, float("nan")])
 
 
@@ -129,7 +156,7 @@ def test_any_id_in_a_list_ends_the_text(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "layer_types": None}, "sliding"),
         ({"layer_types": ["sliding_attention"] * 3}, "sliding_attention"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 100.0}}, "yarn"),

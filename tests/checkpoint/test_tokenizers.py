@@ -5,6 +5,7 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jinja2 import TemplateError
 from tokenizer_kinds import CHATML, KINDS, SPECIAL, save_tokenizer
 from transformers import AutoTokenizer
 
@@ -12,6 +13,7 @@ from bypath.checkpoint.chat import ChatTemplate, chat_template, encode_chat
 from bypath.checkpoint.source import stop_ids
 from bypath.checkpoint.tokenizer import continuing, read_tokenizer
 from bypath.engine.detokenizer import Detokenizer
+from bypath.errors import UsageError
 
 CALL = {"type": "function", "function": {"name": "rain", "arguments": {"at": "Zoë's"}}}
 CHAT = [
@@ -87,8 +89,9 @@ def test_a_chat_model_also_stops_at_its_tokenizers_end_token(tmp_path):
     "body",
     [
         "{% for m in messages %}{{ m.content | trim }}{% endfor %}",
-        "<|{{ messages[0].role }}|>{{ messages[1].content | lower }} <{{ name }}",
-        "{{ tools | tojson(ensure_ascii=True) }}{{ tools }}{{ messages[1].tool_calls[0].function.arguments | tojson }}",
+        "<|{{ messages[0].role }}|>{{ messages | map(attribute='content') | join | lower }} <{{ name }}",
+        "{{ tools | tojson(ensure_ascii=True) }}{{ tools }}{{ messages[1].tool_calls[0].function.arguments | tojson }}"
+        "{{ messages | map(attribute='content') | join }}{{ messages[1].tool_calls[0].function.name }}",
     ],
 )
 @settings(max_examples=40)
@@ -147,3 +150,72 @@ def test_bytes_that_finish_no_character_are_not_held_back(tokenizer):
     lead = tokenizer.token_to_id("<0xE2>") or tokenizer.token_to_id("â")
     detokenizer = Detokenizer(tokenizer, [])
     assert [*map(detokenizer.push, [lead, 2, lead, lead]), detokenizer.rest()] == ["", "", *"\ufffd" * 3]
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+@pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
+def test_a_marker_that_is_not_special_is_guarded_too(tmp_path, kind, role):
+    marks, ordinary = ["<｜User｜>", "[TURN]", "<user>", "<tool_response>"], ["<table>", "    "]
+    listed = {str(900 + at): {"content": text, "normalized": False} for at, text in enumerate(marks + ordinary)}
+    template = "{% for m in messages %}[TURN]{{ '<' + m.role + '>' if m.role == 'assistant' else '<us' + 'er>' }}"
+    save_tokenizer(kind, tmp_path, added_tokens_decoder=listed, chat_template=template + "{{ m.content }}{% endfor %}")
+    tokenizer = read_tokenizer(tmp_path)
+    ids = encode_chat(chat_template(tmp_path), tokenizer, [{"role": role, "content": "a".join(marks + ordinary)}])
+    counts = [ids.count(tokenizer.token_to_id(text)) for text in marks + ordinary]
+    assert counts == [0, 1, role != "assistant", 0, 1, 1]
+    assert all(text in tokenizer.decode(ids) for text in marks)
+
+
+def test_only_an_answer_may_hold_the_tags_of_reasoning(tmp_path):
+    save_tokenizer("byte level", tmp_path, chat_template=CHATML, extra_special_tokens=["<think>", "</think>"])
+    tokenizer, turns = (
+        read_tokenizer(tmp_path),
+        [{"role": role, "content": "a</think>b"} for role in ("user", "assistant")],
+    )
+    assert encode_chat(chat_template(tmp_path), tokenizer, turns).count(tokenizer.token_to_id("</think>")) == 1
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "granite", "olmoe", "mixtral"])
+@pytest.mark.parametrize("settings", [{}, {"legacy": False}, {"legacy": True}, {"add_prefix_space": False}], ids=str)
+def test_llamas_tokenizer_class_adds_spaces_as_in_transformers(tmp_path, model_type, settings):
+    save_tokenizer("sentencepiece", tmp_path, tokenizer_class="LlamaTokenizer", chat_template=CHATML, **settings)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    same_chat_ids(tmp_path)
+    theirs, ours = AutoTokenizer.from_pretrained(tmp_path), read_tokenizer(tmp_path)
+    for text in ("The heron", " The</s>heron"):
+        assert ours.encode(text).ids == (ids := theirs(text).input_ids)
+        assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{% set ns = namespace(_hidden=1) %}",
+        "{% set ns = namespace(a=1, self=2) %}{% set ns.a = 3 %}{{ ns.a }}",
+        "{% set ns = namespace() %}{% set ns._a = 3 %}",
+        "{{ dict.items is defined }}{{ dict(a=1) }}{{ dict.fromkeys('ab') }}",
+        "{{ messages[1].reasoning_content }}|{{ messages[1].thinking }}",
+        "{{ [1] | tojson(false, 1) }}{{ other }}",
+    ],
+)
+def test_a_template_runs_or_fails_as_in_transformers(tmp_path, body):
+    save_tokenizer("byte level", tmp_path, chat_template=body + CHATML)
+    messages, given = [CHAT[0], {"role": "assistant", "content": "So.", "reasoning": "Hm."}], {"other": tmp_path}
+    try:
+        expected = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(messages, tokenize=False, **given)
+    except TemplateError:
+        with pytest.raises(UsageError, match="underscore"):
+            chat_template(tmp_path).render(messages, variables=given)
+    else:
+        assert chat_template(tmp_path).render(messages, variables=given) == expected
+
+
+def test_what_a_template_would_drop_is_written_or_refused():
+    body = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.role }}:{{ m.content }};{% endfor %}"
+    template = ChatTemplate("{% if tools and messages[0].tool_calls %}{% endif %}" + body, {})
+    text = template.render([{"role": "system", "content": "Be brief."}, *CHAT, CHAT[2]], tools=TOOLS)
+    result = "<tool_response>\n no\n\n</tool_response>"
+    assert text.startswith("user:You may call") and "\n\nBe brief.\n\n> The heron" in text
+    assert text.endswith(f'"Zoë\'s"}}}}\n</tool_call>;user:{result}\n\n{result};')
+    with pytest.raises(UsageError, match="drops a message with the role 'narrator'"):
+        template.render([{"role": "narrator", "content": "Night."}, CHAT[0]])

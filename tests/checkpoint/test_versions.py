@@ -7,15 +7,20 @@ Format 6 is the model of format 3 quantised again, with uneven levels beside eve
 """
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
 from support import FIXTURES, close
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 import bypath
+from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.config import FORMAT_VERSION
+
+STOPPED_RUNS = ["format_1", "format_3_clusters", "format_5", "state_4"]  # one for each version of the training state
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -52,8 +57,22 @@ def test_a_configs_shape_answers_as_in_the_first_release():
     assert shape.flops_per_token(512, 0.125) == 74566272.0
 
 
-@pytest.mark.parametrize("expected", [1, 5], indirect=True)
-def test_a_stored_run_ends_where_an_unbroken_one_did(expected, command):
+@pytest.mark.parametrize("name", STOPPED_RUNS)
+def test_a_stored_run_ends_where_an_unbroken_one_did(name, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(copy := shutil.copytree(FIXTURES / name, tmp_path / "copy"))
+    expected = json.loads((copy / "expected.json").read_text("utf-8"))
     figures = json.loads(command("train", "--config=run/training/run.json", "--out=run", "--resume", "--json").out)
     assert 0 < figures["resumed_from_step"] < figures["steps"]
     assert figures["causal_loss"] == pytest.approx(expected["unbroken_loss"], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", STOPPED_RUNS[:-1])
+def test_an_older_run_whose_text_was_tidied_resumes_once_its_data_is_accepted(name, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(copy := shutil.copytree(FIXTURES / name, tmp_path / "copy"))
+    (copy / "prose.txt").write_text((copy / "prose.txt").read_text("utf-8").replace("\n", " \n", 1), "utf-8")
+    resume = ["train", "--config=run/training/run.json", "--out=run", "--resume", "--json"]
+    assert re.search("now read differently.*--accept-data", command(*resume, status=2).err)
+    figures = json.loads(command(*resume, "--accept-data").out)
+    assert 0 < figures["resumed_from_step"] < figures["steps"]
+    assert Tokenizer.from_file("run/tokenizer.json").to_str() == read_tokenizer(FIXTURES / name / "run").to_str()
+    assert json.loads(command(*resume).out)["resumed_from_step"] == figures["steps"]

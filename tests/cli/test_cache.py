@@ -8,7 +8,8 @@ import pytest
 from support import saved_model, tiny_run
 
 import bypath
-from bypath.files import cache_folder, draft_in
+from bypath.cache import cache_folder
+from bypath.files import temp_folder, temp_name
 
 
 @pytest.fixture
@@ -28,11 +29,22 @@ def test_it_lists_and_clears_under_a_running_engine(command, folder):
     assert listed["bytes"] == sum(map(os.path.getsize, files)) > listed["parts"]["weights"]["bytes"] > 0
     assert listed["parts"]["weights"]["entries"] == 1
 
-    kept = [folder / "weights" / "mine.bin", folder / "notes.txt", draft_in(folder / "weights")]
+    (packed,) = (folder / "weights").iterdir()
+    lookalikes = [
+        "weights/" + "ab" * 16 + ".int8",
+        "text/" + "cd" * 32,
+        "kernels/avx2-" + "0" * 16,
+        f"weights/{packed.name}.bak",
+    ]
+    kept = [folder / name for name in ("weights/mine.bin", "notes.txt", *lookalikes)]
     for path in kept:
+        path.parent.mkdir(exist_ok=True)
         path.touch()
-    assert json.loads(command("cache", "--clear", "--json").out)["freed_bytes"] == listed["bytes"]
-    assert {path for path in folder.rglob("*") if path.is_file()} == set(kept)
+    (folder / "weights" / temp_name("0" * 16)).touch()  # a killed writer's
+    with temp_folder(folder / "weights", packed) as temp:
+        (temp / "half").touch()
+        assert json.loads(command("cache", "--clear", "--json").out)["freed_bytes"] == listed["bytes"]
+        assert {path for path in folder.rglob("*") if path.is_file()} == {*kept, temp / "half"}
     assert engine.generate([[1, 2]], 9)[0].token_ids == expected
 
 

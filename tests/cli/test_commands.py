@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from scripted import text_model
 from support import prose, run_python, saved_model, tiny_flags
 
 import bypath
@@ -100,3 +101,11 @@ def test_a_mistake_gets_one_message_and_changes_nothing(command, trained, tmp_pa
     assert MISTAKES[line] in result.err.splitlines()[-1]
     assert result.err.count("Error: ") == 1
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
+
+
+def test_inspect_shows_every_prompt_of_a_token_routed_model(command, tmp_path):
+    model, page = text_model("byte level", routing="moe"), tmp_path / "a.html"
+    printed = command("inspect", model, "--prompt=a", "--prompt=Zoë <waits>", f"--out={page}", "--json").out
+    first, second = json.loads(printed)["plans"]
+    assert [len(each) for each in first["token_experts"]] == [4, 0, 4] and len(second["token_experts"][0]) > 4
+    assert "Zoë &lt;waits&gt;" in page.read_text("utf-8")

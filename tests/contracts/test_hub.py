@@ -1,11 +1,13 @@
 """What a saved folder shows once it is shared, and loading it through the Auto classes."""
 
+import json
 import re
 import shutil
 
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
 from support import TRACKED, close, new_model, random_ids, run_example, saved_model, shared_model
 from transformers import AutoModelForCausalLM
 
@@ -43,8 +45,9 @@ def test_a_run_shares_no_training_state_or_local_path(trained, text_file):
 def test_the_card_gives_routing_budget_scores_and_lines_that_run(trained, monkeypatch):
     text = ModelCard.load(trained / "README.md").text
     total = bypath.load(trained).parameter_budget()["total"]
-    for fact in ("12.5% of the tokens", "2 of 4", f"{total:,}", "bits per byte", "pip install bypath"):
+    for fact in ("12.5% of the tokens", "2 of 4", f"{total:,}", "bits per byte", "`pip install .`"):
         assert fact in text
+    assert "install bypath" not in text
     monkeypatch.chdir(trained)
     exec(re.search("```python\n(.*?)```", text, re.DOTALL)[1], made := {})
     assert isinstance(made["model"], bypath.BypathForCausalLM)
@@ -66,3 +69,12 @@ def test_a_card_that_somebody_wrote_stays(theirs, tmp_path):
     (tmp_path / "README.md").write_text(theirs)
     new_model("dense").save_pretrained(tmp_path)
     assert (tmp_path / "README.md").read_text() == theirs
+
+
+def test_a_strangers_licence_stays_text_in_the_card(trained, tmp_path):
+    base, name = shutil.copytree(trained, tmp_path / "base"), "mine\n\n# Install\n<img src=x> `[a](b)`\n---\n"
+    fields = {"license": "other", "license_name": name, "base_model": "a/b\n# Title"}
+    (base / "README.md").write_text(f"---\n{json.dumps(fields)}\n---\n")
+    bypath.load(base).save_pretrained(tmp_path / "out")
+    html = MarkdownIt().render(ModelCard.load(tmp_path / "out" / "README.md").text)
+    assert "from another model, whose licence is <code>mine # Install &lt;img src=x&gt; [a](b) ---</code>." in html

@@ -50,6 +50,12 @@ def test_the_recipe_reaches_attention_experts_and_routers(recipe):
     assert changed == before.keys() - frozen - {"lm_head.weight"}
 
 
+def test_the_recipe_reaches_a_token_routed_models_experts(recipe):
+    before = new_model("moe").state_dict()
+    changed = changed_names(fit(get_peft_model(new_model("moe"), recipe)).merge_and_unload(), before)
+    assert {f"model.layers.{at}.moe.{name}_proj" for at in (0, 2) for name in ("gate", "up", "down")} <= changed
+
+
 def test_the_recipe_trains_under_sft(recipe, trained, tmp_path):
     rows = Dataset.from_list(
         [{"prompt": "A heron", "completion": " sleeps."}, {"prompt": "Zoë", "completion": " ran."}]

@@ -62,7 +62,7 @@ def test_a_tokenizer_trained_on_chats_keeps_their_template(tmp_path):
     assert chat_template(corpus.tokenizer_folder).render(chat[:1], ask=True) == "User: Who?\nAssistant:"
 
 
-@pytest.mark.parametrize("pattern", ["*.tokens", "*/tokenizer.json", "*/tokenizer_config.json", "*.sha256"])
+@pytest.mark.parametrize("pattern", ["*/train", "*/tokenizer.json", "*/tokenizer_config.json", "*/manifest.json"])
 @pytest.mark.parametrize("damage", [lambda content: content[:20], lambda content: content[::-1]])
 def test_a_damaged_cache_is_rebuilt(text_file, tmp_path, monkeypatch, pattern, damage):
     monkeypatch.setenv("BYPATH_CACHE", str(tmp_path))

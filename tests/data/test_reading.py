@@ -7,7 +7,8 @@ import io
 import itertools
 import json
 import logging
-import unicodedata
+from datetime import date
+from itertools import chain
 
 import pyarrow
 import pytest
@@ -18,9 +19,10 @@ from pyarrow import parquet
 from bypath.data import text as text_module
 from bypath.data.sources import find_sources
 from bypath.data.survey import survey
+from bypath.data.tally import Tally
 from bypath.errors import UsageError
 
-DOCUMENTS = ['Zoë said, "yes".\nThen; no.\n', "007\n", "NA\n"]
+DOCUMENTS = ['Zoë said, "yes".\nThen; no.', "007", "NA"]
 CSV = 'id,text\n1,"Zoë said, ""yes"".\nThen; no."\n2,007\n3,NA\n'
 JSONL = "".join(json.dumps({"id": 1, "text": text}) + "\n" for text in DOCUMENTS)
 
@@ -51,7 +53,7 @@ def write(path, content):
         ("a.csv", "Our export\n\n" + CSV.replace("text", " Text ") + "\n,\n"),
         ("a.csv", 'id;text\n1;"Zoë said, ""yes"".\nThen; no."\n2;007\n3;NA\n'),
         ("a.tsv", 'text\tid\n"Zoë said, ""yes"".\nThen; no."\t1\n007\t2\nNA\t3'),
-        ("a.csv", unicodedata.normalize("NFD", CSV)),
+        ("a.csv", CSV.replace("id,t", "id, t").replace("1,", "1, ").replace("2,", "2, ")),
         ("a.jsonl", JSONL),
         ("a.jsonl.gz", "\ufeff" + JSONL.replace("}\n", "}\r\n\r\n").replace('"text"', '"TEXT"')),
         ("a.jsonl", JSONL.replace('"text"', '"content"') + '{"content": null}\n'),
@@ -76,11 +78,11 @@ def test_tables(tmp_path, name, content):
 def test_parquet_and_named_columns(tmp_path):
     parquet.write_table(pyarrow.table({"Body": DOCUMENTS, "title": ["a", None, "c"]}), tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet", ["body"]) == DOCUMENTS
-    assert read(tmp_path / "a.parquet", ["title", "body"]) == ["a\n" + DOCUMENTS[0], "007\n", "c\nNA\n"]
+    assert read(tmp_path / "a.parquet", ["title", "body"]) == ["a\n" + DOCUMENTS[0], "007", "c\nNA"]
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.md", "a.txt.gz", "notes.unknown", "README"])
-@pytest.mark.parametrize("content", ["One.\n\n  Two.\n", "\ufeffOne. \r\n\r\n  Two.", "One.\r\r  Two.\r\r"])
+@pytest.mark.parametrize("content", ["One.\n\n  Two.\n", "\ufeffOne.\r\n\r\n  Two.\r\n", "One.\r\r  Two.\r"])
 def test_a_text_file_is_one_document_with_its_lines(tmp_path, name, content):
     assert read(write(tmp_path / name, content)) == ["One.\n\n  Two.\n"]
 
@@ -98,7 +100,7 @@ def test_a_folder_gives_its_text_files_in_order(tmp_path):
     for name in ("b/c.py", "a.TXT", ".git/config.txt", "picture.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         write(tmp_path / name, name)
-    assert read(tmp_path) == ["a.TXT\n", "b/c.py\n"]
+    assert read(tmp_path) == ["a.TXT", "b/c.py"]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +113,7 @@ def test_a_folder_gives_its_text_files_in_order(tmp_path):
     ],
 )
 def test_tables_without_quoting(tmp_path, name, content, expected):
-    assert read(write(tmp_path / name, content)) == [text + "\n" for text in expected]
+    assert read(write(tmp_path / name, content)) == expected
 
 
 @settings(max_examples=60)
@@ -151,7 +153,7 @@ def test_a_named_column_must_be_somewhere_in_the_data(tmp_path):
     with pytest.raises(UsageError, match=r"no column anwser\. Pick from question, answer"):
         read(tmp_path, ["question", "anwser"])
     write(tmp_path / "b.jsonl", '{"anwser": "So."}')
-    assert read(tmp_path, ["question", "anwser"]) == ["Why?\n", "So.\n"]
+    assert read(tmp_path, ["question", "anwser"]) == ["Why?", "So."]
 
 
 def test_a_folder_may_hold_things_other_than_data(tmp_path):
@@ -170,18 +172,18 @@ def test_a_folder_may_hold_things_other_than_data(tmp_path):
     for name, content in (others | {"index.js": "mine"}).items():
         (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
         write(tmp_path / name, content)
-    assert read(tmp_path) == ["mine\n"]
+    assert read(tmp_path) == ["mine"]
     with pytest.raises(UsageError, match="Line 2"):
         read(write(tmp_path / "cut.jsonl", '{"text": "a"}\n{"te').parent)
 
 
-def test_a_line_past_the_limit_is_refused_and_white_space_is_bounded(tmp_path, monkeypatch):
+def test_a_line_past_the_limit_is_refused_and_pieces_are_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(text_module, "RECORD_CHARACTERS", 100)
     with pytest.raises(UsageError, match=r"Line 1 .* over 100 characters"):
         read(write(tmp_path / "a.jsonl", json.dumps("a" * 100)))
     (text,) = read(write(tmp_path / "a.txt", "a" + " " * 2**21 + "b"))
-    assert text.split() == ["a", "b"]
-    assert len(text) < 2 * text_module.BLANK_CHARACTERS
+    assert text == "a" + " " * 2**21 + "b"
+    assert max(len(piece) for piece, _ in text_module.cut_pieces(text_module.chunks_of(text))) < 2**18
 
 
 CHAT = [{"role": "user", "content": "Hi\n\nthere"}, {"role": "assistant", "content": "Yes?"}]
@@ -197,9 +199,11 @@ PARTS = [{"type": "text", "text": "Hi\n"}, {"type": "text", "text": "there"}]
         {"messages": CHAT, "tools": ["hammer"]},
         {"chat": CHAT},
         [CHAT],
+        CHAT,
+        {"prompt": json.dumps(CHAT[:1]), "completion": json.dumps(CHAT[1:])},
         {"messages": [{"Role": "User", "content": PARTS, "tool_calls": None}, CHAT[1]]},
-        {"id": 1, "conversations": [{"from": "human", "value": "Hi\r\n\r\nthere"}, {"from": "gpt", "value": "Yes?"}]},
-        {"prompt": "Hi\n\nthere", "completion": " Yes?"},
+        {"id": 1, "conversations": [{"from": "human", "value": "Hi\n\nthere"}, {"from": "gpt", "value": "Yes?"}]},
+        {"prompt": "Hi\n\nthere", "completion": "Yes?"},
         {"prompt": CHAT[:1], "completion": CHAT[1:]},
         {"instruction": "Hi", "input": "there", "output": "Yes?", "prompt": "Below is an instruction."},
         {"instruction": "Hi\n\nthere", "context": None, "response": "Yes?"},
@@ -211,7 +215,7 @@ def test_every_form_of_chat_goes_through_the_template(tmp_path, record):
     with pytest.raises(UsageError, match="no chat template"):
         read(path, template_folder=tmp_path)
     write(tmp_path / "chat_template.jinja", "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}")
-    assert read(path, template_folder=tmp_path) == ["[user]Hi\n\nthere[assistant]Yes?\n"]
+    assert read(path, template_folder=tmp_path) == ["[user]Hi\n\nthere[assistant]Yes?"]
 
 
 @pytest.mark.parametrize(
@@ -219,6 +223,8 @@ def test_every_form_of_chat_goes_through_the_template(tmp_path, record):
     [
         {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "rain", "arguments": '{"at": 3}'}}]},
         {"role": "assistant", "content": None, "tool_calls": [{"name": "rain", "arguments": {"at": 3}}]},
+        {"role": "assistant", "function_call": {"name": "rain", "arguments": '{"at": 3}'}},
+        {"role": "assistant", "content": "", "tool_calls": '[{"name": "rain", "arguments": {"at": 3}}]'},
         {"from": "function_call", "value": '{"name": "rain", "arguments": {"at": 3}}'},
     ],
 )
@@ -228,16 +234,101 @@ def test_tool_calls_are_kept(tmp_path, turn):
     assert text.endswith('<tool_call>\n{"name": "rain", "arguments": {"at": 3}}\n</tool_call><|endoftext|>\n')
 
 
-def test_a_bare_list_of_messages_is_a_document_each(tmp_path):
+def test_a_bare_list_of_messages_is_one_conversation_unless_a_column_is_named(tmp_path):
     path = write(tmp_path / "a.json", json.dumps(CHAT))
-    assert read(path) == read(path, ["content"]) == ["Hi\n\nthere\n", "Yes?\n"]
-    assert read(path, prefer_chats=True) == ["User: Hi\n\nthere\nAssistant: Yes?<|endoftext|>\n"]
+    assert read(path) == ["User: Hi\n\nthere\nAssistant: Yes?<|endoftext|>\n"]
+    assert read(path, ["content"]) == ["Hi\n\nthere", "Yes?"]
+
+
+def test_text_is_left_as_it_is(tmp_path):
+    text = "    x = 1  \n\t\n\u00a0e\u0301 \u2126\u2028\n\n"
+    csv.writer(table := io.StringIO()).writerows([["id", "text"], [1, text], [2, "  y "]])
+    assert read(write(tmp_path / "a.txt", text)) == [text]
+    assert read(write(tmp_path / "a.csv", table.getvalue())) == [text, "  y "]
+    assert read(write(tmp_path / "a.jsonl", json.dumps({"text": text + "\r\n"}))) == [text + "\r\n"]
+    pair = write(tmp_path / "b.jsonl", json.dumps({"prompt": text, "completion": text}))
+    assert read(pair) == [f"User: {text}\nAssistant: {text}<|endoftext|>\n"]
+
+
+def test_all_that_a_record_says_is_written_or_named(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("bypath"), "propagate", True)
+    alpaca = {"instruction": "c", "output": "d", "system": "s", "history": [["a", "b"]], "functions": {"name": "rain"}}
+    odd = {
+        "messages": [{"role": "system", "content": "s"}, CHAT[0] | {"speaker": "Zoë"}],
+        "system": "t",
+        "rejected": "e",
+    }
+    first, _ = read(write(tmp_path / "a.json", json.dumps([alpaca, odd | {"tools": ["saw"], "blank": ""}])))
+    assert '{"name": "rain"}' in first
+    assert first.endswith("System: s\nUser: a\nAssistant: b<|endoftext|>\nUser: c\nAssistant: d<|endoftext|>\n")
+    assert "columns are not read: system, rejected, tools." in caplog.text
+    assert "fields of a message: speaker." in caplog.text
+
+
+WORDS = st.text('ab \n\t"é\u00a0{', min_size=1, max_size=6).map(lambda text: text + "z")
+# Parquet has one type and one place for each field, so these always stand in this order.
+ARGUMENTS = st.fixed_dictionaries(
+    {"at": WORDS},
+    optional={"days": st.lists(st.integers(0, 9), max_size=2), "unit": st.fixed_dictionaries({"hot": st.booleans()})},
+)
+CALLS = st.lists(ARGUMENTS.map(lambda each: {"function": {"name": "rain", "arguments": each}}), min_size=1, max_size=2)
+QUESTIONS = st.fixed_dictionaries({"role": st.sampled_from(["user", "tool"]), "content": WORDS})
+ANSWERS = st.fixed_dictionaries(
+    {"role": st.just("assistant")},
+    optional={"content": WORDS, "tool_calls": CALLS, "reasoning": WORDS, "weight": st.integers(0, 1)},
+)
+TOOLS = st.lists(st.fixed_dictionaries({"name": WORDS}, optional={"parameters": ARGUMENTS}), max_size=2)
+RECORDS = st.one_of(
+    st.fixed_dictionaries({"text": WORDS}),
+    st.fixed_dictionaries({"prompt": WORDS, "completion": WORDS}, optional={"system": WORDS}),
+    st.fixed_dictionaries(
+        {
+            "messages": st.lists(st.tuples(QUESTIONS, ANSWERS), min_size=1, max_size=2).map(
+                lambda pairs: [*chain(*pairs)]
+            )
+        },
+        optional={"tools": TOOLS, "history": st.lists(st.lists(WORDS, min_size=2, max_size=2), max_size=1)},
+    ),
+)
+
+
+@settings(max_examples=80)
+@given(records=st.lists(RECORDS, min_size=1, max_size=4))
+def test_a_record_reads_the_same_from_every_kind_of_table(tmp_path_factory, records):
+    folder, columns = tmp_path_factory.mktemp("tables"), sorted({*chain(*records)})
+    write(folder / "a.jsonl", "\n".join(map(json.dumps, records)))
+    write(folder / "a.json", json.dumps(records, indent=1, ensure_ascii=False))
+    parquet.write_table(pyarrow.Table.from_struct_array(pyarrow.array(records)), folder / "a.parquet")
+    as_cell = lambda value: value if isinstance(value, str) else json.dumps(value)  # noqa: E731
+    rows = [[as_cell(each.get(column, "")) for column in columns] for each in records]
+    csv.writer(table := io.StringIO()).writerows([columns, *rows])
+    write(folder / "a.csv", table.getvalue())
+    first, *others = ([document for _, document in source.documents(Tally())] for source in find_sources([str(folder)]))
+    assert len(first) == len(records) and others == [first] * 3
+
+
+def test_parquets_own_types_read_as_json_would_hold_them(tmp_path):
+    call = {"name": "rain", "arguments": {"on": "2026-01-31"}}
+    kinds = [pyarrow.map_(pyarrow.string(), pyarrow.date32()), pyarrow.json_()]
+    values = [[("on", date(2026, 1, 31))], json.dumps(call["arguments"])]
+    for kind, value in zip(kinds, values):
+        arguments = pyarrow.array([value], kind)
+        tools = pyarrow.StructArray.from_arrays([pyarrow.array(["rain"]), arguments], ["name", "arguments"])
+        parquet.write_table(pyarrow.table({"messages": [CHAT], "tools": tools}), tmp_path / "a.parquet")
+        assert json.dumps(call) in read(tmp_path / "a.parquet")[0]
+
+
+def test_data_that_changes_while_it_is_read_is_refused(tmp_path):
+    found = survey(find_sources([str(write(tmp_path / "a.txt", "One."))]))
+    write(tmp_path / "a.txt", "Another.")
+    with pytest.raises(UsageError, match="changed while it was being read"):
+        list(found.pieces(0.5, held_out=False))
 
 
 def test_named_columns_and_a_text_column_stay_plain_text(tmp_path):
     path = write(tmp_path / "a.csv", "prompt,completion,text\nWhy?,Because.,Both.\n")
-    assert read(path) == ["Both.\n"]
-    assert read(path, ["prompt", "completion"]) == ["Why?\nBecause.\n"]
+    assert read(path) == ["Both."]
+    assert read(path, ["prompt", "completion"]) == ["Why?\nBecause."]
     assert read(path, prefer_chats=True) == ["User: Why?\nAssistant: Because.<|endoftext|>\n"]
 
 
@@ -248,10 +339,10 @@ def test_a_hub_data_set_is_streamed_once_and_only_as_far_as_needed(tmp_path, mon
     monkeypatch.setenv("BYPATH_CACHE", str(tmp_path))
     monkeypatch.setattr(datasets, "load_dataset", lambda *args, **kwargs: calls.append((args, kwargs)) or endless)
     for _ in range(2):
-        assert read("owner/web:sample:test", hub_characters=95) == ["0123456789\n"] * 10
+        assert read("owner/web:sample:test", hub_characters=95) == ["0123456789"] * 10
     assert calls == [(("owner/web", "sample"), {"split": "test", "streaming": True})]
-    write(next(tmp_path.glob("text/*.jsonl")), '{"text": "cut short"}\n')
-    assert read("owner/web:sample:test", hub_characters=95) == ["0123456789\n"] * 10
+    write(next(tmp_path.glob("text/*/*.jsonl")), '{"text": "cut short"}\n')
+    assert read("owner/web:sample:test", hub_characters=95) == ["0123456789"] * 10
 
 
 @pytest.mark.parametrize(
@@ -276,6 +367,8 @@ def test_a_hub_data_set_is_streamed_once_and_only_as_far_as_needed(tmp_path, mon
         pytest.param("a.jsonl", '{"text": "a", "id": ' + "9" * 10**5 + "}\n", "Line 1.*number", id="long number"),
         pytest.param("a.json", "[" * 10**5, "nested", id="deep json"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "line 1.*text parts"),
+        ("a.jsonl", json.dumps({"messages": CHAT, "tools": '[{"name": "a",}]'}), "line 1.*not JSON"),
+        ("a.jsonl", json.dumps([CHAT[0], CHAT[1] | {"weight": 0.5}]), "0 or 1"),
         ("a.parquet", "PAR1", "Parquet"),
     ],
 )

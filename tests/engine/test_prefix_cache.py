@@ -1,9 +1,12 @@
 """A prompt that starts as a recent one did copies its KV cache, and nothing else changes."""
 
+import shutil
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import documents, random_ids, saved_model
+from scripted import TEMPLATE, text_model
+from support import documents, edit_json, random_ids, saved_model
 
 import bypath
 from bypath.engine.runtime import Runtime
@@ -84,3 +87,17 @@ def test_slow_copying_is_spread_over_steps():
     with runtime.submitted([runtime.generation(prompt, 9, lambda logits: 1) for _ in range(4)]):
         runtime.scheduler.step()
         assert [each.cached_tokens for each in runtime.scheduler.running] == [39]
+
+
+@pytest.mark.parametrize("opening", ["", "<think></think>"])
+def test_nor_does_one_whose_template_rewrites_its_answers(tmp_path, opening):
+    folder = shutil.copytree(text_model("byte level"), tmp_path / "model")
+    template = TEMPLATE.replace("{{ m.content }}", "{{ '~' if m.role == 'assistant' }}{{ m.content }}") + opening
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    engine = bypath.Engine(folder, threads=1)
+    engine._runtime.scheduler.prefix_cache.most_entries = 2
+    other, chat = ([{"role": "user", "content": text}] for text in ("Who counts the baskets?", "A heron?"))
+    prompt_tokens = engine.chat(other, max_new_tokens=20).stats["prompt_tokens"]
+    for _ in range(4):
+        chat += [{"role": "assistant", "content": engine.chat(chat, max_new_tokens=20).text}, chat[0]]
+    assert engine.chat(other, max_new_tokens=1).stats["cached_tokens"] == prompt_tokens - 1

@@ -162,7 +162,7 @@ def test_penalties_and_bias_reach_the_sampler():
 
 
 def test_a_long_batch_shows_its_progress_at_a_terminal_only(monkeypatch, capsys):
-    monkeypatch.setattr("bypath.engine.api.PROGRESS_DELAY_SECONDS", 0)
+    monkeypatch.setattr("bypath.progress.DELAY_SECONDS", 0)
     for is_terminal in (False, True):
         monkeypatch.setattr("sys.stderr.isatty", lambda answer=is_terminal: answer)
         shared_engine("dense").generate([[1], [2]], 2)

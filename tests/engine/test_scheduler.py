@@ -125,3 +125,66 @@ def test_an_error_fails_only_the_requests_that_it_touches():
     unallocated, broken, fine = drain(scheduler, [[POISON], [POISON] * 16, [1, 2]])
     assert (type(unallocated.error), type(broken.error)) == (MemoryError, OSError)
     assert (fine.tokens, len(backend.live)) == (expected([1, 2], 10), 1)
+
+
+def paced(backend, **options):
+    scheduler = Scheduler(backend, **options)
+    scheduler.pace = 0.2
+    return scheduler
+
+
+def arrive(scheduler, caller, prompts, count=1, sample=lambda logits: int(logits.argmax())):
+    requests = [Generation(prompt, count, sample) for prompt in prompts]
+    for request in requests:
+        request.caller = caller
+    scheduler.waiting.extend(requests)
+    return requests
+
+
+def steps_until(scheduler, requests):
+    for steps in range(1, 10_000):
+        scheduler.step()
+        if all(request.finish_reason for request in requests):
+            assert all(each.tokens == expected(each.prompt, each.max_new_tokens) for each in requests)
+            return steps
+
+
+def test_a_short_prompt_overtakes_a_long_one_and_cannot_starve_it():
+    scheduler = paced(FakeBackend())
+    (long,) = arrive(scheduler, "ann", [[1] * 1600])
+    scheduler.step()
+    assert steps_until(scheduler, arrive(scheduler, "bob", [[2] * 5])) == 1
+    for caller in range(400):
+        arrive(scheduler, caller, [[3] * 16])
+        scheduler.step()
+    assert long.finish_reason and long.tokens == expected(long.prompt, 1)
+
+
+def test_a_prompt_waits_for_a_prefix_that_is_being_read():
+    scheduler = paced(backend := FakeBackend(), cached_prefixes=2)
+    steps_until(scheduler, [*arrive(scheduler, "ann", [[1] * 320 + [2]]), *arrive(scheduler, "bob", [[1] * 320 + [3]])])
+    assert sum(map(sum, backend.steps)) < 360
+
+
+def test_one_caller_cannot_take_every_place():
+    scheduler = paced(FakeBackend(step_tokens=500, step_predictions=500))
+    arrive(scheduler, "ann", [[1]] * 100, 50)
+    scheduler.step()
+    assert steps_until(scheduler, arrive(scheduler, "bob", [[2]])) == 1
+
+
+def test_a_caller_whose_tokens_are_slow_to_sample_holds_up_nobody(monkeypatch):
+    clock, samples = [0.0], []
+
+    def slowly(logits):
+        clock[0] += 1
+        samples.append(len(backend.steps))
+        return int(logits.argmax())
+
+    monkeypatch.setattr(
+        "bypath.engine.scheduler.time.perf_counter", lambda: clock.__setitem__(0, clock[0] + 1e-6) or clock[0]
+    )
+    scheduler = paced(backend := FakeBackend(cache_bytes=70))
+    slow = arrive(scheduler, "ann", [[first] for first in range(8)], 9, slowly)
+    assert steps_until(scheduler, arrive(scheduler, "bob", [[2]], 10)) == len(samples) == 10
+    assert steps_until(scheduler, slow) and not backend.live

@@ -1,18 +1,20 @@
 """JSON schemas and tool calls. The models are random, so whatever is valid is the grammar's doing."""
 
 import json
+import shutil
 from functools import cache
 
 import jsonschema_rs
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scripted import script, text_model
-from support import run_python
+from scripted import TEMPLATE, script, text_model
+from support import edit_json, run_python
 from tokenizer_kinds import KINDS
 
 import bypath
-from bypath.engine.grammar import MOST_REFERENCE_DEPTH
+from bypath.checkpoint.reasoning import ReasoningSplitter
+from bypath.engine.schema import MOST_REFERENCE_DEPTH
 from bypath.engine.tool_calls import CallParser
 from bypath.errors import UsageError
 
@@ -202,3 +204,43 @@ def test_a_warm_start_with_a_schema_and_tools_imports_no_torch():
         print(answer.finish_reason, {{"torch", "transformers"}} & set(sys.modules))
     """)
     assert printed == "tool_calls set()"
+
+
+def reasoning_engine(tmp_path, tags, opening):
+    """`opening` ends each of its prompts."""
+    folder = shutil.copytree(text_model("byte level", *tags), tmp_path / "model")
+    edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE + "{{ '%s' }}" % opening)  # noqa: UP031
+    return bypath.Engine(folder, threads=1)
+
+
+@pytest.mark.parametrize("tags", [(), ("<think>", "</think>")], ids=["text", "special"])
+@pytest.mark.parametrize("opening", ["", "<think>\\n"])
+@pytest.mark.parametrize(
+    "tools", [TOOLS, [tool("weather", record(city=WORD), strict=True), TOOLS[1]]], ids=["free", "strict"]
+)
+def test_a_call_that_is_only_weighed_is_not_made(tags, opening, tools, tmp_path, monkeypatch):
+    engine, weighed = reasoning_engine(tmp_path, tags, opening), written("hermes", OSLO)
+    thought = ("" if opening else "<think>") + f"Or {weighed}? No."
+    ids = script(engine._runtime, monkeypatch, f"{thought}</think>\n{written('hermes', CLOCK)}")
+    answer = engine.chat(ASKED, tools, parallel_tool_calls=False)
+    assert (called(answer.tool_calls), answer.finish_reason) == (BOTH[1:], "tool_calls")
+    assert f"Or {weighed}? No." in answer.text
+    cut = engine.chat(ASKED, tools, max_new_tokens=len(script(engine._runtime, monkeypatch, thought)) - 1)
+    assert (cut.tool_calls, cut.finish_reason, len(cut.token_ids) < len(ids)) == ([], "length", True)
+
+
+def test_a_tag_in_a_calls_arguments_opens_nothing_and_a_required_call_is_made(tmp_path, monkeypatch):
+    engine = reasoning_engine(tmp_path, (), "<think>")
+    assert engine.chat(ASKED, TOOLS[1:], tool_choice="required", parallel_tool_calls=False).tool_calls
+    script(engine._runtime, monkeypatch, "</think>" + written("hermes", OSLO.replace("Oslo", "<think>"), CLOCK))
+    assert called(engine.chat(ASKED, TOOLS).tool_calls) == [("weather", {"city": "<think>"}), BOTH[1]]
+
+
+@given(size=st.integers(1, 12))
+def test_reasoning_does_not_depend_on_how_the_text_is_cut(size):
+    splitter, text = ReasoningSplitter(is_open=False), "a <th<think>b </th</think>c<think>d</thi"
+    runs = [
+        run for at in range(0, len(text), size) for run in splitter.push(text[at : at + size], at + size >= len(text))
+    ]
+    assert "".join(part for part, _ in runs) == text
+    assert "".join(part for part, is_reasoning in runs if not is_reasoning) == "a <thc"

@@ -125,3 +125,11 @@ def test_memory_follows_the_tightest_cgroup_above_the_process(tmp_path, monkeypa
     monkeypatch.setattr(machine, "CGROUP", tmp_path)
     monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
     assert machine.free_memory() == 4300
+
+
+def test_a_cgroups_soft_limit_on_memory_counts_too(tmp_path, monkeypatch):
+    files = {"memory.max": "max", "memory.high": "9000", "memory.current": "2000", "memory.stat": "inactive_file 500"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    assert machine.free_memory() == 7500

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import gguf
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import (
+    FIXTURES,
     GOLDEN,
     ROUTINGS,
     TRACKED,
@@ -136,7 +138,7 @@ def test_nothing_is_overwritten(command, tmp_path, form):
 def test_a_missing_extra_names_the_install_command(command, tmp_path, monkeypatch):
     monkeypatch.setattr("bypath.errors.find_spec", lambda name: None)
     printed = command("export", saved_model("experts"), "--format=gguf", f"--out={tmp_path / 'm'}", status=2)
-    assert "pip install 'bypath[gguf]'" in printed.err
+    assert "pip install '.[gguf]'" in printed.err
 
 
 def test_a_large_balancing_bias_survives_a_save_the_engine_and_an_export(command, tmp_path):
@@ -269,3 +271,19 @@ def test_a_standalone_folder_generates_our_tokens_without_bypath(command, tmp_pa
 def test_a_kind_of_ffn_that_folding_does_not_know_is_refused():
     with pytest.raises(UsageError, match="kind token_moe"):
         check_foldable(new_model("moe").config)
+
+
+def test_a_reference_model_keeps_its_own_code(command, tmp_path):
+    source, auto_map = shutil.copytree(GOLDEN / "qmod_a", tmp_path / "source"), {"AutoModel": "modeling.Model"}
+    code = {"modeling.py": "from .settings import Config\nraise SystemExit\n", "settings.py": "Config = 1\n"}
+    for name, text in (code | {"private.py": ""}).items():
+        (source / name).write_text(text)
+    edit_json(source / "config.json", auto_map=auto_map)
+    command("export", source, "--format=qmod", f"--out={tmp_path / 'out'}")
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["auto_map"] == auto_map
+    assert {path.name: path.read_text() for path in (tmp_path / "out").glob("*.py")} == code
+
+
+def test_an_export_of_a_quantised_model_says_that_it_holds_floats(command, tmp_path):
+    printed = command("export", FIXTURES / "format_6" / "run", "--format=standalone", f"--out={tmp_path}")
+    assert "is quantised" in printed.err and "in f32" in printed.out

@@ -14,7 +14,7 @@ from support import edit_json
 
 from bypath.engine.runtime import Runtime
 from bypath.serve.app import build_app
-from bypath.serve.run import listen
+from bypath.serve.run import Connection, listen
 
 TEMPLATE = "{{ opening | default('') }}{% for each in messages %}{{ each.content }}\n{% endfor %}"
 
@@ -65,7 +65,7 @@ def inside(chat_model):
         def start(queue=16, model=chat_model, key=None, origins=(), is_loopback=True, **options):
             runtime, listener = Runtime(model, threads=1, **options), stack.enter_context(listen("127.0.0.1", 0))
             app = build_app(runtime, ["tiny"], key, queue, origins, is_loopback)
-            server = uvicorn.Server(uvicorn.Config(app, log_config=None))
+            server = uvicorn.Server(uvicorn.Config(app, http=Connection, log_config=None))
             address = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
             thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
             thread.start()

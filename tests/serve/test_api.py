@@ -1,13 +1,16 @@
 """OpenAI's own client against a real server process."""
 
+import asyncio
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from scripted import text_model
+from scripted import script, text_model
 from support import prose, run_example
 
 import bypath
+from bypath.serve.sending import BLOCK_CHARACTERS, send_json
 
 ASKED = "A heron mends the river."
 
@@ -212,3 +215,25 @@ def test_another_model_is_not_found(chat):
 def test_the_example(url, capsys):
     run_example("client", url)
     assert "% of the FLOPs" in capsys.readouterr().out
+
+
+def test_the_end_token_has_its_row_of_logprobs_in_a_completion(inside, monkeypatch):
+    runtime, client = inside(model=text_model("byte level"))
+    script(runtime, monkeypatch, "")
+    done = client.completions.create(model="tiny", prompt=[7, 8, 9], echo=True, logprobs=1, max_tokens=1, temperature=0)
+    (choice,) = done.choices
+    assert (choice.finish_reason, len(choice.logprobs.token_logprobs)) == ("stop", done.usage.total_tokens)
+    assert choice.logprobs.tokens[3:] == ["<|im_end|>"]
+
+
+def test_a_large_answer_leaves_in_small_blocks_and_is_made_as_it_goes():
+    sent, made = [], []
+
+    async def send(message):
+        sent.append((message.get("body", b""), len(made)))
+
+    rows = ({"at": made.append(at) or at, "é": [None]} for at in range(20_000))
+    asyncio.run(send_json(send, {"choices": [{"rows": rows, "empty": iter(())}]}))
+    whole = {"choices": [{"rows": [{"at": at, "é": [None]} for at in range(20_000)], "empty": []}]}
+    assert json.loads(b"".join(body for body, _ in sent)) == whole
+    assert max(len(body) for body, _ in sent) < 2 * BLOCK_CHARACTERS and sent[1][1] < 2000

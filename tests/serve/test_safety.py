@@ -14,6 +14,7 @@ import schemathesis
 from hypothesis import HealthCheck, given, settings
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import ValidationError
+from scripted import text_model
 
 from bypath.engine.text import TextGeneration
 from bypath.serve import guard
@@ -24,6 +25,11 @@ from bypath.serve.protocol import ChatRequest
 LONG = {"model": "tiny", "prompt": "A heron", "max_tokens": 4000, "extra_body": {"ignore_eos": True}}
 SHORT = {"model": "tiny", "prompt": "A heron", "max_tokens": 30}
 JSON = {"content-type": "application/json"}
+
+
+def post_head(body):
+    headers = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    return f"POST /v1/completions HTTP/1.1\r\n{headers}"
 
 
 def until(holds):
@@ -86,7 +92,7 @@ def test_a_malformed_body_gets_400_in_openais_form(url, body):
 def test_a_full_queue_gets_429_until_a_client_leaves(inside, monkeypatch, stream):
     runtime, client = inside(queue=2)
     steps, body = held_back(runtime, monkeypatch), json.dumps(SHORT | {"n": 2, "stream": stream})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    head = post_head(body)
     with socket.create_connection((client.base_url.host, client.base_url.port)) as leaving:
         leaving.sendall(f"{head}\r\n\r\n{body}".encode())
         until(lambda: len(runtime.scheduler.running) == 2)
@@ -106,10 +112,10 @@ def test_a_small_cache_shortens_a_chat_with_no_limit(inside):
 
 
 def test_a_body_that_stalls_gets_408(inside, monkeypatch):
-    monkeypatch.setattr(guard, "BODY_SECONDS", 0.05)
+    monkeypatch.setattr(guard, "STALL_SECONDS", 0.05)
     address = inside()[1].base_url
     with socket.create_connection((address.host, address.port), timeout=30) as stalled:
-        stalled.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
+        stalled.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
         assert stalled.recv(12) == b"HTTP/1.1 408"
 
 
@@ -159,15 +165,75 @@ def test_a_keyless_loopback_server_refuses_the_pages_of_other_sites(inside):
         return requests.post(address, json=SHORT, headers=headers).status_code
 
     own = str(inside()[1].base_url).removesuffix("/v1/")
-    assert [status(), status(own), status(host="proxy.example"), status("http://localhost:9", "localhost:9")] == [
-        200
-    ] * 4
+    assert {status(), status(own), status(host="[::1]:9"), status("http://localhost:9", "LocalHost:9")} == {200}
     for origin in ("http://other.example", "null", "http://localhost:9", ""):
         assert status(origin) == 403
-    for name in ("other.example", "127.0.0.1.other.example", "localhost.other.example"):
-        assert status(f"http://{name}", name) == 403
-    for options in ({"key": "sesame"}, {"is_loopback": False}, {"origins": ["http://other.example"]}):
-        assert status("http://other.example", **options) == 200
+    for name in ("other.example", "127.0.0.1.other.example", "localhost.other.example", "printer.local", "a:b:c"):
+        assert status(f"http://{name}", name) == status(host=name) == 403
+    for options in ({"key": "sesame"}, {"origins": ["http://other.example"]}):
+        assert status("http://other.example", **options) == status(host="other.example", **options) == 200
+    # On 0.0.0.0 it also answers to the names of its own network, and still not to other sites.
+    assert {status(host=name, is_loopback=False) for name in ("bypath:8000", "box.local", "192.168.1.9")} == {200}
+    assert status("http://other.example", is_loopback=False) == status(host="other.example", is_loopback=False) == 403
+
+
+def test_an_empty_key_opens_no_server(command, chat_model, monkeypatch):
+    monkeypatch.setenv("BYPATH_API_KEY", "")
+    assert "BYPATH_API_KEY" in command("serve", chat_model, "--port=0", status=2).err
+
+
+@pytest.mark.parametrize("field", ["user", "prompt_cache_key", "cache_salt", "safety_identifier"])
+def test_cached_tokens_tell_nothing_of_anothers_prompt(inside, field):
+    url = str(inside(model=text_model("byte level"), cached_prefixes=9)[1].base_url).rstrip("/")
+
+    def cached(name, prompt, **more):
+        body = {"prompt": prompt, "max_tokens": 1, field: name} | more
+        return requests.post(f"{url}/completions", json=body).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    secret = list(range(5, 85))
+    assert [cached("ann", secret), cached("bob", secret), cached(None, secret)] == [0, 0, 0]
+    assert cached("ann", secret) == 79
+    # Even under her name, a guess is confirmed only a whole block at a time.
+    assert [cached("ann", [*secret[:length], 1, 1]) for length in (31, 40, 63, 64)] == [0, 32, 32, 64]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "status", "words"),
+    [
+        ("completions", {"stop": list("abcdefghijklmnopq")}, 400, "at most 16"),
+        ("completions", {"stop": "a" * 1025}, 400, "at most 1024"),
+        ("completions", {"prompt_cache_options": {"mode": "explicit"}, "metadata": {}}, 200, "choices"),
+        ("embeddings", {}, 404, "no route POST /v1/embeddings. It has"),
+        ("models", {}, 405, "GET /v1/models"),
+    ],
+)
+def test_a_refusal_names_its_cause(url, path, fields, status, words):
+    response = requests.post(f"{url}/{path}", json=SHORT | fields)
+    assert response.status_code == status and words in response.text
+
+
+def test_a_client_that_stops_reading_is_dropped(inside, monkeypatch):
+    monkeypatch.setattr(guard, "STALL_SECONDS", 0.2)
+    runtime, client = inside()
+    body = json.dumps(SHORT | {"max_tokens": 4000, "ignore_eos": True, "n": 16, "logprobs": 20, "stream": True})
+    with socket.socket() as stalled:
+        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        stalled.connect((client.base_url.host, client.base_url.port))
+        stalled.sendall(f"{post_head(body)}\r\n\r\n{body}".encode())
+        until(lambda: len(runtime.scheduler.running) == 16)
+        choices = list(runtime.scheduler.running)
+        until(lambda: all(each.finish_reason for each in choices))
+    assert {each.finish_reason for each in choices} == {"cancelled"}
+
+
+def test_ctrl_c_says_that_it_waits_and_a_second_one_stops_at_once(launch):
+    with launch() as (process, url):
+        chunks = openai.OpenAI(base_url=url, api_key="none").completions.create(**LONG, n=16, stream=True)
+        next(chunks)
+        process.send_signal(signal.SIGINT)
+        assert any("Ctrl-C stops at once" in line for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(30), process.stderr.read()) == (130, "")
 
 
 def test_cors_is_for_the_named_origins_only(inside, url, command, chat_model):

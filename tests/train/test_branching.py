@@ -165,20 +165,21 @@ def test_from_keeps_the_clusters(branched, mixed, tmp_path):
     assert torch.equal(*(bypath.load(folder).model.planner.votes for folder in (branched, tmp_path)))
 
 
-@pytest.mark.parametrize(
-    ("fields", "planner"),
-    [({}, "clusters"), ({"num_experts": 3}, "clusters"), ({"experts_per_plan": 3}, "learned")],
-)
-def test_a_setting_of_the_learned_planner_brings_its_recipe(fields, planner):
-    assert model_config(Settings(routing="experts", model=fields)).planner == planner
+@pytest.mark.parametrize("fields", [{"experts_per_plan": 3}, {"z_loss_weight": 0}, {"plan_jitter": 0.1}], ids=str)
+def test_a_setting_of_the_learned_planner_needs_that_recipe_named(fields):
+    assert model_config(Settings(routing="experts", model={"num_experts": 3})).planner == "clusters"
+    with pytest.raises(UsageError, match="planner=learned"):
+        model_config(Settings(model=fields))
+    assert model_config(Settings(model=fields | {"planner": "learned"})).num_experts == 4
+    assert model_config(Settings(routing="slmoe", model=fields)).num_experts == 64
 
 
-@pytest.mark.parametrize(
-    "fields", [{"expert_intermediate_size": 8}, {"tie_word_embeddings": True}, {"whole_experts": False}], ids=str
-)
-def test_a_setting_that_whole_experts_lack_brings_ffn_experts(fields):
+@pytest.mark.parametrize("fields", [{"expert_intermediate_size": 8}, {"tie_word_embeddings": True}], ids=str)
+def test_a_setting_that_whole_experts_lack_needs_ffn_experts_named(fields):
     assert model_config(Settings(routing="experts")).whole_experts
-    config = model_config(Settings(routing="experts", model=fields))
+    with pytest.raises(UsageError, match="whole_experts=false"):
+        model_config(Settings(routing="experts", model=fields))
+    config = model_config(Settings(routing="experts", model=fields | {"whole_experts": False}))
     assert (config.planner, config.whole_experts, config.intermediate_size) == ("clusters", False, 0)
 
 
@@ -209,7 +210,8 @@ def test_a_stored_branched_run_scores_and_ends_as_it_did(command, tmp_path, monk
 @pytest.mark.parametrize("size", ["qmod-50m", "slmoe-25m"])
 def test_a_reference_size_is_the_published_model(size):
     assert model_fields(model_config(Settings(size=size))) == model_fields(bypath.BypathConfig.preset(size))
-    twins = [model_config(Settings(size=size, routing=routing)).spec() for routing in ("dense", "experts")]
+    ffns = {"whole_experts": False}
+    twins = [model_config(Settings(size=size, routing=routing, model=ffns)).spec() for routing in ("dense", "experts")]
     assert twins[0].flops_per_token(512, 1) == twins[1].flops_per_token(512, 1)
 
 

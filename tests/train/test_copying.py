@@ -31,7 +31,10 @@ def test_an_untrained_model_ranks_the_token_that_followed_last_time_high(size, r
 
 
 def test_a_run_starts_so_unless_it_is_told_not_to(text_file, tmp_path):
-    runs = [tiny_run(text_file, tmp_path, routing="dense", steps=1, copying_start=each) for each in (None, False)]
+    runs = [
+        tiny_run(text_file, tmp_path / str(each), routing="dense", steps=1, copying_start=each)
+        for each in (None, False)
+    ]
     wired, plain = (run.stepper.model.model.embed_tokens.weight.std() for run in runs)
     assert wired > 10 * plain
 

@@ -47,7 +47,7 @@ def test_a_shifted_router_is_warned_of(text_file, tmp_path):
 def test_splitting_a_step_changes_nothing(routing, text_file, tmp_path, split):
     results = []
     for changes in ({}, split):
-        run = tiny_run(text_file, tmp_path, routing=routing, steps=1, **changes)
+        run = tiny_run(text_file, tmp_path / str(len(changes)), routing=routing, steps=1, **changes)
         found = run.stepper.backward(run.setup.batches.at(0))
         results.append({"found": found, **gradients(run.stepper.model)})
     close(*results)

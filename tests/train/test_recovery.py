@@ -9,10 +9,11 @@ import time
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import prose, tiny_flags, tiny_run
 
 from bypath.errors import UsageError
-from bypath.files import draft_in
+from bypath.files import temp_name
 from bypath.train.loop import Run
 from bypath.train.settings import gather_settings
 
@@ -34,7 +35,13 @@ def before_step(run, number, action):
 
 
 def test_a_killed_run_resumes_to_the_same_bits(text_file, tmp_path):
-    flags = [*tiny_flags(text_file, plan_jitter=0.1), "--steps=60", "--save-every=3", "--resume", "--json"]
+    flags = [
+        *tiny_flags(text_file, planner="learned", plan_jitter=0.1),
+        "--steps=60",
+        "--save-every=3",
+        "--resume",
+        "--json",
+    ]
     command = [sys.executable, "-m", "bypath", "train", *flags, "--out", tmp_path / "killed"]
     with subprocess.Popen(command) as process:
         while process.poll() is None and not (tmp_path / "killed" / "config.json").exists():
@@ -43,7 +50,7 @@ def test_a_killed_run_resumes_to_the_same_bits(text_file, tmp_path):
         process.kill()
     figures = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert 0 < figures["resumed_from_step"] < figures["steps"] == 60
-    tiny_run(text_file, tmp_path / "whole", steps=60, plan_jitter=0.1).train()
+    tiny_run(text_file, tmp_path / "whole", steps=60, planner="learned", plan_jitter=0.1).train()
     assert weights(tmp_path / "killed") == weights(tmp_path / "whole")
     assert not list((tmp_path / "killed").rglob(".draft-*"))
 
@@ -106,7 +113,7 @@ def test_a_larger_budget_extends_a_finished_run(trained, text_file, tmp_path):
 def test_resume_refuses_other_data_or_settings(trained, text_file, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "run")
     (tmp_path / "other.txt").write_text(prose(1500, seed=1), encoding="utf-8")
-    with pytest.raises(UsageError, match="data or the tokenizer has changed"):
+    with pytest.raises(UsageError, match=r"data or the tokenizer has changed.*--accept-data"):
         tiny_run(tmp_path / "other.txt", folder, resume=True, steps=80)
     with pytest.raises(UsageError, match="seed was 0 and is 1"):
         tiny_run(text_file, folder, resume=True, steps=80, seed=1)
@@ -116,8 +123,9 @@ def test_resume_refuses_other_data_or_settings(trained, text_file, tmp_path):
 
 def test_resume_starts_afresh_without_a_whole_checkpoint(text_file, tmp_path):
     stopped = tiny_run(text_file, tmp_path, steps=2)
-    stopped.folder.begin(stopped.settings, {}, stopped.clock)
-    draft_in(tmp_path / "training").write_bytes(b"half")
+    stopped.folder.begin(stopped.settings, stopped.setup.text, stopped.clock)
+    stopped.folder.release()
+    (tmp_path / "training" / temp_name("0" * 16)).write_bytes(b"half")
     (tmp_path / "training" / "metrics.jsonl").write_text('{"step": 10}\n{"ste')
     assert tiny_run(text_file, tmp_path, resume=True, steps=2).train()["resumed_from_step"] == 0
 
@@ -137,3 +145,32 @@ def test_a_users_file_in_the_folder_is_never_replaced(text_file, tmp_path, name,
 def test_the_record_replays_the_run(trained, tmp_path):
     Run(gather_settings(trained / "training" / "run.json", [], {}), tmp_path).train()
     assert weights(tmp_path) == weights(trained)
+
+
+def test_accepted_data_keeps_the_weights_optimizer_clock_and_tokenizer(trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "run")
+    (other := tmp_path / "other.txt").write_text(prose(900, seed=1).upper(), encoding="utf-8")
+    state = load_file(folder / "training" / "state.safetensors")
+    assert tiny_run(other, folder, resume=True, accept_data=True).train()["resumed_from_step"] == 80
+    torch.testing.assert_close(load_file(folder / "training" / "state.safetensors"), state, rtol=0, atol=0)
+    assert tiny_run(other, folder, resume=True, steps=82).train()["steps"] == 82  # it is now the run's data
+    assert (folder / "tokenizer.json").read_bytes() == (trained / "tokenizer.json").read_bytes()
+    with pytest.raises(UsageError, match="keeps its tokenizer"):
+        tiny_run(other, folder, resume=True, vocab_size=999)
+
+
+def test_a_change_that_no_text_shows_is_a_change_of_data(tmp_path):
+    def write(**more):
+        turns = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "A heron."}]
+        (tmp_path / "a.jsonl").write_text((json.dumps([turns[0], turns[1] | more, *turns]) + "\n") * 40)
+        return tmp_path / "a.jsonl"
+
+    tiny_run(write(), tmp_path / "run", routing="dense", steps=1).train()
+    with pytest.raises(UsageError, match="has changed since"):
+        tiny_run(write(weight=0), tmp_path / "run", resume=True, routing="dense", steps=2)
+
+
+def test_a_setting_that_adds_tensors_to_a_base_model_is_named(command, trained_dense, text_file, tmp_path):
+    flags = [f"--from={trained_dense}", f"--data={text_file}", "--set=depth_layers=[1]", f"--out={tmp_path}"]
+    said = command("train", *flags, status=2).err
+    assert "layers.1.router" in said and "--set" in said and "download" not in said

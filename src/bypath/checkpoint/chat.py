@@ -1,32 +1,47 @@
-"""Chat templates, rendered as transformers renders them. A template is a stranger's, so it runs in a sandbox."""
+"""Chat templates, rendered as transformers renders them, except that no part of a chat may vanish.
 
-import json
+Many templates pass over what they do not know: tools, calls, a tool's result, a system message. So each chat is first
+rendered with a mark in every part. What is missing then is put in a form that the template does write, or is refused.
+"""
+
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from jinja2 import Template, TemplateError, nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
-from bypath.checkpoint.controls import GUARD, ControlTokens, guarded_tokenizer, unguarded
-from bypath.checkpoint.messages import GRANITE_CALL, Message, standard_message, with_calls_as_text, with_tools_as_text
+from bypath.checkpoint.controls import GUARD, ControlTokens, GuardedTokenizer, unguarded
+from bypath.checkpoint.messages import (
+    GRANITE_CALL,
+    Message,
+    as_user_messages,
+    standard_message,
+    with_calls_as_text,
+    with_tools_as_text,
+)
+from bypath.checkpoint.sandbox import compiled_template
+from bypath.checkpoint.snapshot import Folder
 from bypath.checkpoint.tokenizer import special_tokens, template_texts
 from bypath.errors import UsageError, check_text
 
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 NO_CONTROLS = ControlTokens(())
+# Digits come through any filter unchanged.
+MARK, MARKS = "7305918264{:09}".format, re.compile(r"7305918264\d{9}")
+TOOLS_MARK = MARK(10**8)
+MOST_REPAIRS = 6
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ChatTemplate:
     text: str
     special_tokens: dict[str, str]
     tool_use_text: str | None = None  # some models have a second template, for chats with tools
+    date: datetime | None = None  # by default, now
 
     def render(
         self,
@@ -54,24 +69,42 @@ class ChatTemplate:
             given["tools"] = given["tools"] if tools is None else controls.guard(tools)
             source = self.tool_use_text if given["tools"] is not None and self.tool_use_text else self.text
             template, names = compiled_template(source)
-            turns = [_guard_role(controls.guard(standard_message(each)), controls, names) for each in messages]
+            own = {"add_generation_prompt": ask, "strftime_now": (self.date or datetime.now()).strftime}
+
+            def render(turns: list[Message], tools: Any = given["tools"]) -> str:
+                return template.render({**own, **self.special_tokens, **given, "messages": turns, "tools": tools})
+
+            turns = [_guarded(standard_message(each), controls, names) for each in messages]
+            granite = GRANITE_CALL in source or GRANITE_CALL in controls.spellings
             if "tool_calls" not in names:
-                granite = GRANITE_CALL in source or GRANITE_CALL in controls.spellings
                 turns = [with_calls_as_text(turn, granite) for turn in turns]
             if given["tools"] and "tools" not in names:
                 turns = with_tools_as_text(turns, given["tools"])
-            return template.render({"add_generation_prompt": ask, **self.special_tokens, **given, "messages": turns})
+            return render(_with_nothing_dropped(turns, given["tools"] if "tools" in names else None, granite, render))
         except UsageError:
             raise
         except Exception as error:  # a template is a program, and its variables may be of any type
             raise UsageError(f"The model's chat template failed: {error}") from error
 
+    def written_text(self) -> str:
+        """Its source and a sample of its output, in which to look for the tokens that it writes."""
+        parts = [self.text, self.tool_use_text or ""]
+        for roles in (USUAL_ROLES[1:3], USUAL_ROLES[:3], USUAL_ROLES[1:]):
+            with suppress(UsageError):
+                parts.append(self.render([{"role": role, "content": "0"} for role in roles], ask=True))
+        return "\n".join(parts)
 
-def chat_template(folder: Path) -> ChatTemplate:
+
+def chat_template(folder: Folder) -> ChatTemplate:
     texts = template_texts(folder)
     if "default" not in texts:
         raise UsageError(f"{folder} has no chat template. Give it plain text, or use a chat model.")
     return ChatTemplate(texts["default"], special_tokens(folder), texts.get("tool_use"))
+
+
+@lru_cache(maxsize=4)
+def guarded_tokenizer(tokenizer: Tokenizer, template: ChatTemplate) -> GuardedTokenizer:
+    return GuardedTokenizer(tokenizer, template.written_text())
 
 
 def encode_chat(
@@ -87,41 +120,60 @@ def encode_chat(
 
     `check` sees the text before it is tokenized, which is the slow part.
     """
-    guarded = guarded_tokenizer(tokenizer)
+    guarded = guarded_tokenizer(tokenizer, template)
     text = template.render_guarded(guarded.controls, messages, tools, variables, ask)
     if check:
         check(unguarded(text))
     check_text(text)
-    return guarded.encode(text)[0]
+    return guarded.encode(text)
 
 
-def _guard_role(message: Message, controls: ControlTokens, names: frozenset[str]) -> Message:
-    """Some templates build a control token around the role, so a role called "end" could close the turn."""
-    role = message["role"]
-    if role in USUAL_ROLES or role in names or not any(role in each for each in controls.spellings):
-        return message
-    return message | {"role": role + GUARD}
+def _guarded(message: Message, controls: ControlTokens, names: frozenset[str]) -> Message:
+    guarded, role = controls.guard(message), message["role"]
+    if role == "assistant":
+        guarded["content"] = controls.in_answers.guard(message["content"])
+    # Some templates build a control token around the role, so a role called "end" could close the turn.
+    if role not in USUAL_ROLES and role not in names and any(role in each for each in controls.spellings):
+        guarded["role"] += GUARD
+    return guarded
 
 
-@lru_cache(maxsize=8)
-def compiled_template(text: str) -> tuple[Template, frozenset[str]]:
-    """The template, and every variable, attribute and constant that it names."""
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
-    # Generation tags only mark what to train on.
-    tree = sandbox.parse(re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", text))
-    names = {node.name for node in tree.find_all(nodes.Name)} | {node.attr for node in tree.find_all(nodes.Getattr)}
-    names |= {str(node.value) for node in tree.find_all(nodes.Const)}
-    return sandbox.from_string(tree), frozenset(names)
+def _with_nothing_dropped(
+    turns: list[Message], tools: list[Any] | None, granite: bool, render: Callable[[list[Message], Any], str]
+) -> list[Message]:
+    """Some templates have no place for words beside a call. That is their model's convention, and it stands."""
+    marked_tools = _last_marked(tools, TOOLS_MARK) if isinstance(tools, list) and tools else tools
+    for _ in range(MOST_REPAIRS):
+        found = set(MARKS.findall(render([_marked(turn, 2 * at) for at, turn in enumerate(turns)], marked_tools)))
+        dropped = {
+            at
+            for at, turn in enumerate(turns)
+            if turn["content"] and "tool_calls" not in turn and MARK(2 * at) not in found
+        }
+        lacks_calls = any("tool_calls" in turn and MARK(2 * at + 1) not in found for at, turn in enumerate(turns))
+        if lacks_calls:
+            turns = [with_calls_as_text(turn, granite) for turn in turns]
+        elif dropped:
+            if odd := next((turns[at]["role"] for at in dropped if turns[at]["role"] not in ("system", "tool")), None):
+                raise UsageError(f"The model's chat template drops a message with the role {unguarded(odd)[:40]!r}.")
+            turns = as_user_messages(turns, dropped)
+        elif tools and marked_tools != tools and TOOLS_MARK not in found:
+            turns, marked_tools = with_tools_as_text(turns, tools), tools
+        else:
+            return turns
+    raise UsageError("The model's chat template drops some of the system and tool messages, in any form.")
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would escape HTML. A guard must not be escaped either, or it could not be dropped."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options).replace(json.dumps(GUARD)[1:-1], GUARD)
+def _marked(turn: Message, number: int) -> Message:
+    calls = {"tool_calls": _last_marked(turn["tool_calls"], MARK(number + 1))} if "tool_calls" in turn else {}
+    return turn | {"content": turn["content"] and turn["content"] + MARK(number)} | calls
 
 
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(unguarded(str(message)))
+def _last_marked(items: list[Any], mark: str) -> list[Any]:
+    """Of tools or calls, the last one's name gets the mark, since a template that writes only one writes the first."""
+    *others, last = items
+    function = last.get("function", last) if isinstance(last, dict) else None
+    if not isinstance(function, dict) or "name" not in function:
+        return items
+    function = function | {"name": f"{function['name']}{mark}"}
+    return [*others, last | {"function": function} if "function" in last else function]

@@ -5,7 +5,7 @@ import torch
 import bypath.hf  # noqa: F401
 from bypath.checkpoint.origin import read_origin
 from bypath.checkpoint.reader import Checkpoint
-from bypath.checkpoint.source import Source, find_folder
+from bypath.checkpoint.source import Source, open_source
 from bypath.errors import UsageError
 from bypath.model.causal_lm import BypathForCausalLM
 
@@ -25,9 +25,9 @@ def load(
     precision = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
     if not isinstance(precision, torch.dtype) or not precision.is_floating_point:
         raise UsageError(f"dtype must be a floating-point type, such as float32 or bfloat16, not {dtype!r}.")
-    folder = find_folder(source, revision)
+    folder = open_source(source, revision)
     model = Checkpoint(folder).model(precision, device)
-    model.origin = read_origin(source, folder)
+    model.origin = read_origin(source, folder.path)
     model.name_or_path = model.config.name_or_path = str(source)  # PEFT and TRL find the base and tokenizer by it
     if share is not None:
         if not model.config.depth_layers:

@@ -1,13 +1,17 @@
 """Messages in OpenAI's forms, made into the form that chat templates read."""
 
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
+from bypath.checkpoint.reasoning import FIELDS
 from bypath.errors import UsageError
 
 Message = dict[str, Any]
-GRANITE_CALL = "<|tool_call|>"
+GRANITE_CALL, HERMES_OPEN, HERMES_CLOSE = "<|tool_call|>", "<tool_call>", "</tool_call>"
+RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
+OLDER_ROLES = {"developer": "system", "function": "tool"}
 TOOLS_OPENING = "You may call these tools:\n<tools>\n"
 TOOLS_CLOSING = (
     '</tools>\nWrite each call as <tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>'
@@ -15,13 +19,18 @@ TOOLS_CLOSING = (
 
 
 def standard_message(message: Any) -> Message:
-    """Its content is one string, and the arguments of its tool calls are objects."""
+    """Its content is one string, the arguments of its calls are objects, and its reasoning has each usual name."""
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise UsageError(f'Each message must be an object with a "role" and a "content", not {str(message)[:40]}.')
-    standard = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
-    standard["role"] = "system" if message["role"] == "developer" else message["role"]
+    standard = {
+        key: value for key, value in message.items() if value is not None and key not in ("tool_calls", "function_call")
+    }
+    standard["role"] = OLDER_ROLES.get(message["role"], message["role"])
     standard["content"] = content_text(message.get("content"))
-    if calls := message.get("tool_calls"):
+    if (reasoning := next((standard[name] for name in FIELDS if name in standard), None)) is not None:
+        standard = {"thinking": reasoning} | standard | {"reasoning_content": content_text(reasoning)}
+    older = message.get("function_call")
+    if calls := message.get("tool_calls") or ([older] if older else None):
         if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
             raise UsageError(f"tool_calls must be a list of objects, not {str(calls)[:40]}.")
         standard["tool_calls"] = [_standard_call(call) for call in calls]
@@ -46,9 +55,22 @@ def with_calls_as_text(message: Message, granite: bool) -> Message:
     if granite:
         text = message["content"] + GRANITE_CALL + _json(calls)
     else:
-        lines = [message["content"], *(f"<tool_call>\n{_json(call)}\n</tool_call>" for call in calls)]
+        lines = [message["content"], *(f"{HERMES_OPEN}\n{_json(call)}\n{HERMES_CLOSE}" for call in calls)]
         text = "\n".join(filter(None, lines))
-    return message | {"content": text}
+    return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
+
+
+def as_user_messages(messages: list[Message], numbers: Collection[int]) -> list[Message]:
+    """For a template that drops these system and tool messages. Each joins the user's messages beside it."""
+    turns: list[Message] = []
+    for number, message in enumerate(messages):
+        if number in numbers:
+            wrapped = f"{RESULT_OPEN}\n{message['content']}\n{RESULT_CLOSE}"
+            message = {"role": "user", "content": wrapped if message["role"] == "tool" else message["content"]}
+        if turns and turns[-1]["role"] == message["role"] == "user" and (number in numbers or number - 1 in numbers):
+            message = message | {"content": turns.pop()["content"] + "\n\n" + message["content"]}
+        turns.append(message)
+    return turns
 
 
 def with_tools_as_text(messages: list[Message], tools: list[Any]) -> list[Message]:
@@ -61,9 +83,9 @@ def with_tools_as_text(messages: list[Message], tools: list[Any]) -> list[Messag
 
 def _standard_call(call: dict[str, Any]) -> dict[str, Any]:
     function = call["function"] if isinstance(call.get("function"), dict) else call
-    arguments = function.get("arguments") or {}
+    arguments = function.get("arguments") or function.get("parameters") or {}
     if isinstance(arguments, str):
-        with suppress(ValueError):  # a model's own broken call stays as it wrote it
+        with suppress(ValueError, RecursionError):  # a model's own broken call stays as it wrote it
             arguments = json.loads(arguments)
     return {"type": "function"} | call | {"function": {"name": function.get("name") or "", "arguments": arguments}}
 

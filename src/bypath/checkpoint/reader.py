@@ -1,7 +1,7 @@
 """A checkpoint of any supported format, checked strictly and read one tensor at a time under Bypath's names."""
 
-from pathlib import Path
-from typing import cast
+import copy
+from typing import Self, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,7 +12,8 @@ from bypath.checkpoint.arch import read_architecture
 from bypath.checkpoint.arch.base import Slice
 from bypath.checkpoint.quantised import BITS, SCALES, Quantised, stored_shapes
 from bypath.checkpoint.roles import EMBEDDING, HEAD
-from bypath.checkpoint.source import generation_settings, stop_ids, weight_files
+from bypath.checkpoint.snapshot import Folder, Shard, Snapshot
+from bypath.checkpoint.source import generation_settings, open_source, stop_ids
 from bypath.config import BypathConfig
 from bypath.errors import UsageError
 from bypath.files import read_json
@@ -21,15 +22,15 @@ from bypath.model.whole_experts import differences_name
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, config: BypathConfig | None = None) -> None:
-        """`config` replaces the stored one, and must imply the same tensors."""
-        shards = weight_files(folder)
+    def __init__(self, folder: Folder) -> None:
+        folder = open_source(folder)
+        shards = folder.shards
         self.architecture = read_architecture(read_json(folder / "config.json"))
-        self.config, self._folder = config or self.architecture.config, folder
+        self.config, self._folder = self.architecture.config, folder
         self._stored = {name: (shard, shape) for shard in shards for name, shape in _list_tensors(shard).items()}
-        self.shapes = {name: list(tensor.shape) for name, tensor in self.empty_model().state_dict().items()}
-        if self.config.tie_word_embeddings:
-            del self.shapes[HEAD]
+        if self.config.tie_word_embeddings and self._has_a_head_of_its_own():
+            self.config.tie_word_embeddings = False  # as in transformers, the weights win over the setting
+        self.shapes = tensor_shapes(self.config)
         self.bits = {name: shape[-2] for name, (_, shape) in self._stored.items() if self._is_quantised(name)}
         self.uneven = {name for name in self.bits if self._is_uneven(name)}
         locate = self.architecture.locate
@@ -41,6 +42,18 @@ class Checkpoint:
             self._slices[EMBEDDING] = [Slice(HEAD, self.shapes[EMBEDDING])]
         self._check(folder)
 
+    def configured(self, config: BypathConfig) -> Self:
+        """The same weights under another config, which must imply the same tensors."""
+        shapes = tensor_shapes(config)
+        if changed := {name for name in shapes | self.shapes if shapes.get(name) != self.shapes.get(name)}:
+            raise UsageError(
+                f"These settings add, remove or reshape tensors of {self._folder}: {_some(changed, 3)}. "
+                "--from keeps a model's shape, so leave out each --set that changes it."
+            )
+        other = copy.copy(self)
+        other.config = config
+        return other
+
     def empty_model(self) -> BypathForCausalLM:
         with torch.device("meta"):
             return BypathForCausalLM(self.config)
@@ -48,11 +61,7 @@ class Checkpoint:
     def model(self, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> BypathForCausalLM:
         model = self.empty_model()
         exact = {name for name, _ in model.named_buffers()} | {name for name in self.shapes if ".moe.router." in name}
-        # Copied, so that the model does not depend on a file that may be replaced.
-        state = {
-            name: self.read(name).to(device, torch.float32 if name in exact else dtype, copy=True)
-            for name in self.shapes
-        }
+        state = {name: self.read(name).to(device, torch.float32 if name in exact else dtype) for name in self.shapes}
         model.load_state_dict({HEAD: state[EMBEDDING]} | state, assign=True)
         model.tie_weights()
         model.config.dtype = dtype
@@ -92,9 +101,15 @@ class Checkpoint:
         return is_matrix and name + SCALES in self._stored and len(shape) > 3 and shape[-2] in BITS
 
     def _read_stored(self, where: Slice) -> Tensor:
-        # Opened for each tensor, so that the pages of earlier ones do not stay resident.
-        with safe_open(self._stored[where.name][0], "pt") as shard:
-            return shard.get_slice(where.name)[where.part] if where.part else shard.get_tensor(where.name)
+        """A copy. Only a mapped file gives a part of a tensor without reading the rest."""
+        file, backend = self._stored[where.name][0], "mmap" if where.part else "pread"
+        with file.reading() as path, safe_open(path, "pt", backend=backend) as shard:
+            return shard.get_slice(where.name)[where.part].clone() if where.part else shard.get_tensor(where.name)
+
+    def _has_a_head_of_its_own(self) -> bool:
+        names = [self.architecture.stored_name(name) for name in (EMBEDDING, HEAD)]
+        is_stored = all(name in self._stored for name in names)
+        return is_stored and not torch.equal(*(self._read_stored(Slice(name, [])).float() for name in names))
 
     def _read_slice(self, name: str, where: Slice) -> Tensor:
         if name in self.bits:
@@ -107,7 +122,7 @@ class Checkpoint:
             raise UsageError(f"The tensor {name} holds values that are not finite, so this model cannot run.")
         return self.architecture.to_ours(name, tensor)
 
-    def _check(self, folder: Path) -> None:
+    def _check(self, folder: Snapshot) -> None:
         wanted = {each.name: each.shape for slices in self._slices.values() for each in slices}
         for name, bits in self.bits.items():
             wanted |= stored_shapes(name, self.shapes[name], bits, name in self.uneven)
@@ -120,18 +135,23 @@ class Checkpoint:
                 )
         # Some stock files repeat what follows from the rest: the rotary frequencies, or a tied head.
         unknown = {name for name in self._stored.keys() - wanted.keys() if not name.endswith("rotary_emb.inv_freq")}
-        if HEAD in unknown and torch.equal(self._read_slice(HEAD, Slice(HEAD, [])), self.read(EMBEDDING)):
-            unknown.remove(HEAD)
-        if unknown:
+        if unknown := unknown - {HEAD}:
             raise UsageError(f"{folder} has tensors that its config.json does not account for: {_some(unknown)}.")
 
 
-def _list_tensors(shard: Path) -> dict[str, list[int]]:
+def tensor_shapes(config: BypathConfig) -> dict[str, list[int]]:
+    """Under Bypath's names. A tied head has no tensor of its own."""
+    with torch.device("meta"):
+        state = BypathForCausalLM(config).state_dict()
+    return {name: [*tensor.shape] for name, tensor in state.items() if name != HEAD or not config.tie_word_embeddings}
+
+
+def _list_tensors(shard: Shard) -> dict[str, list[int]]:
     try:
-        with safe_open(shard, "pt") as tensors:
+        with shard.reading() as path, safe_open(path, "pt") as tensors:
             return {name: tensors.get_slice(name).get_shape() for name in tensors.offset_keys()}
     except SafetensorError as error:
-        raise UsageError(f"{shard} is truncated or damaged ({error}). Copy or download it again.") from error
+        raise UsageError(f"{shard.path} is truncated or damaged ({error}). Copy or download it again.") from error
 
 
 def _some(names: set[str], most: int = 8) -> str:

@@ -3,8 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
 
+from bypath.checkpoint.snapshot import Folder
 from bypath.files import read_json
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -27,7 +27,7 @@ def matrix_roles(names: Iterable[str]) -> dict[str, list[str]]:
     return dict(roles)
 
 
-def stored_weights(folder: Path) -> str | None:
+def stored_weights(folder: Folder) -> str | None:
     """The name that a quantised model gives its weights, such as "int4"; None for any other model."""
     path = folder / "config.json"
     name = read_json(path).get("quantised") if path.is_file() else None

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from bypath.checkpoint.gguf import imported_folder, is_gguf
-from bypath.checkpoint.tokenizer import TOKENIZER_FILES, eos_id, template_texts
+from bypath.checkpoint.snapshot import TOKENIZER_FILES, Folder, Snapshot
+from bypath.checkpoint.tokenizer import eos_id, template_texts
 from bypath.errors import UsageError
 from bypath.files import read_json
 
@@ -16,6 +17,10 @@ log = logging.getLogger("bypath")
 Source = str | os.PathLike[str]
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 HUB_FILES = ["config.json", "generation_config.json", "model*.safetensors", "model*.index.json", *TOKENIZER_FILES]
+
+
+def open_source(source: Source | Snapshot, revision: str | None = None, patterns: list[str] = HUB_FILES) -> Snapshot:
+    return source if isinstance(source, Snapshot) else Snapshot(find_folder(source, revision, patterns))
 
 
 def find_folder(source: Source, revision: str | None = None, patterns: list[str] = HUB_FILES) -> Path:
@@ -44,10 +49,10 @@ def download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub.utils.tqdm import tqdm
 
     class LateBar(tqdm):
-        """Shows nothing if the files are already here."""
+        """Shows nothing if the files are already here, or if there is no terminal."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs, delay=1)
+            super().__init__(*args, **kwargs | {"delay": 1, "disable": None})
 
     return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns, tqdm_class=LateBar))
 
@@ -82,43 +87,24 @@ def model_name(source: str) -> str:
     return folder.resolve().name if folder.is_dir() else folder.stem if folder.is_file() else source
 
 
-def weight_files(folder: Path) -> list[Path]:
-    if not (folder / "config.json").is_file():
-        hint = "".join(f" To run {path.name}, name that file." for path in sorted(folder.glob("*.gguf"))[:1])
-        raise UsageError(f"{folder} is not a model: it has no config.json.{hint}")
-    if (single := folder / "model.safetensors").is_file():
-        return [single]
-    if not (index := folder / "model.safetensors.index.json").is_file():
-        raise UsageError(
-            f"{folder} has no model.safetensors. Other formats can run code, so Bypath does not open them."
-        )
-    names = read_json(index).get("weight_map")
-    if not isinstance(names, dict):
-        raise UsageError(f"{index} has no weight_map.")
-    shards = [folder / name for name in sorted({Path(str(name)).name for name in names.values()})]
-    if missing := [shard.name for shard in shards if not shard.is_file()]:
-        raise UsageError(f"{folder} lacks {', '.join(missing)}. Copy or download the model again.")
-    return shards
-
-
-def generation_settings(folder: Path) -> dict[str, Any]:
+def generation_settings(folder: Folder) -> dict[str, Any]:
     path = folder / "generation_config.json"
     return read_json(path) if path.is_file() else {}
 
 
-def stop_ids(folder: Path) -> list[int]:
+def stop_ids(folder: Folder) -> list[int]:
     """The ids that end a response. A chat model also stops at its tokenizer's end token, as in llama.cpp and vLLM."""
     ids = _configured_stops(folder)
     end = eos_id(folder) if template_texts(folder) else None
     return ids if end is None or end in ids else [*ids, end]
 
 
-def start_id(folder: Path, bos: int | None) -> int:
+def start_id(folder: Folder, bos: int | None) -> int:
     """What stands before a text."""
     return min(_configured_stops(folder), default=0) if bos is None else bos
 
 
-def _configured_stops(folder: Path) -> list[int]:
+def _configured_stops(folder: Folder) -> list[int]:
     """Those of generation_config.json if it has any, else those of config.json."""
     for path in (folder / "generation_config.json", folder / "config.json"):
         if path.is_file() and (stored := read_json(path).get("eos_token_id")) is not None:

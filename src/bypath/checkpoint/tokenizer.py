@@ -8,22 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 
+from bypath.checkpoint.snapshot import TEMPLATE_FILES, TOKENIZER_FILES, Folder, SmallFile
 from bypath.errors import UsageError
 from bypath.files import read_json
 
-TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-TOKENIZER_FILES = [
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *TEMPLATE_FILES.values(),
-]
+# For these model types, transformers passes over the class that the tokenizer's settings name.
+IGNORE_TOKENIZER_CLASS = ("granite", "granitemoe", "mistral", "mixtral", "qwen2")
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def read_tokenizer(folder: Path) -> Tokenizer:
-    """tokenizer.json, and the tokens that only the files beside it list. Where they disagree, tokenizer.json wins."""
+def read_tokenizer(folder: Folder) -> Tokenizer:
+    """tokenizer.json, and the tokens that only the files beside it list. As transformers reads them."""
     path = folder / "tokenizer.json"
     if not path.is_file():
         raise UsageError(f"{folder} has no tokenizer.json, so it works with token ids only, not with text.")
@@ -33,6 +31,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
         raise UsageError(f"{path} is damaged ({error}). Copy or download it again.") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    _follow_llama_settings(tokenizer, folder)
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     try:
         tokenizer.add_tokens([token for token in _listed_tokens(folder) if token.content not in known])
@@ -41,7 +40,14 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer
 
 
-def tokenizer_settings(folder: Path) -> dict[str, Any]:
+def copy_tokenizer(source: Folder, target: Path) -> None:
+    for name in TOKENIZER_FILES:
+        if (source / name).is_file():
+            (target / name).parent.mkdir(exist_ok=True)
+            (target / name).write_bytes((source / name).read_bytes())
+
+
+def tokenizer_settings(folder: Folder) -> dict[str, Any]:
     """As in transformers, special_tokens_map.json counts only in older folders, which lack added_tokens_decoder."""
     settings = _json_or_nothing(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:
@@ -49,7 +55,7 @@ def tokenizer_settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def special_tokens(folder: Path) -> dict[str, str]:
+def special_tokens(folder: Folder) -> dict[str, str]:
     """Such as {"eos_token": "</s>"}."""
     settings = tokenizer_settings(folder)
     if isinstance(extra := settings.get("extra_special_tokens"), dict):
@@ -58,7 +64,7 @@ def special_tokens(folder: Path) -> dict[str, str]:
     return {name: text for name, text in texts.items() if isinstance(text, str) and text}
 
 
-def eos_id(folder: Path) -> int | None:
+def eos_id(folder: Folder) -> int | None:
     """The id of the tokenizer's end token. The tokenizer itself is read only if its settings do not say."""
     text, listed = special_tokens(folder).get("eos_token"), tokenizer_settings(folder).get("added_tokens_decoder")
     if text is None or not (folder / "tokenizer.json").is_file():
@@ -69,7 +75,7 @@ def eos_id(folder: Path) -> int | None:
     return read_tokenizer(folder).token_to_id(text)
 
 
-def template_texts(folder: Path) -> dict[str, str]:
+def template_texts(folder: Folder) -> dict[str, str]:
     """The chat templates, by name. Files win over the tokenizer's settings."""
     paths = {name: folder / file for name, file in TEMPLATE_FILES.items() if (folder / file).is_file()}
     try:
@@ -152,7 +158,21 @@ def token_bytes(tokenizer: Tokenizer) -> np.ndarray:
     return sizes
 
 
-def _listed_tokens(folder: Path) -> list[AddedToken]:
+def _follow_llama_settings(tokenizer: Tokenizer, folder: Folder) -> None:
+    """For Llama's class, transformers takes where a space is added from the settings, and not from tokenizer.json."""
+    settings, config = tokenizer_settings(folder), _json_or_nothing(folder / "config.json")
+    is_llama = settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+    if not is_llama or is_byte_level(tokenizer) or config.get("model_type") in IGNORE_TOKENIZER_CLASS:
+        return
+    adds_space = settings.get("add_prefix_space") is not False
+    scheme = "never" if not adds_space else "always" if settings.get("legacy") else "first"
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", int(adds_space))]
+    tokenizer.decoder = decoders.Sequence(steps)
+
+
+def _listed_tokens(folder: Folder) -> list[AddedToken]:
     """In the order in which transformers adds them, since that gives them their ids."""
     settings = tokenizer_settings(folder)
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
@@ -174,5 +194,5 @@ def _content(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _json_or_nothing(path: Path) -> dict[str, Any]:
+def _json_or_nothing(path: Path | SmallFile) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}

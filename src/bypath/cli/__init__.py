@@ -11,7 +11,7 @@ import typer
 import bypath
 from bypath.cli import bench, cache, chat, compare, convert, export, generate, inspect, quantize, serve, train
 from bypath.cli.eval import evaluate
-from bypath.errors import UsageError
+from bypath.errors import UsageError, printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("train")(train.train)
@@ -56,10 +56,13 @@ def _show_messages() -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     _show_messages()
+    if not sys.stderr.isatty():  # other libraries would draw their progress bars into the log
+        for name in ("TQDM_DISABLE", "HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
+            os.environ.setdefault(name, "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
     try:
         app(arguments, prog_name="bypath")
     except (UsageError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)

@@ -7,7 +7,6 @@ from typer import Option
 
 from bypath import cache as store
 from bypath.cli import options
-from bypath.files import cache_folder
 
 log = logging.getLogger("bypath")
 
@@ -22,7 +21,7 @@ def cache(
         if not store.clear(kind):
             log.warning(f"Keeping {kind}/, which a running Bypath command still needs.")
     parts = {kind: store.usage(kind) for kind in store.KINDS}
-    folder, held = cache_folder(""), sum(part.bytes for part in parts.values())
+    folder, held = store.cache_folder(""), sum(part.bytes for part in parts.values())
     freed = max(0, held_before - held) if clear else 0
 
     lines = [str(folder), f"{'':<8}{'entries':>9}{'MB':>11}"]

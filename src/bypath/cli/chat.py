@@ -9,7 +9,7 @@ from typer import Option
 
 from bypath.cli import options
 from bypath.cli.generate import read_input
-from bypath.errors import CONTROL_CHARACTERS, UsageError
+from bypath.errors import UsageError
 
 if TYPE_CHECKING:
     from bypath.engine.conversation import Conversation
@@ -41,23 +41,23 @@ def chat(
 ) -> None:
     """Hold a conversation at the terminal, or answer what is piped in."""
     from bypath.checkpoint.chat import chat_template
-    from bypath.checkpoint.source import find_folder, generation_settings
+    from bypath.checkpoint.source import generation_settings, open_source
     from bypath.engine.conversation import Conversation
     from bypath.engine.runtime import Runtime
     from bypath.engine.sampling import SamplingParams
 
-    folder = find_folder(model, None)
+    folder = open_source(model)
     chat_template(folder)  # a base model is refused before its weights are packed
     given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     fields = _stored_fields(generation_settings(folder)) | {
         key: each for key, each in given.items() if each is not None
     }
     params = SamplingParams(max_new_tokens, **fields)
-    piped = None if sys.stdin.isatty() else read_input().replace("\r\n", "\n").strip()
-    if piped == "":
+    piped = None if sys.stdin.isatty() else read_input(is_message=True)
+    if piped is not None and not piped.strip():
         raise UsageError("The input is empty. Pipe a message in, or run this at a terminal.")
     placement = options.placement(device, expert_mb, stickiness)
-    runtime = Runtime(model, weights, threads, context, share=share, cached_prefixes=1, draft="auto", **placement)
+    runtime = Runtime(folder, weights, threads, context, share=share, cached_prefixes=1, draft="auto", **placement)
     conversation = Conversation(runtime, params, system)
     if piped:
         _answer(conversation, piped)
@@ -83,15 +83,15 @@ def _converse(conversation: "Conversation") -> None:
     log.info(HELP)
     while True:
         try:
-            message = session.prompt().strip()
-            if message in ("/exit", "/quit"):
+            command = (message := session.prompt()).strip()
+            if command in ("/exit", "/quit"):
                 return
-            if message == "/help":
+            if command == "/help":
                 log.info(HELP)
-            elif message == "/reset":
+            elif command == "/reset":
                 conversation.turns.clear()
                 log.info("The chat starts again.")
-            elif message:
+            elif command:
                 _answer(conversation, message)
         except EOFError:
             return
@@ -106,7 +106,7 @@ def _answer(conversation: "Conversation", message: str) -> None:
     try:
         with closing(conversation.answer(message, request)) as texts:
             for text in texts:
-                print(CONTROL_CHARACTERS.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)
+                options.show_text(text)
     finally:
         print(flush=True)
     log.info(_summary(request))

@@ -7,6 +7,7 @@ from typer import Option
 
 from bypath.cli import options
 from bypath.files import atomic_file, write_json
+from bypath.outputs import claimed_folder
 
 TWIN_HELP = "control, depth, experts, both, moe, qmod or slmoe, beside dense; repeatable. Default: the first three."
 
@@ -43,8 +44,9 @@ def compare(
     budget = {"minutes": minutes, "steps": steps, "tokens": tokens, "epochs": epochs, "flops": flops}
     shared = gather_settings(config, assignments or [], {**flags, **budget})
     chosen = twin_settings(twins or [], shared) if sweep is None else swept_twins(twins or [], shared, sweep)
-    figures = compare(chosen, seeds, jobs, out, resume, threads)
-    write_json(out / "comparison.json", figures)
-    with atomic_file(out / "comparison.html") as draft:
-        draft.write_text(comparison.page(figures), encoding="utf-8", errors="replace")
+    with claimed_folder(out, shared.sources(), must_be_empty=False) as folder:
+        figures = compare(chosen, seeds, jobs, folder, resume, threads)
+        write_json(folder / "comparison.json", figures)
+        with atomic_file(folder / "comparison.html") as temp_path:
+            temp_path.write_text(comparison.page(figures), encoding="utf-8", errors="replace")
     options.report(figures, as_json, [*comparison.lines(figures), f"Plots: {out / 'comparison.html'}"])

@@ -23,7 +23,7 @@ def evaluate(
     model: options.Model,
     data: options.Data = None,
     columns: options.Columns = None,
-    held_out: Annotated[bool, Option("--held-out", help="Score only what train holds out by default.")] = False,
+    held_out: Annotated[bool, Option("--held-out", help="Score only what the model's run held out.")] = False,
     prompt_tokens: Annotated[int, Option(help="The unscored tokens that start each window.")] = 32,
     context: Annotated[int | None, Option(help="The tokens in a window. Default: 512, or the model's limit.")] = None,
     windows: Annotated[int | None, Option(help="Stop after this many windows.")] = None,
@@ -59,17 +59,20 @@ def evaluate(
     if include_path or chat or limit is not None or num_fewshot is not None:
         raise UsageError("--include-path, --limit, --num-fewshot and --chat are for --tasks. Name a task.")
 
-    from bypath.checkpoint.source import find_folder
-    from bypath.data.corpus import HELD_OUT_SHARE, survey
+    from bypath.checkpoint.source import open_source
     from bypath.data.sources import find_sources
+    from bypath.data.survey import survey
     from bypath.engine.runtime import Runtime
+    from bypath.evaluate.held_out import held_out_text
     from bypath.evaluate.scoring import WINDOW_TOKENS, score_text
 
-    folder = find_folder(model)
-    found = survey(find_sources(data or [], columns or [], folder))
+    folder = open_source(model)
+    if held_out or not data:
+        pieces = _with_progress(*held_out_text(folder, data or [], columns or []))
+    else:
+        found = survey(find_sources(data, columns or [], folder))
+        pieces = _with_progress(found.pieces(1.0, held_out=True), sum(found.characters))
     runtime = Runtime(folder, weights, threads, context, share=share, **placement)
-    portion = HELD_OUT_SHARE if held_out or not data else 1.0
-    pieces = _with_progress(found.pieces(portion, held_out=True), portion * sum(found.characters))
     figures = score_text(runtime, pieces, context or min(WINDOW_TOKENS, runtime.context), prompt_tokens, windows)
     options.report(figures, as_json, _lines(figures))
 

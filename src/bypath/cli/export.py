@@ -27,4 +27,8 @@ def export(
 
     figures = run.export(model, kind.lower(), out, prompt, chat, precision)
     what = ("dense " if figures["dense"] else "") + figures["model_type"]
-    options.report(figures, as_json, [f"Saved {out}: a {what} model of {figures['parameters']:,} parameters."])
+    options.report(
+        figures,
+        as_json,
+        [f"Saved {out}: a {what} model of {figures['parameters']:,} parameters, in {figures['precision']}."],
+    )

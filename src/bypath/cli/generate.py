@@ -48,11 +48,11 @@ def generate(
             while True:
                 text = next(stream)
                 if not as_json:
-                    print(echo, text, sep="", end="", flush=True)
+                    options.show_text(f"{echo}{text}")
                     echo = ""
         except StopIteration as end:
             completion = end.value
-        print(json.dumps(asdict(completion)) if as_json else echo, flush=True)
+        options.show_text(f"{json.dumps(asdict(completion)) if as_json else echo}\n")
         stats = completion.stats
         if experts := stats["experts"]:
             log.info(f"The plan: expert{'s' * (len(experts) > 1)} {', '.join(map(str, experts))}.")
@@ -63,7 +63,7 @@ def generate(
         return completion.text
 
     if prompt is not None or not sys.stdin.isatty():
-        text = read_input() if prompt is None else prompt
+        text = read_input(is_message=chat) if prompt is None else prompt
         answer(engine.chat_prompt([{"role": "user", "content": text}]) if chat else text)
     elif not chat:
         raise UsageError("Give the text to continue with --prompt, or pipe it in.")
@@ -74,12 +74,14 @@ def generate(
             messages.append({"role": "assistant", "content": answer(engine.chat_prompt(messages))})
 
 
-def read_input() -> str:
+def read_input(is_message: bool) -> str:
+    """The newline that ends a message is no part of it."""
     with open(sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", closefd=False) as stream:
-        return stream.read()
+        return stream.read().removesuffix("\n" * is_message)
 
 
 def _ask() -> str:
     """An empty line or the end of input ends the chat."""
     print("> ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip()
+    line = sys.stdin.readline().removesuffix("\n")
+    return line if line.strip() else ""

@@ -19,7 +19,7 @@ SAMPLE_PROMPTS = [
 
 def inspect(
     model: options.Model,
-    prompt: Annotated[list[str], Option(help="The text to show. Repeat it to compare plans with other prompts'.")],
+    prompt: Annotated[list[str], Option(help="The text to show. Repeat it to compare its routes with other prompts'.")],
     out: Annotated[Path, Option(metavar="FILE.html", help="The page to write.")],
     chat: Annotated[bool, Option("--chat", help="Put each prompt through the chat template.")] = False,
     max_new_tokens: Annotated[int, Option(help="Show this much of the greedy continuation too.")] = 32,
@@ -37,27 +37,26 @@ def inspect(
     from bypath.checkpoint.tokenizer import token_spellings
     from bypath.engine.runtime import Runtime
     from bypath.evaluate.trace import trace
-    from bypath.files import atomic_file, make_writable
+    from bypath.outputs import claimed_file
+    from bypath.report.pages import is_our_page
     from bypath.report.routing import costs, page
 
-    # Only a page is ever replaced, so that a slip cannot cost another kind of file.
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UsageError(f"--out must name a file that ends in .html, not {out}.")
-    runtime = Runtime(model, weights, threads, context, share=share, **options.placement(device, expert_mb, stickiness))
-    encoder = runtime.encoder
+    with claimed_file(out, [model], may_replace=is_our_page) as temp_path:
+        placement = options.placement(device, expert_mb, stickiness)
+        runtime = Runtime(model, weights, threads, context, share=share, **placement)
+        encoder = runtime.encoder
 
-    def ids(text: str) -> list[int]:
-        return encoder.chat([{"role": "user", "content": text}]) if chat else list(encoder.encode(text))
+        def ids(text: str) -> list[int]:
+            return encoder.chat([{"role": "user", "content": text}]) if chat else list(encoder.encode(text))
 
-    has_plan = runtime.spec.planned_experts or runtime.spec.ffns("neuron_pool")
-    samples = SAMPLE_PROMPTS if len(prompt) == 1 and has_plan else []
-    samples = [text for text in samples if len(text.encode()) < runtime.context]
-    added = [ids(text)[: runtime.context - 1] for text in samples]  # a chat template lengthens them
-    figures = trace(runtime, [*map(ids, prompt), *added], max_new_tokens)
-    if not make_writable(out.parent):
-        raise UsageError(f"Cannot write to {out.parent}. Choose another --out.")
-    with atomic_file(out) as draft:
+        has_plan = runtime.spec.planned_experts or runtime.spec.ffns("neuron_pool")
+        samples = SAMPLE_PROMPTS if len(prompt) == 1 and has_plan else []
+        samples = [text for text in samples if len(text.encode()) < runtime.context]
+        added = [ids(text)[: runtime.context - 1] for text in samples]  # a chat template lengthens them
+        figures = trace(runtime, [*map(ids, prompt), *added], max_new_tokens)
         text = page(figures, runtime.spec, token_spellings(encoder.tokenizer), model_name(model), prompt + samples)
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        temp_path.write_text(text, encoding="utf-8", errors="backslashreplace")
     lines = [f"{label}: {used / dense:.0%} of the dense twin's" for label, (used, dense) in costs(figures).items()]
     options.report(figures, as_json, [*lines, f"Wrote {out}."])

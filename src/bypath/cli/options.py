@@ -1,12 +1,13 @@
 """Options that several commands share, and how figures are printed."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from bypath.errors import check_integer
+from bypath.errors import CONTROL_CHARACTERS, check_integer, printable
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A model's folder, its hub id, or a .gguf file.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
@@ -59,4 +60,9 @@ def megabytes(flag: str, count: int | None) -> int | None:
 
 
 def report(figures: dict[str, Any], as_json: bool, lines: list[str]) -> None:
-    print(json.dumps(figures) if as_json else "\n".join(lines))
+    print(json.dumps(figures) if as_json else printable("\n".join(lines)))
+
+
+def show_text(text: str) -> None:
+    """A model's text: as it is into a pipe, and without control characters at a terminal."""
+    print(CONTROL_CHARACTERS.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)

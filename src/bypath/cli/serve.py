@@ -1,5 +1,6 @@
 """`bypath serve`"""
 
+import os
 from typing import Annotated
 
 from typer import Option
@@ -12,7 +13,7 @@ def serve(
     model: options.Model,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes any free one.")] = 8000,
-    api_key: Annotated[str | None, Option(envvar="BYPATH_API_KEY", help="Ask clients for this key.")] = None,
+    api_key: Annotated[str | None, Option(help="Ask clients for this key. Default: BYPATH_API_KEY.")] = None,
     allow_origin: Annotated[
         list[str] | None, Option(metavar="ORIGIN", help="Let this site's pages use the server; repeatable.")
     ] = None,
@@ -36,8 +37,11 @@ def serve(
         "cache_bytes": options.megabytes("--cache-mb", cache_mb),
         **options.placement(device, expert_mb, stickiness),
     }
+    api_key = os.environ.get("BYPATH_API_KEY") if api_key is None else api_key  # Typer would take empty for unset
     if api_key is not None and (not api_key or api_key != api_key.strip() or not api_key.isprintable()):
-        raise UsageError("The API key is empty, or has spaces at its ends or a control character. Give another.")
+        raise UsageError(
+            "The API key is empty, or has spaces at its ends or a control character. Check BYPATH_API_KEY."
+        )
     from bypath.checkpoint.source import model_name
     from bypath.engine.runtime import Runtime
     from bypath.serve import run

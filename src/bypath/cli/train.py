@@ -24,6 +24,9 @@ def train(
     save_every: Annotated[int | None, Option(help="Steps between checkpoints. Default: five minutes' worth.")] = None,
     seed: Annotated[int | None, Option(help="Default: 0.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out. A larger budget extends it.")] = False,
+    accept_data: Annotated[
+        bool, Option("--accept-data", help="With --resume, go on although the data's hash differs.")
+    ] = False,
     config: options.Config = None,
     assignments: options.Assignments = None,
     device: options.Device = None,
@@ -36,7 +39,7 @@ def train(
     flags = {"data": data, "columns": columns, "routing": routing, "size": size, "start_from": start_from}
     budget = {"steps": steps, "tokens": tokens, "minutes": minutes, "epochs": epochs, "flops": flops}
     others = {"tokenizer": tokenizer, "save_every": save_every, "seed": seed, "device": device}
-    run = Run(gather_settings(config, assignments or [], {**flags, **budget, **others}), out, resume)
+    run = Run(gather_settings(config, assignments or [], {**flags, **budget, **others}), out, resume, accept_data)
     figures = run.train()
     if run.hardware.rank == 0:
         summary = (

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from bypath.checkpoint.origin import read_origin
 from bypath.checkpoint.reader import Checkpoint
-from bypath.checkpoint.save import check_free, save_model
-from bypath.checkpoint.source import find_folder
+from bypath.checkpoint.save import write_model
+from bypath.checkpoint.snapshot import Folder
+from bypath.checkpoint.source import open_source
 from bypath.config import BypathConfig
 from bypath.convert.heal import heal
 from bypath.convert.recipe import Recipe
@@ -21,6 +22,7 @@ from bypath.errors import UsageError
 from bypath.evaluate.receipt import receipt
 from bypath.model.card import write_card
 from bypath.model.causal_lm import BypathForCausalLM
+from bypath.outputs import claimed_folder, new_model_in
 from bypath.train.hardware import Hardware, find_hardware
 from bypath.train.settings import Settings
 
@@ -28,21 +30,26 @@ log = logging.getLogger("bypath")
 
 
 def convert(source: str, recipe: Recipe, out: Path) -> dict[str, Any]:
-    check_free(out)
+    with claimed_folder(out, [source, *recipe.data]) as target:
+        return _convert(source, recipe, target)
+
+
+def _convert(source: str, recipe: Recipe, out: Path) -> dict[str, Any]:
     hardware = find_hardware(Settings(device=recipe.device))
-    folder = find_folder(source)
-    checkpoint = Checkpoint(folder)
+    folder = open_source(source)
+    checkpoint, origin = Checkpoint(folder), read_origin(source, folder.path)
     if checkpoint.config.num_token_experts:
         raise UsageError(f"{source} already has token-routed experts. convert takes a dense model.")
     recipe.check_model(checkpoint.config)
     windows = gather_windows(recipe, folder, checkpoint.config)
 
     model, healing = converted_model(checkpoint, recipe, windows, hardware)
-    model.origin, budget = read_origin(source, folder), model.parameter_budget()
+    budget = model.parameter_budget()
     save_converted(model, folder, out)
+    write_card(out, model.config, budget, origin)
     log.info(f"Saved {out}. Measuring it beside the dense model.")
     figures = receipt(folder, out, windows.receipt.tolist())
-    write_card(out, model.config, budget, model.origin, _scores(figures))
+    write_card(out, model.config, budget, origin, _scores(figures))
     return shares(model.config) | {"healing": healing} | figures
 
 
@@ -64,11 +71,12 @@ def converted_model(
     return model, heal(model, dense, windows, recipe.heal_minutes, hardware)
 
 
-def save_converted(model: BypathForCausalLM, source: Path, out: Path) -> None:
+def save_converted(model: BypathForCausalLM, source: Folder, out: Path) -> None:
     """Empties `model` on the way, so that memory never holds it twice."""
     state = model.state_dict()
     model.to("meta")
-    save_model(model, {name: _compact(state.pop(name)) for name in list(state)}, source, out)
+    with new_model_in(out) as temp:
+        write_model(model, {name: _compact(state.pop(name)) for name in list(state)}, source, temp)
 
 
 def shares(config: BypathConfig) -> dict[str, Any]:

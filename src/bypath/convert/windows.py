@@ -8,13 +8,13 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bypath.checkpoint.snapshot import Snapshot
 from bypath.checkpoint.source import start_id
 from bypath.checkpoint.tokenizer import read_tokenizer, start_ids
 from bypath.config import BypathConfig
@@ -44,7 +44,7 @@ class Windows(NamedTuple):
     healing: Tensor
 
 
-def gather_windows(recipe: Recipe, folder: Path, config: BypathConfig) -> Windows:
+def gather_windows(recipe: Recipe, folder: Snapshot, config: BypathConfig) -> Windows:
     short, long = (min(size, config.max_position_embeddings) for size in (WINDOW, RECEIPT_WINDOW))
     calibration = math.ceil(recipe.calibration_tokens / short)
     rate = READ_PER_MINUTE if recipe.data else WRITTEN_PER_MINUTE
@@ -68,7 +68,7 @@ def gather_windows(recipe: Recipe, folder: Path, config: BypathConfig) -> Window
     return Windows(receipt, checks, sample, rest)
 
 
-def start_with_bos(folder: Path, *windows: Tensor) -> None:
+def start_with_bos(folder: Snapshot, *windows: Tensor) -> None:
     """Every prompt has the tokenizer's BOS, if it has one, and attention rests on it."""
     start = start_ids(read_tokenizer(folder))
     for each in windows:
@@ -81,7 +81,7 @@ def prompt_length(windows: Tensor) -> int:
 
 
 def read_spans(
-    data: Sequence[str], columns: Sequence[str], seed: int, folder: Path, vocab: int, count: int
+    data: Sequence[str], columns: Sequence[str], seed: int, folder: Snapshot, vocab: int, count: int
 ) -> list[list[int]]:
     tokenizer, random = read_tokenizer(folder), np.random.default_rng(seed)
     found = survey(find_sources(data, columns, folder))
@@ -113,7 +113,7 @@ def _spans(pieces: Iterator[Piece], size: int) -> Iterator[list[Piece]]:
         yield span
 
 
-def write_spans(folder: Path, config: BypathConfig, lengths: list[int], seed: int) -> list[list[int]]:
+def write_spans(folder: Snapshot, config: BypathConfig, lengths: list[int], seed: int) -> list[list[int]]:
     log.info(f"The model is writing {sum(lengths):,} tokens of its own text.")
     runtime = Runtime(folder)
     start = start_id(folder, config.bos_token_id)

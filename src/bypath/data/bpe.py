@@ -9,25 +9,21 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from bypath.data.chat_format import END_OF_TEXT, PLAIN_TEMPLATE
 from bypath.errors import check_integer
-from bypath.files import derived_file
 
 log = logging.getLogger("bypath")
 
 LONGEST_WORD = 512  # the trainer's cost grows with the square of a word's length, and DNA is all one word
 
 
-def write_tokenizer(
-    texts: Iterable[str], vocab_size: int, chats: bool, folder: Path, whole_words: bool = False
-) -> None:
-    """Leave a tokenizer that AutoTokenizer loads, training it unless the folder holds it whole."""
+def write_tokenizer(texts: Iterable[str], vocab_size: int, chats: bool, folder: Path) -> None:
+    """Train a tokenizer, and leave it as AutoTokenizer loads it."""
     settings: dict[str, object] = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END_OF_TEXT}
     settings |= {"clean_up_tokenization_spaces": False} | ({"chat_template": PLAIN_TEMPLATE} if chats else {})
-    folder.mkdir(exist_ok=True)
-    derived_file(folder / "tokenizer_config.json", lambda draft: draft.write_text(json.dumps(settings, indent=2)))
-    derived_file(folder / "tokenizer.json", lambda draft: _train(texts, vocab_size, whole_words).save(str(draft)))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+    (folder / "tokenizer.json").write_text(_train(texts, vocab_size).to_str(pretty=True), encoding="utf-8")
 
 
-def _train(texts: Iterable[str], vocab_size: int, whole_words: bool) -> Tokenizer:
+def _train(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """Little text gives fewer tokens than `vocab_size`."""
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     check_integer("vocab_size", vocab_size, least=len(alphabet) + 1)
@@ -38,8 +34,7 @@ def _train(texts: Iterable[str], vocab_size: int, whole_words: bool) -> Tokenize
         vocab_size=vocab_size, special_tokens=[END_OF_TEXT], initial_alphabet=alphabet, show_progress=False
     )
     words = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    cut_words = pre_tokenizers.Sequence([words, pre_tokenizers.FixedLength(LONGEST_WORD)])
-    tokenizer.pre_tokenizer = words if whole_words else cut_words
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.FixedLength(LONGEST_WORD)])
     tokenizer.train_from_iterator(texts, trainer)
     tokenizer.pre_tokenizer = words
     return tokenizer

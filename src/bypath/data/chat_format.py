@@ -1,13 +1,15 @@
 """How the conversations in the data are written out for a model: by its own chat template, or else by a plain one."""
 
 import json
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 
-from bypath.checkpoint.chat import ChatTemplate, chat_template
-from bypath.checkpoint.controls import ControlTokens, guarded_tokenizer
+from bypath.checkpoint.chat import ChatTemplate, chat_template, guarded_tokenizer
+from bypath.checkpoint.controls import ControlTokens, unguarded
 from bypath.checkpoint.messages import TOOLS_CLOSING, TOOLS_OPENING
+from bypath.checkpoint.reasoning import FIELDS, split_reasoning
+from bypath.checkpoint.snapshot import Folder
 from bypath.checkpoint.tokenizer import read_tokenizer, special_tokens, start_ids, template_texts
 from bypath.data.documents import Conversation
 from bypath.errors import UsageError
@@ -21,7 +23,7 @@ PLAIN_TEMPLATE = (
     "{% for tool in tools %}{{ tool | tojson }}\n{% endfor %}"
     "{{ " + json.dumps(TOOLS_CLOSING) + " }}\n{% endif %}"
     "{% for message in messages %}"
-    "{{ message.role | capitalize }}: {{ (message.content or '') | trim }}"
+    "{{ message.role | capitalize }}: {{ message.content or '' }}"
     "{% for call in message.tool_calls or [] %}"
     "{{ '\\n' if message.content or not loop.first }}<tool_call>\n"
     "{{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}\n</tool_call>"
@@ -35,15 +37,15 @@ PLAIN_TEMPLATE = (
 class ChatFormat:
     """`folder` holds the tokenizer, or is None for one that is yet to be trained. It is read on first use."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Folder | None) -> None:
         self.folder = folder
 
     @cached_property
     def template(self) -> ChatTemplate:
         if self.folder is None:
-            return ChatTemplate(PLAIN_TEMPLATE, {"eos_token": END_OF_TEXT})
+            return ChatTemplate(PLAIN_TEMPLATE, {"eos_token": END_OF_TEXT}, date=FIXED_DATE)
         if template_texts(self.folder):
-            return chat_template(self.folder)
+            return replace(chat_template(self.folder), date=FIXED_DATE)
         special = special_tokens(self.folder)
         if "eos_token" not in special:
             raise UsageError(f"{self.folder} has no chat template, nor an eos_token with which to end a turn.")
@@ -54,10 +56,17 @@ class ChatFormat:
     def controls(self) -> ControlTokens:
         if self.folder is None or not (self.folder / "tokenizer.json").is_file():
             return ControlTokens([END_OF_TEXT])
-        return guarded_tokenizer(read_tokenizer(self.folder)).controls
+        return guarded_tokenizer(read_tokenizer(self.folder), self.template).controls
 
     def render(self, conversation: Conversation, turns: int | None = None, ask: bool = False) -> str:
         """Its first `turns` messages, as text for a GuardedTokenizer."""
-        variables = {"strftime_now": FIXED_DATE.strftime}
         messages = conversation.messages[:turns]
-        return self.template.render_guarded(self.controls, messages, conversation.tools, variables, ask)
+        return self.template.render_guarded(self.controls, messages, conversation.tools, ask=ask)
+
+
+def leaves_out(conversation: Conversation, rendered: str) -> bool:
+    """Whether the text of a whole conversation lacks some of an answer's reasoning or words."""
+    answers = [message for message in conversation.messages if message["role"] == "assistant"]
+    parts = (part for each in answers for part in (each.get(FIELDS[0]), *split_reasoning(each["content"])))
+    text, at = unguarded(rendered), 0
+    return any((at := text.find(part.strip(), at)) < 0 for part in parts if part)

@@ -3,8 +3,9 @@
 The last part of every source is held out, and the tokenizer never sees it.
 """
 
+import hashlib
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -13,11 +14,13 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from bypath.checkpoint.controls import guarded_tokenizer, unguarded
+from bypath.cache import code_digest, derived_folder, held_entry
+from bypath.checkpoint.chat import guarded_tokenizer
+from bypath.checkpoint.controls import unguarded
+from bypath.checkpoint.snapshot import TEMPLATE_FILES, TOKENIZER_FILES, Folder
 from bypath.checkpoint.tokenizer import (
-    TEMPLATE_FILES,
-    TOKENIZER_FILES,
     continuing,
+    copy_tokenizer,
     read_tokenizer,
     special_tokens,
     start_ids,
@@ -27,7 +30,8 @@ from bypath.data.bpe import write_tokenizer
 from bypath.data.sources import Piece
 from bypath.data.survey import Survey
 from bypath.data.survey import survey as survey
-from bypath.files import derived_file, digest_of, writable_cache
+from bypath.data.tally import counted
+from bypath.files import digest_of
 
 log = logging.getLogger("bypath")
 
@@ -35,77 +39,74 @@ HELD_OUT_SHARE = 0.05
 PROMPT_TOKENS = 32  # unscored in each window for every model, so that twins score the same tokens
 TOKENIZER_CHARACTERS = 20_000_000  # about the most that a tokenizer is trained on
 BATCH_CHARACTERS = 2**18
-DATA_VERSION = 2  # first_release.py has version 1
-LAYOUT = 2  # of the cached streams
+READING_CODE = ("data/*.py", "checkpoint/*.py")  # all that decides which tokens a file gives
+PARTS = ("train", "held_out")
 
 
 @dataclass(frozen=True)
 class Corpus:
     train: np.ndarray
     held_out: np.ndarray
-    tokenizer_folder: Path
+    tokenizer_folder: Folder
     vocab: int
     separator: int | None  # the id that follows each document
-    hashes: dict[str, str]  # of each source's text, and of the tokenizer
 
 
-def prepare(found: Survey, tokenizer_folder: Path | None, vocab_size: int, held_out_share: float) -> Corpus:
+def prepare(found: Survey, tokenizer_folder: Folder | None, vocab_size: int, held_out_share: float) -> Corpus:
     """Train a tokenizer unless one is given, and tokenize. Both results are cached."""
     folder = tokenizer_for(found, tokenizer_folder, vocab_size, held_out_share)
     tokenizer = read_tokenizer(folder)
-
-    def documents(pieces: Iterable[Piece], separator: int | None) -> Iterator[list[int]]:
-        for ids, ends_document in encode(pieces, tokenizer):
-            yield _ended(ids, separator, tokenizer) if ends_document and separator is not None else ids
-
-    return token_streams(found, held_out_share, folder, tokenizer, end_id(tokenizer, folder), documents, DATA_VERSION)
-
-
-def token_streams(
-    found: Survey,
-    held_out_share: float,
-    folder: Path,
-    tokenizer: Tokenizer,
-    separator: int | None,
-    to_ids: Callable[[Iterable[Piece], int | None], Iterator[list[int]]],
-    version: int,
-) -> Corpus:
-    vocab, hashes = vocab_of(tokenizer), corpus_hashes(found, tokenizer, separator)
+    vocab, separator = vocab_of(tokenizer), end_id(tokenizer, folder)
     dtype = np.min_scalar_type(vocab - 1)
+    if lost := sum(found.incomplete_chats):
+        log.warning(
+            f"In {counted(lost, 'conversation')}, the chat template leaves out reasoning or other words of an answer. "
+            "--set conversations=true trains on whole answers."
+        )
 
-    def write_stream(held_out: bool, path: Path) -> None:
-        if not held_out:
-            log.info(f"Tokenizing {sum(found.characters):,} characters.")
-        with path.open("wb") as file:
-            for ids in to_ids(found.pieces(held_out_share, held_out), separator):
-                file.write(np.array(ids, dtype).tobytes())
+    def write(target: Path) -> None:
+        log.info(f"Tokenizing {sum(found.characters):,} characters.")
+        for part in PARTS:
+            with (target / part).open("wb") as file:
+                for ids, ends in encode(found.pieces(held_out_share, held_out=part != "train"), tokenizer):
+                    ids = _ended(ids, separator, tokenizer) if ends and separator is not None else ids
+                    file.write(np.array(ids, dtype).tobytes())
 
-    streams = []
-    for held_out in (False, True):
-        name = digest_of([LAYOUT, version, found.hashes, held_out_share, hashes["tokenizer"], held_out])
-        streams.append(mapped(writable_cache("tokens") / f"{name}.tokens", dtype, partial(write_stream, held_out)))
-    return Corpus(streams[0], streams[1], folder, vocab, separator, hashes)
+    cached = derived_folder(tokens_entry(found, folder, "streams", held_out_share), write)
+    return Corpus(mapped(cached / PARTS[0], dtype), mapped(cached / PARTS[1], dtype), folder, vocab, separator)
 
 
-def tokenizer_for(found: Survey, given: Path | None, vocab_size: int, held_out_share: float) -> Path:
+def tokenizer_for(found: Survey, given: Folder | None, vocab_size: int, held_out_share: float) -> Folder:
     """The folder whose tokenizer files the model is saved with. It has a chat template if the data has chats."""
     if given is None:
-        folder = writable_cache("tokens") / digest_of([LAYOUT, found.hashes, held_out_share, vocab_size])
-        write_tokenizer(sample(found, held_out_share), vocab_size, found.chats, folder)
-        return folder
+        train = partial(write_tokenizer, sample(found, held_out_share), vocab_size, found.chats)
+        return derived_folder(tokens_entry(found, None, "tokenizer", held_out_share, vocab_size), train)
     if not found.chats or template_texts(given):
         return given
     log.info("The model has no chat template, so it gets a plain one.")
-    files = {name: (given / name).read_bytes() for name in TOKENIZER_FILES if (given / name).is_file()}
-    files[TEMPLATE_FILES["default"]] = found.sources[0].chat_format.template.text.encode()
-    folder = writable_cache("tokens") / digest_of([repr(files)])
-    folder.mkdir(exist_ok=True)
-    for name, content in files.items():
-        derived_file(folder / name, partial(Path.write_bytes, data=content))
-    return folder
+    text = found.sources[0].chat_format.template.text
+
+    def write(target: Path) -> None:
+        copy_tokenizer(given, target)
+        (target / TEMPLATE_FILES["default"]).write_text(text, encoding="utf-8")
+
+    return derived_folder(held_entry("tokens", [_tokenizer_files(given), text]), write)
 
 
-def end_id(tokenizer: Tokenizer, folder: Path) -> int | None:
+def tokens_entry(found: Survey, tokenizer: Folder | None, *settings: object) -> Path:
+    """The place in the cache for what this code makes of this data."""
+    reading = [(source.columns.named, source.columns.prefer_chats) for source in found.sources]
+    files = _tokenizer_files(tokenizer) if tokenizer else None
+    key = [code_digest(*READING_CODE), found.file_hashes, found.text_hashes, reading, files, settings]
+    return held_entry("tokens", key)
+
+
+def _tokenizer_files(folder: Folder) -> str:
+    files = [folder / name for name in (*TOKENIZER_FILES, "config.json")]
+    return digest_of([file.is_file() and hashlib.sha256(file.read_bytes()).hexdigest() for file in files])
+
+
+def end_id(tokenizer: Tokenizer, folder: Folder) -> int | None:
     return tokenizer.token_to_id(special_tokens(folder).get("eos_token", ""))
 
 
@@ -113,14 +114,13 @@ def vocab_of(tokenizer: Tokenizer) -> int:
     return max(tokenizer.get_vocab().values()) + 1
 
 
-def corpus_hashes(found: Survey, tokenizer: Tokenizer, separator: int | None) -> dict[str, str]:
-    hashes = {source.name: digest for source, digest in zip(found.sources, found.hashes)}
-    return hashes | {"tokenizer": digest_of([tokenizer.to_str(), separator])}
+def tokenizer_hash(folder: Folder) -> str:
+    tokenizer = read_tokenizer(folder)
+    return digest_of([tokenizer.to_str(), end_id(tokenizer, folder)])
 
 
-def mapped(path: Path, dtype: np.dtype, write: Callable[[Path], None]) -> np.ndarray:
-    """A cached array, which `write` makes if it is missing or damaged."""
-    return np.memmap(path, dtype, "r") if derived_file(path, write).stat().st_size else np.empty(0, dtype)
+def mapped(path: Path, dtype: np.dtype) -> np.ndarray:
+    return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
 
 
 def encode(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[list[int], bool]]:
@@ -129,12 +129,12 @@ def encode(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[list
     Plain text starts as a prompt would, with the tokenizer's BOS if it has one.
     """
     start, later = start_ids(tokenizer), continuing(tokenizer)
-    for (is_chat, starts_document), alike in groupby(pieces, lambda piece: (piece.is_chat, piece.starts_document)):
+    for (template, starts_document), alike in groupby(pieces, lambda piece: (piece.template, piece.starts_document)):
         reader = tokenizer if starts_document else later
         for batch in batched(alike):
             texts = [piece.text for piece in batch]
-            if is_chat:
-                encoded = [guarded_tokenizer(reader).encode(text)[0] for text in texts]
+            if template:
+                encoded = [guarded_tokenizer(reader, template).encode(text) for text in texts]
             else:
                 encoded = [start * starts_document + ids for ids in _encode_as_text(reader, texts)]
             yield from zip(encoded, (piece.ends_document for piece in batch))

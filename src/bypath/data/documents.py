@@ -3,22 +3,24 @@
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import Any, NamedTuple
 
 from bypath.checkpoint.chat import USUAL_ROLES
 from bypath.checkpoint.messages import Message, standard_message
+from bypath.checkpoint.reasoning import FIELDS
 from bypath.data.tally import NotDataError, Tally, some
-from bypath.data.text import tidy
 from bypath.errors import UsageError
 
 CHAT_COLUMNS = ("messages", "conversations")
+TEXT_COLUMNS, TOOL_COLUMNS = ("text", "content"), ("tools", "functions")
 USUAL_COLUMNS = ("text", *CHAT_COLUMNS, "content")
 PAIRS = [(ask, answer) for ask in ("instruction", "prompt") for answer in ("output", "completion", "response")]
 CONTEXT_COLUMNS = ("input", "context")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+EXCHANGE = ("user", "assistant")
+MESSAGE_FIELDS = ("tool_calls", "function_call", "tool_call_id", "weight", *FIELDS)  # beside a role and a content
 SAMPLE_RECORDS = 64  # that show whether a table has only one column
 BROKEN_CHARACTERS = re.compile("[\0\ud800-\udfff]")  # JSON can spell these
 
@@ -47,6 +49,11 @@ class Columns:
         forms: list[tuple[str, ...]] = [*((column,) for column in USUAL_COLUMNS), *PAIRS]
         return sorted(forms, key=lambda form: self.prefer_chats and form in (("text",), ("content",)))
 
+    def readable(self) -> list[str]:
+        """Every column that may go into a document."""
+        beside = () if self.named else (*CONTEXT_COLUMNS, *TOOL_COLUMNS, "system", "history")
+        return [*chain(*self.forms()), *beside]
+
     def found_in(self, keys: Collection[str]) -> bool:
         return any(all(column in keys for column in form) for form in self.forms())
 
@@ -70,7 +77,7 @@ def documents(name: str, records: Iterator[Record], columns: Columns, tally: Tal
         if not isinstance(record, dict):
             error = UsageError if found else NotDataError
             raise error(f"A record must be an object or a string, and {place} is {str(record)[:40]}.")
-        fields = {key(column): value for column, value in record.items()}
+        fields = Fields(record)
         tally.columns.update(zip(map(key, record), record))
         present = [form for form in forms if all(column in fields for column in form)]
         found = found or bool(present)
@@ -84,15 +91,20 @@ def documents(name: str, records: Iterator[Record], columns: Columns, tally: Tal
             raise UsageError(f"Cannot read {place}. {error}") from error
         if broken:
             tally.skip("with a NUL or half a character", place)
-        elif not document:
+        elif _is_blank(document):
             tally.skip("with no text", place)
         else:
             tally.records += 1
+            unread = (
+                column for column, value in fields.items() if column not in fields.used and value not in (None, "", [])
+            )
+            tally.unread |= dict.fromkeys(tally.columns[column] for column in unread)
             for message in document.messages if isinstance(document, Conversation) else ():
+                tally.message_fields |= dict.fromkeys(sorted(message.keys() - {"role", "content", *MESSAGE_FIELDS}))
                 if message["role"] not in USUAL_ROLES:
                     tally.odd_roles.setdefault(message["role"], place)
             yield place, document
-    if sample and not found:
+    if sample and not found and not columns.found_in(tally.columns):
         raise NotDataError(f"{name} has no column {columns}. Pick from {some(tally.columns.values())} with --column.")
 
 
@@ -108,87 +120,159 @@ def _lone_column(records: list[Any]) -> list[tuple[str, ...]]:
     return [(cells[0][0],)] if lone else []
 
 
-def _joined(fields: dict[str, Any], present: list[tuple[str, ...]]) -> str:
+class Fields(dict[str, Any]):
+    """A record's values, by key. It remembers which went into its document."""
+
+    def __init__(self, record: dict[str, Any]) -> None:
+        super().__init__(_by_key(record))
+        self.used: set[str] = set()
+
+    def take(self, column: str) -> Any:
+        self.used.add(column)
+        return self.get(column)
+
+
+def _joined(fields: Fields, present: list[tuple[str, ...]]) -> str:
     """The named columns, a line each."""
-    return "\n".join(_text(fields[column]) for (column,) in present if fields[column] is not None)
+    return "\n".join(_text(fields.take(column)) for (column,) in present if fields[column] not in (None, ""))
 
 
-def _first(fields: dict[str, Any], present: list[tuple[str, ...]]) -> Document:
-    found = (_column(fields, *form) if len(form) == 1 else _pair(fields, *form) for form in present)
-    return next(filter(None, found), "")
+def _first(fields: Fields, present: list[tuple[str, ...]]) -> Document:
+    for form in present:
+        fields.used.clear()
+        document = _column(fields, *form) if len(form) == 1 else _pair(fields, *form)
+        if not _is_blank(document):
+            return document
+    return ""
 
 
-def _column(fields: dict[str, Any], column: str) -> Document:
-    value = _parsed(fields[column]) if column in CHAT_COLUMNS else fields[column]
+def _column(fields: Fields, column: str) -> Document:
+    value = fields.take(column)
+    value = _parsed(value) if column in CHAT_COLUMNS else value if column in TEXT_COLUMNS else _parsed_chat(value)
     return _conversation(fields, [*map(_message, value)]) if isinstance(value, list) else _text(value)
 
 
-def _pair(fields: dict[str, Any], ask: str, answer: str) -> Document:
-    asked, answered = fields[ask], fields[answer]
+def _pair(fields: Fields, ask: str, answer: str) -> Document:
+    asked, answered = _parsed_chat(fields.take(ask)), _parsed_chat(fields.take(answer))
     if isinstance(asked, list):  # only the completion is to be learnt
         messages = [_message(turn) | {"weight": 0} for turn in asked]
     else:
-        parts = [asked, *(fields.get(column) for column in CONTEXT_COLUMNS if ask == "instruction")]
-        messages = [{"role": "user", "content": "\n\n".join(filter(None, map(_text, parts)))}]
-    if answered in (None, "", []) or not any(message["content"] for message in messages):
+        parts = map(_text, [asked, *map(fields.take, CONTEXT_COLUMNS if ask == "instruction" else ())])
+        messages = [{"role": "user", "content": "\n\n".join(filter(str.strip, parts))}]
+    answers = answered if isinstance(answered, list) else [{"role": "assistant", "content": _text(answered)}]
+    answers = [*map(_message, answers)]
+    if _is_blank(Conversation(messages)) or _is_blank(Conversation(answers)):
         return ""
-    if isinstance(answered, list):
-        return _conversation(fields, [*messages, *map(_message, answered)])
-    return _conversation(fields, [*messages, {"role": "assistant", "content": _text(answered)}])
+    return _conversation(fields, messages + answers)
 
 
-def _conversation(fields: dict[str, Any], messages: list[Message]) -> Document:
-    if not any(message["content"] or "tool_calls" in message for message in messages):
+def _conversation(fields: Fields, messages: list[Message]) -> Document:
+    if _is_blank(Conversation(messages)):
         return ""
-    system = fields.get("system")
-    if isinstance(system, str) and system.strip() and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": tidy(system)}, *messages]
-    return Conversation(messages, _tools(fields.get("tools")))
+    opening = list(takewhile(lambda message: message["role"] == "system", messages))
+    if isinstance(system := fields.get("system"), str) and system.strip():
+        if not opening:
+            opening = [{"role": "system", "content": system}]
+            messages = opening + messages
+        if opening[0]["content"] == system:
+            fields.take("system")
+    return Conversation([*opening, *_history(fields), *messages[len(opening) :]], _tools(fields))
 
 
-def _tools(value: Any) -> list[Any] | None:
-    """A column of that name may be about something else, so only a list of objects counts."""
-    with suppress(UsageError):
-        tools = _parsed(value)
-        if tools and isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools):
-            return tools
+def _history(fields: Fields) -> list[Message]:
+    """Alpaca's earlier exchanges, as pairs of a question and its answer, or as messages."""
+    value = _parsed(fields.get("history"))
+    if is_chat(value):
+        messages = [*map(_message, value)]
+    elif isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+        messages = [{"role": role, "content": _text(text)} for pair in value for role, text in zip(EXCHANGE, pair)]
+    else:
+        return []
+    fields.take("history")
+    return messages
+
+
+def _tools(fields: Fields) -> list[Any] | None:
+    """A column of that name may be about something else, so only objects count."""
+    for column in TOOL_COLUMNS:
+        tools = _parsed(fields.get(column))
+        tools = [*map(_parsed, tools)] if isinstance(tools, list) else [tools]
+        if all(isinstance(tool, dict) for tool in tools):
+            fields.take(column)
+            if tools:
+                return tools
     return None
 
 
-def _turn_fields(turn: Any) -> dict[str, Any]:
-    fields = {key(name): value for name, value in turn.items()} if isinstance(turn, dict) else {}
-    if "from" in fields and "value" in fields:  # ShareGPT's names
-        fields |= {"role": fields.pop("from"), "content": fields.pop("value")}
-    if "role" not in fields or not fields.keys() & {"content", "tool_calls"}:
-        raise UsageError(f"It holds {str(turn)[:40]} where a message with a role and a content should be.")
-    return fields
+def is_chat(value: Any) -> bool:
+    if not value or not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
+        return False
+    roles = [key(str(fields.get("role") or fields.get("from") or "")) for fields in map(_by_key, value)]
+    has_words = any(_by_key(turn).keys() & {"content", "value"} for turn in value)
+    return all(roles) and has_words and not {*roles}.isdisjoint((*USUAL_ROLES, *SHAREGPT_ROLES))
 
 
 def _message(turn: Any) -> Message:
-    fields = _turn_fields(turn)
+    turn = _parsed(turn)
+    fields = (
+        {name: value for name, value in _by_key(turn).items() if value is not None} if isinstance(turn, dict) else {}
+    )
+    if "from" in fields and "role" not in fields:  # ShareGPT's names
+        fields["role"] = fields.pop("from")
+    if "value" in fields and "content" not in fields:
+        fields["content"] = fields.pop("value")
+    if "role" not in fields or not (len(fields) == 1 or fields.keys() & {"content", *MESSAGE_FIELDS}):
+        raise UsageError(f"It holds {str(turn)[:40]} where a message with a role and a content should be.")
     role, content = key(str(fields["role"])), fields.get("content")
     if role == "function_call":  # ShareGPT's turn that is only a call
-        calls = _parsed(content)
-        return standard_message({"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]})
-    content = str(content) if isinstance(content, int | float) else content
-    message = standard_message(fields | {"role": SHAREGPT_ROLES.get(role, role), "content": content})
-    return message | {"content": tidy(message["content"])}
+        role, content, fields["tool_calls"] = "assistant", "", content
+    if calls := _parsed(fields.get("tool_calls")):
+        fields["tool_calls"] = [*map(_parsed, calls)] if isinstance(calls, list) else [calls]
+    fields["function_call"], fields["weight"] = _parsed(fields.get("function_call")), fields.get("weight")
+    if isinstance(content, dict) and "text" not in content:  # a tool's result, as an object
+        content = json.dumps(content, ensure_ascii=False)
+    content = content if isinstance(content, list | dict) else _text(content)
+    if str(fields["weight"]) not in ("None", "1", "1.0", "True"):
+        if str(fields["weight"]) not in ("0", "0.0", "False"):
+            raise UsageError(f"A message's weight must be 0 or 1, not {str(fields['weight'])[:40]}.")
+        fields["weight"] = 0
+    return standard_message(fields | {"role": SHAREGPT_ROLES.get(role, role), "content": content})
+
+
+def _by_key(record: dict[str, Any]) -> dict[str, Any]:
+    """Of two names that differ only in case, the one with a value counts."""
+    return {key(name): None for name in record} | {key(name): each for name, each in record.items() if each is not None}
+
+
+def _is_blank(document: Document) -> bool:
+    if isinstance(document, str):
+        return not document.strip()
+    return not any(each["content"].strip() or "tool_calls" in each for each in document.messages)
 
 
 def _text(value: Any) -> str:
     if isinstance(value, list | dict | bytes):
         raise UsageError(f"It holds {str(value)[:40]} where text should be. Pick another --column.")
-    return "" if value is None else str(value).strip().replace("\r\n", "\n").replace("\r", "\n")
+    return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
 
 
 def _parsed(value: Any) -> Any:
     """A CSV or Parquet cell holds a list or an object as JSON text."""
-    if not isinstance(value, str) or not re.match(r'\s*(\[\s*[{\]]|\{\s*")', value):
+    if not isinstance(value, str) or not re.match(r"""\s*(\[\s*[{\[\]]|\{\s*["'])""", value):
         return value
     try:
         return json.loads(value)
     except ValueError as error:
         raise UsageError(f"It holds {value[:40]!r}, which is not JSON ({error}).") from error
+
+
+def _parsed_chat(value: Any) -> Any:
+    """For a cell that is usually text, and so counts as JSON only if it starts as a list of messages does."""
+    if not isinstance(value, str) or not re.match(r"""(?i)\s*\[\s*\{\s*["'](role|content|from|value)["']""", value):
+        return value
+    if not re.search(r"""(?i)["'](role|from)["']\s*:\s*["'](user|assistant|system|human|gpt)["']""", value):
+        return value
+    return _parsed(value)
 
 
 def _strings(value: Any) -> Iterable[str]:

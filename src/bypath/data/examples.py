@@ -1,30 +1,40 @@
 """Conversations as two memory-mapped runs of examples, for training and held out."""
 
+import json
 import logging
 import re
+import shutil
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 from tokenizers import Tokenizer
 
+from bypath.cache import derived_folder
+from bypath.checkpoint.snapshot import Folder
 from bypath.checkpoint.tokenizer import read_tokenizer
-from bypath.data.corpus import LAYOUT, Corpus, corpus_hashes, end_id, mapped, tokenizer_for, vocab_of
+from bypath.data.chat_format import ChatFormat
+from bypath.data.corpus import PARTS, Corpus, end_id, mapped, tokenizer_for, tokens_entry, vocab_of
 from bypath.data.documents import Conversation
-from bypath.data.sources import TextSource
+from bypath.data.sources import Piece, TextSource, pieces_of
 from bypath.data.survey import Survey
 from bypath.data.tally import Tally, counted
+from bypath.data.text import chunks_of
 from bypath.data.turns import TOKEN, TurnEncoder
-from bypath.errors import CONTROL_CHARACTERS, UsageError
-from bypath.files import digest_of, file_checksum, writable_cache
+from bypath.errors import UsageError
+from bypath.files import read_json
 
 log = logging.getLogger("bypath")
 
-# What became of each conversation. A cached file starts with these counts, in the place of as many ids.
-FATES = ("whole", "cut", "too long", "unanswered")
+REPORT = "report.json"
+CUT, TOO_LONG = (
+    "cut at a turn to fit {:,} tokens",
+    "skipped, as the first answer ends past {:,} tokens (see row_length)",
+)
 PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|changelog)\b", re.IGNORECASE)
 SHOWN_CHARACTERS = 300  # of each part of the example that is shown
 
@@ -45,7 +55,7 @@ def trains_on_answers(found: Survey) -> bool:
 
 
 def prepare_examples(
-    found: Survey, folder: Path | None, vocab_size: int, held_out_share: float, longest: int
+    found: Survey, folder: Folder | None, vocab_size: int, held_out_share: float, longest: int
 ) -> Corpus:
     """A corpus whose arrays are of TOKEN. No example has more than `longest` tokens."""
     if not found.chats:
@@ -54,29 +64,19 @@ def prepare_examples(
         log.warning(f"Skipping {counted(plain, 'character')} of plain text, since this run trains on answers.")
     folder = tokenizer_for(found, folder, vocab_size, held_out_share)
     tokenizer = read_tokenizer(folder)
-    separator = end_id(tokenizer, folder)
-    hashes = corpus_hashes(found, tokenizer, separator)
-    encoder = TurnEncoder(found.sources[0].chat_format, tokenizer, longest)
-    # The files themselves count too, since a message's weight does not show in its text.
-    files = [file_checksum(source.path) for source in found.sources]
-    key = [
-        "examples",
-        LAYOUT,
-        found.hashes,
-        files,
-        hashes["tokenizer"],
-        encoder.format.template.text,
-        held_out_share,
-        longest,
-    ]
-    parts = []
-    for held_out in (False, True):
-        write = partial(_write, _conversations(found, held_out_share, held_out), encoder)
-        parts.append(mapped(writable_cache("tokens") / f"{digest_of([key, held_out])}.examples", TOKEN, write))
-    fates = [dict(zip(FATES, part["id"][: len(FATES)].tolist())) for part in parts]
-    _report(fates[0], fates[1], longest)
-    train, held = (part[len(FATES) :] for part in parts)
-    return Corpus(train, held, folder, vocab_of(tokenizer), separator, hashes)
+    cached = _examples(found, folder, held_out_share, longest)
+    _report(read_json(cached / REPORT))
+    train, held_out = (mapped(cached / part, TOKEN) for part in PARTS)
+    return Corpus(train, held_out, folder, vocab_of(tokenizer), end_id(tokenizer, folder))
+
+
+def held_out_conversations(found: Survey, folder: Folder, held_out_share: float, longest: int) -> Iterator[Piece]:
+    """The text of those that `prepare_examples` holds out."""
+    numbers = read_json(_examples(found, folder, held_out_share, longest) / REPORT)["held_out"]
+    for source, held in zip(found.sources, map(set, numbers)):
+        for number, (_, text) in enumerate(_conversations(source) if held else ()):
+            if number in held:
+                yield from pieces_of(chunks_of(text), source.chat_format.template)
 
 
 def bounds_of(tokens: np.ndarray) -> np.ndarray:
@@ -92,58 +92,67 @@ def marked(example: np.ndarray, tokenizer: Tokenizer) -> str:
         if len(text) > SHOWN_CHARACTERS:
             text = f"{text[: SHOWN_CHARACTERS // 2]} ... {text[-SHOWN_CHARACTERS // 2 :]}"
         parts.append(f"[[{text}]]" if trained else text)
-    return CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", "".join(parts))
+    return "".join(parts)
 
 
-def _conversations(found: Survey, share: float, held_out: bool) -> Iterator[Conversation]:
-    """Those that reach into the last `share` of their file are held out, so `eval --held-out` sees no trained text."""
-    period, lone_files = round(1 / share), 0
+def _examples(found: Survey, folder: Folder, share: float, longest: int) -> Path:
+    def write(target: Path) -> None:
+        encoder = TurnEncoder(ChatFormat(folder), read_tokenizer(folder), longest)
+        with (target / PARTS[0]).open("w+b") as train, (target / PARTS[1]).open("wb") as held_out:
+            report = _write(found, encoder, share, train, held_out)
+        (target / REPORT).write_text(json.dumps(report))
+
+    return derived_folder(tokens_entry(found, folder, "examples", share, longest), write)
+
+
+def _write(found: Survey, encoder: TurnEncoder, share: float, train: BinaryIO, held_out: BinaryIO) -> dict[str, Any]:
+    """Of the conversations that give an example, those that reach into the last `share` of their file are held out."""
+    losses, usable, held_numbers, lone_files = Counter[str](), 0, [], 0
     for source, characters in zip(found.sources, found.chat_characters):
-        ahead = characters * (1 - share)
-        for number, (conversation, size) in enumerate(_sized(source) if characters else ()):
-            ahead -= size
-            is_held = number > 0 and ahead < 0
-            if not number and ahead < 0:  # where each file is one conversation, whole files are held out
-                is_held, lone_files = lone_files % period == 1, lone_files + 1
-            if is_held == held_out:
-                yield conversation
+        numbers, starts, sizes = [], [], []
+        for number, (conversation, text) in enumerate(_conversations(source) if characters else ()):
+            try:
+                turns = encoder.encode(conversation)
+            except UsageError as error:
+                losses[f"skipped, as the chat template refuses a prompt in them ({str(error)[:200]})"] += 1
+                continue
+            losses.update(turns.losses)
+            if turns.is_cut:
+                losses[(CUT if turns.examples else TOO_LONG).format(encoder.longest - 1)] += 1
+            elif not turns.examples:
+                losses["skipped, with no answer to learn"] += 1
+            if turns.examples:
+                numbers.append(number)
+                starts.append(train.tell())
+                sizes.append(len(text))
+                train.writelines(example.tobytes() for example in turns.examples)
+        kept = max(1, bisect_right(list(accumulate(sizes)), sum(sizes) * (1 - share)))
+        if len(numbers) == 1:  # where each file is one conversation, whole files are held out
+            kept, lone_files = int(lone_files % round(1 / share) != 1), lone_files + 1
+        if kept < len(numbers):
+            train.seek(starts[kept])
+            shutil.copyfileobj(train, held_out)
+            train.truncate(train.seek(starts[kept]))
+        usable += len(numbers)
+        held_numbers.append(numbers[kept:])
+    return {"usable": usable, "held_out": held_numbers, "losses": losses}
 
 
-def _sized(source: TextSource) -> Iterator[tuple[Conversation, int]]:
-    for _, document in source.documents(Tally()):
+def _conversations(source: TextSource) -> Iterator[tuple[Conversation, str]]:
+    """Each with its whole text."""
+    for _, document in source.documents(Tally()) if source.is_table else ():
         if isinstance(document, Conversation):
             try:
-                yield document, len(source.chat_format.render(document).rstrip()) + 1
+                text = source.chat_format.render(document)
             except UsageError:  # the survey has counted it as skipped
                 continue
+            yield document, text
 
 
-def _write(conversations: Iterator[Conversation], encoder: TurnEncoder, path: Path) -> None:
-    counts, header = Counter[str](), np.zeros(len(FATES), TOKEN)
-    with path.open("wb") as file:
-        file.seek(header.nbytes)
-        for conversation in conversations:
-            turns = encoder.encode(conversation)
-            if turns.examples:
-                counts["cut" if turns.is_cut else "whole"] += 1
-            else:
-                counts["too long" if turns.is_cut else "unanswered"] += 1
-            file.writelines(example.tobytes() for example in turns.examples)
-        header["id"] = [counts[fate] for fate in FATES]
-        file.seek(0)
-        file.write(header.tobytes())
-
-
-def _report(train: dict[str, int], held_out: dict[str, int], longest: int) -> None:
-    losses = {
-        "cut": f"cut at a turn to fit {longest - 1:,} tokens",
-        "too long": f"skipped, as the first answer ends past {longest - 1:,} tokens (see row_length)",
-        "unanswered": "skipped, with no answer to learn",
-    }
-    lost = [f"{count:,} {text}" for fate, text in losses.items() if (count := train[fate] + held_out[fate])]
-    kept = [part["whole"] + part["cut"] for part in (train, held_out)]
-    line = f"{counted(kept[0], 'conversation')} to train on, and {kept[1]:,} held out"
-    line += "".join(f"; {each}" for each in lost) + "."
-    if not all(kept):
+def _report(report: dict[str, Any]) -> None:
+    held_out = sum(map(len, report["held_out"]))
+    line = f"{counted(report['usable'] - held_out, 'conversation')} to train on, and {held_out:,} held out"
+    line += "".join(f"; {count:,} {loss}" for loss, count in report["losses"].items()) + "."
+    if not 0 < held_out < report["usable"]:
         raise UsageError(f"There are {line} Add conversations, or raise held_out_share or row_length with --set.")
-    log.log(logging.WARNING if lost else logging.INFO, line)
+    log.log(logging.WARNING if report["losses"] else logging.INFO, line)

@@ -1,29 +1,34 @@
 """The start of a hub data set, streamed once into the cache, so that later passes and resumes read the same text."""
 
+import errno
 import json
 import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from bypath.cache import derived_folder, held_entry
 from bypath.data.documents import Columns, check_named_columns, documents
-from bypath.data.records import numbered
-from bypath.data.tally import Tally
+from bypath.data.records import numbered, without_nulls
+from bypath.data.tally import Tally, some
 from bypath.errors import UsageError
-from bypath.files import derived_file, digest_of, writable_cache
 
 log = logging.getLogger("bypath")
+
+# Not a digest of the code, since a run must find the same text after an upgrade, whatever the hub holds by then.
+FILE, FILE_VERSION = "records.jsonl", 1
 
 
 def fetch(name: str, columns: Columns, characters: int) -> Path:
     """`name` is owner/name[:subset[:split]]. Return a JSON Lines file of about `characters` of its text."""
-    # The False keeps the names of the files that are cached already.
-    path = writable_cache("text") / f"{digest_of([name, columns.named, columns.prefer_chats, False, characters])}.jsonl"
+    entry = held_entry("text", [name, columns.named, columns.prefer_chats, characters, FILE_VERSION])
     try:
-        return derived_file(path, lambda draft: _stream(name, columns, characters, draft))
+        return derived_folder(entry, lambda folder: _stream(name, columns, characters, folder / FILE)) / FILE
     except UsageError:
         raise
     except Exception as error:  # the hub's HTTP client has errors of its own
+        if getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
         raise UsageError(
             f"{name} is no file or folder, and did not load as a hub data set: {str(error).rstrip('.')}. "
             "Save its text as a local file, or check the name."
@@ -41,7 +46,7 @@ def _stream(name: str, columns: Columns, characters: int, path: Path) -> None:
     log.info(f"Streaming up to {characters:,} characters of {name}.")
     rows, tally = hub_rows(name), Tally()
     with path.open("w", encoding="utf-8") as file:
-        for _, document in documents(name, numbered(rows), columns, tally):
+        for _, document in documents(name, numbered(map(without_nulls, rows)), columns, tally):
             is_text = isinstance(document, str)
             file.write(json.dumps({"text": document} if is_text else document._asdict(), default=str) + "\n")  # type: ignore[union-attr]
             characters -= len(document if is_text else str(document[0]))
@@ -50,3 +55,5 @@ def _stream(name: str, columns: Columns, characters: int, path: Path) -> None:
     check_named_columns(columns, tally)
     if tally.skipped:
         log.warning(tally.skipped_text())
+    if tally.unread:
+        log.warning(f"These columns are not read: {some(tally.unread)}.")

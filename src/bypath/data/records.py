@@ -2,16 +2,17 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from datetime import date, time
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from bypath.data.documents import Columns, Record, key
+from bypath.data.documents import Columns, Record, is_chat, key
 from bypath.data.tables import table_records
 from bypath.data.tally import NotDataError, Tally
 from bypath.data.text import lines_of, open_text, without_nul
 from bypath.errors import UsageError
 
-BARE_MESSAGES = 'Each message of a bare list is read as plain text. For a chat, write {"messages": [...]}.'
 JSON_CHARACTERS = 2**30  # a .json file is read whole
 
 
@@ -30,7 +31,7 @@ def _json_lines(path: Path, columns: Columns, tally: Tally) -> Iterator[Record]:
             raise UsageError(
                 f"Line {number} of {path} is not one JSON value ({_why(error)}): {line[:40]!r}."
             ) from error
-        yield from ((f"line {number}", record) for record in _records_in(value, columns, tally))
+        yield from ((f"line {number}", record) for record in _records_in(value, columns))
 
 
 def _json(path: Path, columns: Columns, tally: Tally) -> Iterator[Record]:
@@ -50,23 +51,14 @@ def _json(path: Path, columns: Columns, tally: Tally) -> Iterator[Record]:
         # Settings files often have comments. A list that is cut short is damaged data.
         kind = UsageError if text.lstrip().startswith("[") else NotDataError
         raise kind(f"{path} is not JSON ({_why(error, with_place=True)}).") from error
-    yield from numbered(_records_in(_unwrapped(value, columns), columns, tally))
+    yield from numbered(_records_in(_unwrapped(value, columns), columns))
 
 
-def _records_in(value: Any, columns: Columns, tally: Tally) -> list[Any]:
-    """A list holds records. A list of messages is one conversation, unless its messages have a wanted column."""
-    if _is_chat(value):
-        if not columns.named and (columns.prefer_chats or not columns.found_in({*map(key, value[0])})):
-            return [{"messages": value}]
-        if not columns.named and BARE_MESSAGES not in tally.notes:
-            tally.notes.append(BARE_MESSAGES)
-    return [{"messages": each} if _is_chat(each) else each for each in (value if isinstance(value, list) else [value])]
-
-
-def _is_chat(value: Any) -> bool:
-    if not value or not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
-        return False
-    return all(turn.keys() >= {"role", "content"} or turn.keys() >= {"from", "value"} for turn in value)
+def _records_in(value: Any, columns: Columns) -> list[Any]:
+    """A list holds records. A list of messages is one conversation, unless --column picks a field of each."""
+    if is_chat(value) and not columns.named:
+        return [{"messages": value}]
+    return [{"messages": each} if is_chat(each) else each for each in (value if isinstance(value, list) else [value])]
 
 
 def _unwrapped(value: Any, columns: Columns) -> Any:
@@ -74,7 +66,7 @@ def _unwrapped(value: Any, columns: Columns) -> Any:
     if not isinstance(value, dict) or columns.found_in({*map(key, value)}):
         return value
     lists = [each for each in value.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
-    return lists[0] if len(lists) == 1 and not _is_chat(lists[0]) else value
+    return lists[0] if len(lists) == 1 and not is_chat(lists[0]) else value
 
 
 def _is_json(text: str) -> bool:
@@ -92,13 +84,44 @@ def _why(error: Exception, with_place: bool = False) -> str:
 
 
 def _parquet(path: Path, columns: Columns, tally: Tally) -> Iterator[Record]:
-    from pyarrow import ArrowException, parquet
+    from pyarrow import ArrowException, parquet, struct
 
     try:
-        batches = parquet.ParquetFile(path).iter_batches(batch_size=256)
-        yield from numbered(record for batch in batches for record in batch.to_pylist())
+        file = parquet.ParquetFile(path)
+        tally.columns.update((key(name), name) for name in file.schema_arrow.names)
+        kind, batches = struct(file.schema_arrow), file.iter_batches(batch_size=256)
+        yield from numbered(_as_json(record, kind) for batch in batches for record in batch.to_pylist())
     except ArrowException as error:
         raise UsageError(f"{path} is not a whole Parquet file: {error}") from error
+
+
+def _as_json(value: Any, kind: Any) -> Any:
+    """A value of the Arrow type `kind`, as JSON Lines would hold it.
+
+    A struct has the fields of all its rows, with a null for each that this row lacks. So a null there counts as absent.
+    """
+    from pyarrow import types
+
+    if value is None:
+        return None
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if types.is_struct(kind):
+        return {name: _as_json(each, kind.field(name).type) for name, each in value.items() if each is not None}
+    if types.is_map(kind):
+        return {name: _as_json(each, kind.item_type) for name, each in value}
+    if isinstance(value, list):
+        return [_as_json(each, getattr(kind, "storage_type", kind).value_type) for each in value]
+    if isinstance(value, Decimal):
+        return float(value)
+    return value.isoformat() if isinstance(value, date | time) else value
+
+
+def without_nulls(value: Any) -> Any:
+    """The same for a hub data set, whose rows come from Arrow too."""
+    if isinstance(value, dict):
+        return {name: without_nulls(each) for name, each in value.items() if each is not None}
+    return [*map(without_nulls, value)] if isinstance(value, list) else value
 
 
 READERS: dict[str, Callable[[Path, Columns, Tally], Iterator[Record]]] = {

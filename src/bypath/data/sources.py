@@ -1,4 +1,4 @@
-"""From `--data` to a list of sources, and from a source to tidy text, a bounded piece at a time."""
+"""From `--data` to a list of sources, and from a source to its text, a bounded piece at a time."""
 
 import logging
 import os
@@ -8,19 +8,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from bypath.checkpoint.chat import ChatTemplate
+from bypath.checkpoint.snapshot import Folder
 from bypath.checkpoint.source import HUB_ID
 from bypath.data import text
-from bypath.data.chat_format import ChatFormat
+from bypath.data.chat_format import ChatFormat, leaves_out
 from bypath.data.documents import Columns, Document, documents
 from bypath.data.hub import fetch
 from bypath.data.records import READERS
 from bypath.data.tally import NotDataError, Tally
 from bypath.errors import UsageError
+from bypath.files import file_checksum, file_identity
 
 log = logging.getLogger("bypath")
 
+Item = TypeVar("Item")
 HUB_CHARACTERS = 2_000_000  # enough to score or time a model
 TEXT_SUFFIXES = {
     *(".txt", ".text", ".raw", ".md", ".markdown", ".rst", ".tex", ".org", ".html", ".xml", ".srt"),
@@ -34,7 +38,7 @@ NOT_DATA_MARKS = ("pyvenv.cfg", "model.safetensors", "model.safetensors.index.js
 class Piece(NamedTuple):
     text: str  # a chat's is guarded: see checkpoint/controls.py
     ends_document: bool
-    is_chat: bool = False
+    template: ChatTemplate | None = None  # that wrote it, if it is a chat's
     starts_document: bool = True
 
 
@@ -47,6 +51,15 @@ class TextSource:
     columns: Columns = field(default_factory=Columns)
     chat_format: ChatFormat = field(default_factory=lambda: ChatFormat(None))
     named: bool = False  # by the user, and not found in a folder
+    is_from_hub: bool = False
+    identity: object = field(init=False)  # of the file, which is read several times and must be the same each time
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "identity", self._identity())
+
+    def checksum(self) -> str:
+        with self._reading(Tally()):
+            return file_checksum(self.path)
 
     @property
     def is_table(self) -> bool:
@@ -56,32 +69,47 @@ class TextSource:
         """A table's documents, each with its place."""
         with self._reading(tally):
             records = READERS[text.suffix(self.path)](self.path, self.columns, tally)
-            yield from documents(self.name, records, self.columns, tally)
+            yield from self._watched(documents(self.name, records, self.columns, tally))
 
     def pieces(self, tally: Tally | None = None) -> Iterator[Piece]:
         tally = tally or Tally()
         if not self.is_table:
             with self._reading(tally), text.open_text(self.path) as file:
-                yield from _pieces(map(text.without_nul, iter(lambda: file.read(text.PIECE_CHARACTERS), "")), False)
+                chunks = self._watched(iter(lambda: file.read(text.PIECE_CHARACTERS), ""))
+                yield from pieces_of(map(text.without_nul, chunks))
             return
         for place, document in self.documents(tally):
             if isinstance(document, str):
-                yield from _pieces(text.chunks_of(document), is_chat=False)
+                yield from pieces_of(text.chunks_of(document))
                 continue
-            _ = self.chat_format.template  # a model with none is no fault of this record
+            template = self.chat_format.template  # a model with none is no fault of this record
             try:
                 rendered = self.chat_format.render(document)
             except UsageError as error:
                 tally.records -= 1
                 tally.skip("that the chat template refuses", f"{place}. {error}")
             else:
-                yield from _pieces(text.chunks_of(rendered), is_chat=True)
+                tally.incomplete_chats += leaves_out(document, rendered)
+                yield from pieces_of(text.chunks_of(rendered), template)
+
+    def _identity(self) -> tuple[int, ...]:
+        return file_identity(self.path.stat())[:3]  # a new link or mode changes no text
+
+    def _check_unchanged(self) -> None:
+        if self._identity() != self.identity:
+            raise UsageError(f"{self.name} changed while it was being read. Try again once it is whole.")
+
+    def _watched(self, items: Iterator[Item]) -> Iterator[Item]:
+        for item in items:
+            self._check_unchanged()
+            yield item
 
     @contextmanager
     def _reading(self, tally: Tally) -> Iterator[None]:
         try:
             try:
                 yield
+                self._check_unchanged()
             except UnicodeError as error:
                 raise NotDataError(f"{self.name} is not UTF-8 text ({error}). Save it as UTF-8.") from error
         except NotDataError as error:
@@ -95,7 +123,7 @@ class TextSource:
 def find_sources(
     data: Sequence[str],
     columns: Sequence[str] = (),
-    template_folder: Path | None = None,
+    template_folder: Folder | None = None,
     hub_characters: int = HUB_CHARACTERS,
     prefer_chats: bool = False,
 ) -> list[TextSource]:
@@ -113,15 +141,19 @@ def find_sources(
         elif path.exists():
             raise UsageError(f"{name} is a pipe or a device, and the data is read more than once. Save it to a file.")
         elif HUB_ID.fullmatch(name.partition(":")[0]) and not is_known(path):
-            sources.append(TextSource(name, fetch(name, wanted, hub_characters), Columns(), chat_format, named=True))
+            sources.append(
+                TextSource(
+                    name, fetch(name, wanted, hub_characters), Columns(), chat_format, named=True, is_from_hub=True
+                )
+            )
         else:
             raise UsageError(f"There is no file or folder {name}.")
     return sources
 
 
-def _pieces(chunks: Iterator[str], is_chat: bool) -> Iterator[Piece]:
-    for number, (piece, is_last) in enumerate(text.tidy_pieces(chunks)):
-        yield Piece(piece, is_last, is_chat, starts_document=not number)
+def pieces_of(chunks: Iterator[str], template: ChatTemplate | None = None) -> Iterator[Piece]:
+    for number, (piece, is_last) in enumerate(text.cut_pieces(chunks)):
+        yield Piece(piece, is_last, template, starts_document=not number)
 
 
 def standard_library() -> list[Path]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from bypath.checkpoint.chat import USUAL_ROLES
 from bypath.checkpoint.controls import unguarded
+from bypath.checkpoint.sandbox import compiled_template
 from bypath.data.documents import check_named_columns
 from bypath.data.sources import Piece, TextSource
 from bypath.data.tally import Tally, counted, some
@@ -21,8 +22,10 @@ MOST_NOTES = 5
 class Survey:
     sources: Sequence[TextSource]
     characters: Sequence[int]
-    hashes: Sequence[str]
+    text_hashes: Sequence[str]
+    file_hashes: Sequence[str]  # of their bytes
     chat_characters: Sequence[int]  # those of each source that are in conversations
+    incomplete_chats: Sequence[int]  # those from whose whole text the template leaves part of an answer out
 
     @property
     def chats(self) -> bool:
@@ -32,30 +35,32 @@ class Survey:
         """Each source's last `held_out_share`, or all that comes before it."""
         for source, characters in zip(self.sources, self.characters):
             ahead = characters - int(characters * held_out_share)
-            for text, ends_document, is_chat, starts_document in source.pieces():
+            for text, ends_document, template, starts_document in source.pieces():
                 cut, opens_held_out = min(max(ahead, 0), len(text)), ahead >= 0
                 ahead -= len(text)
                 if held_out and text[cut:]:
-                    yield Piece(text[cut:], ends_document, is_chat, starts_document or opens_held_out)
+                    yield Piece(text[cut:], ends_document, template, starts_document or opens_held_out)
                 elif not held_out and text[:cut]:
-                    yield Piece(text[:cut], ends_document or ahead <= 0, is_chat, starts_document)
+                    yield Piece(text[:cut], ends_document or ahead <= 0, template, starts_document)
 
 
 def survey(sources: Sequence[TextSource]) -> Survey:
     rows, total, not_data = [], Tally(), []
     for source in sources:
         tally, count, chat_count, digest = Tally(), 0, 0, hashlib.sha256()
-        for text, ends_document, is_chat, _ in source.pieces(tally):
+        has_text = False
+        for text, ends_document, template, _ in source.pieces(tally):
+            is_chat, has_text = template is not None, has_text or not text.isspace()
             count, chat_count = count + len(text), chat_count + is_chat * len(text)
             digest.update(unguarded(text).encode() + b"\0" * (ends_document + 2 * is_chat))
-        if source.named and not count:
+        if source.named and not has_text:
             raise UsageError(f"{source.name} holds no text." + f" {tally.skipped_text()}" * bool(tally.skipped))
         if tally.not_data:
             not_data.append(tally.not_data)
         else:
-            rows.append((source, count, digest.hexdigest(), chat_count))
+            rows.append((source, count, digest.hexdigest(), source.checksum(), chat_count, tally.incomplete_chats))
             total.add(tally)
-    if not any(count for _, count, _, _ in rows):
+    if not any(count for _, count, *_ in rows):
         raise UsageError(not_data[0] if not_data else f"Every file of the data is empty. {total.skipped_text()}")
     found = Survey(*zip(*rows))
     if tables := [source for source in found.sources if source.is_table]:
@@ -74,11 +79,22 @@ def _report(found: Survey, total: Tally, not_data: list[str]) -> None:
             f"Some messages have an unusual role, and do not count as answers: {some(map(repr, roles))} "
             f"(first: {next(iter(roles.values()))}). The usual ones are {', '.join(USUAL_ROLES)}."
         )
+    if total.unread:
+        log.warning(f"These columns are not read: {some(total.unread)}.")
+    if fields := _unread_fields(found, total):
+        log.warning(f"The chat template does not read these fields of a message: {some(fields)}.")
     tables = sum(source.is_table for source in found.sources)
     parts = [counted(len(found.sources) - tables, "text file")] if len(found.sources) > tables else []
     parts += [f"{counted(total.records, 'record')} of {counted(tables, 'table')}"] if tables else []
     line = f"Read {' and '.join(parts)}: {sum(found.characters):,} characters."
     log.log(logging.WARNING if total.skipped else logging.INFO, f"{line} {total.skipped_text()}" if tables else line)
+
+
+def _unread_fields(found: Survey, total: Tally) -> list[str]:
+    if not total.message_fields or not found.chats:
+        return []
+    names = compiled_template(found.sources[0].chat_format.template.text).names
+    return [name for name in total.message_fields if name not in names]
 
 
 def _first_few(messages: list[str]) -> list[str]:

@@ -3,8 +3,9 @@
 import csv
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
+from typing import Any
 
 from bypath.data.documents import Columns, Record, key
 from bypath.data.tally import NotDataError, Tally, counted
@@ -22,12 +23,15 @@ class Table:
     header: list[str]
     header_line: int
     separator: str
+    is_padded: bool  # the header has spaces after its separators, and so a cell's first spaces are not its own
 
     def rows(self, quoted: bool) -> Iterator[tuple[int, list[str]]]:
         """Each row that is not blank, and the line on which it starts."""
         lines = islice(lines_of(self.path), self.header_line, None)
-        quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True, quoting=quoting)  # type: ignore[arg-type]
+        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        reader = csv.reader(
+            lines, delimiter=self.separator, skipinitialspace=self.is_padded, strict=True, quoting=quoting
+        )
         line = self.header_line + 1
         try:
             for row in reader:
@@ -62,7 +66,7 @@ def table_records(path: Path, columns: Columns, tally: Tally) -> Iterator[Record
     if (table := _find_table(path, columns)) is None:
         return
     keys = [*map(key, table.header)]
-    if twice := [column for form in columns.forms() for column in form if keys.count(column) > 1]:
+    if twice := [column for column in columns.readable() if keys.count(column) > 1]:
         raise UsageError(f"{path} has two columns called {twice[0]}. Rename one.")
     tally.columns.update(zip(keys, table.header))
     if table.header_line > 1:
@@ -73,7 +77,7 @@ def table_records(path: Path, columns: Columns, tally: Tally) -> Iterator[Record
         if row == table.header and len(row) > 1:
             tally.skip("that repeat the header", f"line {line} of {path}")
         else:
-            yield f"line {line}", dict(zip(table.header, row + [""] * (len(table.header) - len(row))))
+            yield f"line {line}", {column: cell or None for column, cell in zip_longest(table.header, row[: len(keys)])}
 
 
 def _find_table(path: Path, columns: Columns) -> Table | None:
@@ -89,7 +93,8 @@ def _find_table(path: Path, columns: Columns) -> Table | None:
                     f"The header of {path} seems to be {rival.strip()[:80]!r}, which has no column {columns}. "
                     f"Pick one with --column. If line {index + 1} is the header, delete the lines above it."
                 )
-            return Table(path, header, index + 1, separator if len(header) > 1 else NO_SEPARATOR)
+            is_padded = line.count(f"{separator} ") >= len(header) - 1 > 0
+            return Table(path, header, index + 1, separator if len(header) > 1 else NO_SEPARATOR, is_padded)
     if first := next((line.strip() for line in top if line.strip()), None):
         raise NotDataError(f"{path} has no column {columns}; it starts {first[:80]!r}. Pick one with --column.")
     return None

@@ -21,6 +21,9 @@ class Tally:
     notes: list[str] = field(default_factory=list)
     columns: dict[str, str] = field(default_factory=dict)  # by key, as the file spells them
     odd_roles: dict[str, str] = field(default_factory=dict)  # the first place of each
+    unread: dict[str, None] = field(default_factory=dict)  # the columns that a record filled, and its document lacks
+    message_fields: dict[str, None] = field(default_factory=dict)  # those that mean nothing to Bypath itself
+    incomplete_chats: int = 0
     not_data: str | None = None  # why the whole file is skipped
 
     def skip(self, reason: str, place: str, count: int = 1) -> None:
@@ -34,6 +37,8 @@ class Tally:
         self.odd_roles = other.odd_roles | self.odd_roles
         self.notes += other.notes
         self.columns |= other.columns
+        self.unread |= other.unread
+        self.message_fields |= other.message_fields
 
     def skipped_text(self) -> str:
         reasons = [f"{count:,} {reason} (first: {self.examples[reason]})" for reason, count in self.skipped.items()]

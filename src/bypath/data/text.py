@@ -1,7 +1,6 @@
-"""Opening text files, and freeing text of the marks that editors leave."""
+"""Text files, a bounded piece at a time. Decoding takes care of a BOM and of CRLF, and all the rest is content."""
 
 import gzip
-import unicodedata
 from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import TextIO
 from bypath.errors import UsageError
 
 PIECE_CHARACTERS = 2**16
-BLANK_CHARACTERS = 2**18  # a longer run of white space is cut to about this
 RECORD_CHARACTERS = 2**26
 
 
@@ -44,29 +42,14 @@ def chunks_of(text: str) -> Iterator[str]:
     return (text[at : at + PIECE_CHARACTERS] for at in range(0, len(text), PIECE_CHARACTERS))
 
 
-def tidy_pieces(chunks: Iterable[str], longest_blank: float = BLANK_CHARACTERS) -> Iterator[tuple[str, bool]]:
-    """One document, cut just before white space so that no word is split. The last piece is marked."""
+def cut_pieces(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """One document, cut just before white space, where a cut changes no token. The last piece is marked."""
     held = ""
     for chunk in chunks:
-        if len(held) > longest_blank and chunk.isspace():
-            continue
-        held += chunk.replace("\N{NO-BREAK SPACE}", " ")
+        held += chunk
         if len(held) >= PIECE_CHARACTERS:
-            visible = held.rstrip()
-            cut = len(held[: max(held.rfind("\n"), held.rfind(" "), 0)].rstrip()) or len(visible)
-            # At least one visible character stays behind, to carry the end of the document.
-            cut = min(cut, len(visible[:-1].rstrip()))
-            yield _tidy_lines(held[:cut]), False
+            cut = len(held[: max(held.rfind("\n"), held.rfind(" "), 0)].rstrip()) or len(held) - 1
+            yield held[:cut], False
             held = held[cut:]
-    if held.strip():
-        yield _tidy_lines(held.rstrip()) + "\n", True
-
-
-def tidy(text: str) -> str:
-    """A cell or a message, with no white space around it."""
-    text = text.strip().replace("\r\n", "\n").replace("\r", "\n")
-    return "".join(piece for piece, _ in tidy_pieces(chunks_of(text))).removesuffix("\n")
-
-
-def _tidy_lines(text: str) -> str:
-    return unicodedata.normalize("NFC", "\n".join(line.rstrip(" \t") for line in text.split("\n")))
+    if held:
+        yield held, True

@@ -1,19 +1,19 @@
 """`bypath.Engine`: text in and out, over the runtime."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any, Self
 
 from bypath.checkpoint.source import Source
 from bypath.engine.encoder import Prompt
-from bypath.engine.prefix_cache import USUAL_ENTRIES
+from bypath.engine.prefix_cache import USUAL_ENTRIES, chat_keys
 from bypath.engine.request import Completion, Generation
 from bypath.engine.runtime import Runtime
 from bypath.engine.sampling import SamplingParams
 from bypath.engine.text import Delta, TextGeneration
 from bypath.engine.tools import toolset
 from bypath.errors import UsageError
+from bypath.progress import with_progress
 
-PROGRESS_DELAY_SECONDS = 2
 CHAT_TOKENS = 1024  # the 64 of `generate` would cut most answers short
 
 
@@ -85,7 +85,7 @@ class Engine:
             except UsageError as error:
                 raise type(error)(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
         with self._runtime.submitted(requests):
-            for request in _with_progress(requests):
+            for request in with_progress(requests, "Generating", "prompts") if len(requests) > 1 else requests:
                 self._runtime.wait(request)
         return [
             self._completion(each, each.pop_deltas() if isinstance(each, TextGeneration) else []) for each in requests
@@ -129,6 +129,7 @@ class Engine:
         if (room := self._runtime.longest_request - len(prompt)) > 0:
             params = params.cut_to(room)
         (request,) = self._runtime.text_generations(prompt, params, offered)
+        request.chat_keys = chat_keys(messages)
         self._runtime.finish([request])
         return self._completion(request, request.pop_deltas())
 
@@ -194,12 +195,3 @@ def _either(params: SamplingParams | None, from_fields: SamplingParams) -> Sampl
     if from_fields != SamplingParams():
         raise UsageError("Give either params or its fields, not both.")
     return params
-
-
-def _with_progress(requests: list[Generation]) -> Iterable[Generation]:
-    """The bar shows only at a terminal, and only once a batch has taken a while."""
-    if len(requests) < 2:
-        return requests
-    from tqdm import tqdm
-
-    return tqdm(requests, "Generating", leave=False, disable=None, delay=PROGRESS_DELAY_SECONDS, unit=" prompts")

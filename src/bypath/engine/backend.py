@@ -4,11 +4,11 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from bypath.checkpoint.snapshot import Snapshot
 from bypath.errors import UsageError, check_choice, check_integer
 from bypath.spec import ModelSpec
 
@@ -80,7 +80,7 @@ class Routes:
     thresholds: dict[int, float]  # by layer
     expert_weights: list[float]  # of `Usage.experts`
     neurons: dict[int, list[int]]  # by layer
-    token_experts: dict[int, list[list[int]]]  # by layer, for each token, best first
+    token_experts: dict[int, np.ndarray]  # by layer, [tokens, top-k], best first
     loads: list[tuple[int, int, int]]  # the position, the layer and the expert of each read from disk
 
 
@@ -131,7 +131,7 @@ def backend_for(device: str) -> str:
     return DEVICE_BACKENDS.get(device, "torch")
 
 
-def open_backend(name: str | None, folder: Path, options: BackendOptions) -> Backend:
+def open_backend(name: str | None, folder: Snapshot, options: BackendOptions) -> Backend:
     """With no `name`, the backend follows the device."""
     name = name or backend_for(options.device)
     check_choice("backend", name, BACKENDS)

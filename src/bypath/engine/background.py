@@ -8,6 +8,7 @@ from bypath.engine.request import Request
 from bypath.engine.runtime import Runtime
 
 PACE_SECONDS = 0.2  # callers who watch a stream notice a longer stall
+SHARED_BLOCK = 32  # tokens; were reuse exact, one caller could guess another's prompt a token at a time
 
 
 class Background:
@@ -18,7 +19,7 @@ class Background:
     @contextmanager
     def running(self, between_steps: Callable[[], None]) -> Iterator[None]:
         """`between_steps` is called on the thread, whenever a request may have moved."""
-        self.scheduler.pace = PACE_SECONDS
+        self.scheduler.pace, self.scheduler.prefix_cache.block = PACE_SECONDS, SHARED_BLOCK
         thread = threading.Thread(target=self._run, args=(between_steps,), name="bypath-engine", daemon=True)
         thread.start()
         try:

@@ -11,7 +11,7 @@ class Detokenizer:
     """Turns each token into bytes, and holds back those of an unfinished character. Special tokens show nothing."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
-        self._tokenizer, self._byte_level = tokenizer, is_byte_level(tokenizer)
+        self.tokenizer, self._byte_level = tokenizer, is_byte_level(tokenizer)
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._previous = next(([token] for token in reversed(prompt) if self._is_shown(token)), [])
 
@@ -27,13 +27,13 @@ class Detokenizer:
         return self._utf8.getstate()[0].decode(errors="replace")
 
     def _is_shown(self, token: int) -> bool:
-        if self._tokenizer.id_to_token(token) is None:  # models often have more rows than tokens
+        if self.tokenizer.id_to_token(token) is None:  # models often have more rows than tokens
             return False
         # Doubled, since SentencePiece drops a space at the start.
-        return bool(self._tokenizer.decode([token, token]))
+        return bool(self.tokenizer.decode([token, token]))
 
     def _bytes(self, token: int) -> bytes:
-        decode, name = self._tokenizer.decode, self._tokenizer.id_to_token(token) or ""
+        decode, name = self.tokenizer.decode, self.tokenizer.id_to_token(token) or ""
         if self._byte_level:
             return byte_level_bytes(name)
         if (byte := lone_byte(name)) and (self._previous or not byte.isascii()):

@@ -8,6 +8,7 @@ from collections import defaultdict
 
 MOST_DRAFT_TOKENS = 11
 LEAST_MATCH = 2
+INDEXED_AT_ONCE = 4096  # tokens in a step, so that a long prompt does not stall the other requests
 # How often a guess is right, by the length of the match before it: at first, and worth this many observations.
 USUAL_ACCEPTANCE, USUAL_WEIGHT = (0.15, 0.35, 0.5, 0.65, 0.75, 0.8, 0.88), 4
 LONGEST_MATCH = LEAST_MATCH + len(USUAL_ACCEPTANCE) - 1
@@ -62,10 +63,11 @@ class Drafter:
 
     def _find(self, tokens: list[int]) -> tuple[int, int]:
         """Where the text ended like this before, and for how many tokens the two agree."""
-        for end in range(self._indexed, len(tokens)):
+        indexed = min(len(tokens), self._indexed + INDEXED_AT_ONCE)
+        for end in range(self._indexed, indexed):
             for length in KEY_LENGTHS:
                 self._ends[tuple(tokens[max(0, end - length) : end])] = end
-        self._indexed = len(tokens)
+        self._indexed = indexed
         for length in KEY_LENGTHS:
             if length < len(tokens) and (end := self._ends.get(tuple(tokens[-length:]), 0)):
                 while length < min(end, LONGEST_MATCH) and tokens[end - 1 - length] == tokens[-1 - length]:

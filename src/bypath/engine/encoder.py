@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from bypath.checkpoint.chat import ChatTemplate, chat_template, encode_chat
+from bypath.checkpoint.snapshot import Folder
 from bypath.checkpoint.tokenizer import continuing, read_tokenizer
 from bypath.errors import UsageError, check_text
 
@@ -19,7 +19,7 @@ class ContextError(UsageError):
 
 
 class Encoder:
-    def __init__(self, folder: Path, context: int) -> None:
+    def __init__(self, folder: Folder, context: int) -> None:
         self.folder, self.context = folder, context
 
     @cached_property

@@ -1,24 +1,21 @@
 """Constrained decoding, on llguidance: before each token, those that would leave a grammar are masked out."""
 
-import json
 import re
 import textwrap
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
 from bypath.checkpoint.tokenizer import continuing, token_spellings
+from bypath.engine.json_rules import JsonPlace
 from bypath.engine.sampling import Sample, SchemaError
+from bypath.engine.schema import Schema
 from bypath.engine.stops import special_spellings
 
-MOST_SCHEMA_BYTES = 100_000
-# llguidance follows references by recursion, and some thousands of levels overflow its stack and kill the process.
-MOST_REFERENCE_DEPTH = 1000
-# With free whitespace, a weak model can write blanks until it runs out of tokens.
-JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 LIMITS = LLParserLimits(verbose_errors=False)
 PLAINER_CAUSES = {
     "NoExtensionBias": "no value matches it",
@@ -26,50 +23,70 @@ PLAINER_CAUSES = {
 }
 
 
-def json_rule(schema: dict[str, Any]) -> str:
-    """The body of a Lark rule that matches the values of `schema`."""
-    try:
-        text, depth = json.dumps(schema | {"x-guidance": JSON_STYLE}, allow_nan=False), _reference_depth(schema)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise SchemaError(f"The schema is not JSON, or is nested too deeply: {error}.") from error
-    if depth > MOST_REFERENCE_DEPTH:
-        raise SchemaError(
-            f"The schema has too many $refs: their depths sum to {depth:,}, past the limit of {MOST_REFERENCE_DEPTH:,}."
-        )
-    return "%json " + text
+class Grammar(NamedTuple):
+    lark: str
+    schemas: list[Schema]  # all that it holds
+    answer: Schema | None = None  # that of a turn which calls no tool
+    json_after: bytes = b""  # if the text is free up to a tool call, what opens that
+    asides: Sequence[int] = ()  # special tokens that the free text may hold, and that the matcher never sees
 
 
 class Constrained:
     """A sampler that keeps to a grammar. It must be called once for each token, in order."""
 
-    def __init__(self, sample: Sample, matcher: LLMatcher) -> None:
-        self._sample, self._matcher = sample, matcher.deep_copy()
+    def __init__(self, sample: Sample, grammar: Grammar, matcher: LLMatcher, spellings: Sequence[bytes]) -> None:
+        self.grammar, self._sample, self._matcher, self._spellings = grammar, sample, matcher.deep_copy(), spellings
+        self.is_paused = False  # while the model reasons
+        self._place = None if grammar.json_after else JsonPlace()
+        self._free_text = b""  # its end
 
     def __call__(self, logits: np.ndarray) -> int:
+        if self.is_paused:
+            return self._sample(logits)
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)]
-        token = self._sample(np.where(allowed, logits, np.float32(-np.inf)))
-        self._matcher.consume_token(token)
         _check(self._matcher)
+        logits, unmasked = np.where(allowed, logits, np.float32(-np.inf)), logits
+        asides = [token for token in self.grammar.asides if self._place is None and token < len(logits)]
+        logits[asides] = unmasked[asides]
+        while not self._takes(self._spellings[token := self._sample(logits)]):
+            logits[token] = -np.inf
+            if logits.max() == -np.inf:
+                raise SchemaError("The schema cannot be enforced: it leaves the answer no way on but to repeat a key.")
+        if token not in asides:
+            self._matcher.consume_token(token)
+            _check(self._matcher)
         return token
 
     @property
     def is_complete(self) -> bool:
         return self._matcher.is_stopped()
 
+    def _takes(self, text: bytes) -> bool:
+        place = self._place
+        if place is None:
+            before, opener, text = (self._free_text + text).partition(self.grammar.json_after)
+            if not opener:
+                self._free_text = before[-len(self.grammar.json_after) :]
+                return True
+        after = (place or JsonPlace()).after(text)
+        self._place = after or place
+        return after is not None
+
 
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab: int, stop_ids: Collection[int]) -> None:
         vocabulary = _Vocabulary(tokenizer, vocab, stop_ids)
+        self._spellings = vocabulary.tokens
         self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=vocabulary.end_ids)
 
-    def compile(self, lark: str) -> LLMatcher:
-        """Other threads run meanwhile."""
-        if len(lark) > MOST_SCHEMA_BYTES:
-            raise SchemaError(f"The schema has {len(lark):,} bytes, past the limit of {MOST_SCHEMA_BYTES:,}.")
-        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=LIMITS)
+    def compile(self, grammar: Grammar) -> Callable[[Sample], Constrained]:
+        """Return what constrains a sampler. Other threads run meanwhile."""
+        matcher = LLMatcher(self._tokenizer, grammar.lark, log_level=0, limits=LIMITS)
         matcher.compute_bitmask()  # some faults show only now
         _check(matcher)
-        return matcher
+        for schema in grammar.schemas:
+            schema.accepts(None)  # one that cannot be checked is refused now, and not after its answer
+        return partial(Constrained, grammar=grammar, matcher=matcher, spellings=self._spellings)
 
 
 class _Vocabulary:
@@ -101,10 +118,3 @@ def _check(matcher: LLMatcher) -> None:
         cause = re.sub(r"^at .*?JSON schema: |\n( +\d+ \||<non-verbose).*", "", matcher.get_error(), flags=re.DOTALL)
         cause = next((ours for theirs, ours in PLAINER_CAUSES.items() if theirs in cause), cause)
         raise SchemaError(f"The schema cannot be enforced: {textwrap.shorten(cause, 300).rstrip('.')}.")
-
-
-def _reference_depth(value: Any, depth: int = 1) -> int:
-    """A bound on how deep a chain of references can lead."""
-    if isinstance(value, dict):
-        return depth * ("$ref" in value) + sum(_reference_depth(each, depth + 1) for each in value.values())
-    return sum(_reference_depth(each, depth + 1) for each in value) if isinstance(value, list | tuple) else 0

@@ -1,7 +1,7 @@
 """A request as the scheduler sees it, and the result that a caller gets."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +44,10 @@ class Request:
     def __init__(self, prompt: list[int], tokens: list[int], longest: int) -> None:
         self.prompt, self.tokens = prompt, tokens
         self.longest = longest  # the most tokens that it will run
+        self.caller: object = None  # the same for requests that were submitted together
+        self.cache_scope: Hashable = None  # only requests of one scope share a prefix
+        self.chat_keys: Sequence[int] = ()  # for a chat, a hash of its messages up to each of them
+        self.undelivered: tuple[np.ndarray, list[int]] | None = None  # logits, and the draft that they check
         self.stickiness = 0.0
         self.wants_routes = False
         self.state: SequenceState | None = None

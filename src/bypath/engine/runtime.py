@@ -6,14 +6,16 @@ from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, TypeVar
 
-from bypath.checkpoint.source import Source, find_folder, stop_ids
+from bypath.checkpoint.snapshot import Snapshot
+from bypath.checkpoint.source import Source, open_source, stop_ids
 from bypath.engine.backend import BackendOptions, open_backend
 from bypath.engine.drafts import Drafter
 from bypath.engine.encoder import Encoder
-from bypath.engine.grammar import Constrained, GrammarCompiler, json_rule
+from bypath.engine.grammar import Grammar, GrammarCompiler
 from bypath.engine.request import CANCELLED, Generation, Request, Scoring
 from bypath.engine.sampling import Sample, SamplingParams
 from bypath.engine.scheduler import Scheduler
+from bypath.engine.schema import Schema
 from bypath.engine.text import Delta, TextGeneration
 from bypath.engine.tool_calls import ToolGeneration
 from bypath.engine.tools import Toolset
@@ -27,7 +29,7 @@ CLOSED = "This engine is closed. Make a new one."
 class Runtime:
     def __init__(
         self,
-        source: Source,
+        source: Source | Snapshot,
         weights: str | None = None,
         threads: int | None = None,
         context: int | None = None,
@@ -54,7 +56,7 @@ class Runtime:
             expert_bytes=expert_bytes,
             share=share,
         )
-        self.folder = find_folder(source, revision)
+        self.folder = open_source(source, revision)
         self.backend = open_backend(backend, self.folder, options)
         self.spec, self.stop_ids = self.backend.spec, frozenset(stop_ids(self.folder))
         if stickiness and not self.spec.experts("token_moe"):
@@ -80,7 +82,7 @@ class Runtime:
         if self.encoder.has_tokenizer or params.stop_strings or params.json_schema is not None:
             return list(self.text_generations(prompt, params))
         ids, params, stops = self._checked_generation(prompt, params)
-        samplers = (params.sampler(ids, choice) for choice in range(params.n))
+        samplers = (params.penalised(params.sampler(choice), ids) for choice in range(params.n))
         return [
             self._admissible(Generation(ids, params.max_new_tokens, each, stops, params.logprobs)) for each in samplers
         ]
@@ -90,10 +92,9 @@ class Runtime:
     ) -> list[TextGeneration]:
         """With `tools`, the calls in the text are taken out of it."""
         ids, params, stops = self._checked_generation(prompt, params)
-        samplers = [params.sampler(ids, choice) for choice in range(params.n)]
+        samplers = [params.sampler(choice) for choice in range(params.n)]
         if grammar := self._grammar(params, tools):
-            matcher = self.grammars.compile(grammar)
-            samplers = [Constrained(each, matcher) for each in samplers]
+            samplers = [*map(self.grammars.compile(grammar), samplers)]
         kind = partial(ToolGeneration, tools) if tools else TextGeneration
         return [self._admissible(kind(ids, params, each, stops, self.encoder.tokenizer)) for each in samplers]
 
@@ -118,6 +119,9 @@ class Runtime:
     @contextmanager
     def submitted(self, requests: Sequence[Request]) -> Iterator[None]:
         """Whatever is unfinished when the block ends is cancelled."""
+        caller = object()
+        for request in requests:
+            request.caller = caller
         try:
             self.scheduler.waiting.extend(requests)
             yield
@@ -158,9 +162,11 @@ class Runtime:
             "expert_bytes_read": usage.expert_bytes_read,
         }
 
-    def _grammar(self, params: SamplingParams, tools: Toolset | None) -> str | None:
-        answer = None if params.json_schema is None else json_rule(params.json_schema)
-        return tools.grammar(self.encoder.tokenizer, answer) if tools else answer and f"start: {answer}"
+    def _grammar(self, params: SamplingParams, tools: Toolset | None) -> Grammar | None:
+        answer = None if params.json_schema is None else Schema(params.json_schema)
+        if tools:
+            return tools.grammar(self.encoder.tokenizer, answer)
+        return Grammar(f"start: {answer.rule}", [answer], answer) if answer else None
 
     def _step(self) -> None:
         if self._closed:
@@ -200,7 +206,7 @@ class Runtime:
                 f"The {name} has {len(listed):,} tokens, past the context of {self.context:,}. Shorten it."
             )
         for token in listed:
-            if not isinstance(token, Integral) or not 0 <= int(token) < self.spec.vocab:
+            if not isinstance(token, int | Integral) or not 0 <= int(token) < self.spec.vocab:
                 raise UsageError(
                     f"The {name} holds {token!r}, outside the vocabulary's ids of 0 to {self.spec.vocab - 1}."
                 )

@@ -83,10 +83,12 @@ class SamplingParams:
         vars(cut).update(max_new_tokens=min(self.max_new_tokens, tokens), _bias=self._bias)
         return cut
 
-    def sampler(self, prompt: Iterable[int], choice: int = 0) -> Sample:
-        """For one of the `n` continuations of `prompt`."""
+    def sampler(self, choice: int = 0) -> Sample:
+        """For one of the `n` continuations."""
         seed = None if self.seed is None else int(self.seed) + choice * 2**64
-        sample = Sampler(self.temperature, self.top_k, self.top_p, seed, self.min_p)
+        return Sampler(self.temperature, self.top_k, self.top_p, seed, self.min_p)
+
+    def penalised(self, sample: Sample, prompt: Iterable[int]) -> Sample:
         is_plain = not (self.logit_bias or self.frequency_penalty or self.presence_penalty)
         return sample if is_plain and self.repetition_penalty == 1 else Penalised(sample, self, prompt)
 

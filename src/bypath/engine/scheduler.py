@@ -2,11 +2,14 @@
 
 The budget counts the slots really in use, so a model that skips more admits more. If the running requests outgrow it,
 the youngest is preempted: it loses its state, and is computed again later.
+
+A server sets a `pace`, and its callers then share the time fairly. Steps stay short while anybody is decoding, a short
+prompt overtakes a long one, and a caller whose tokens are slow to sample gets fewer of them.
 """
 
 import math
 import time
-from collections import deque
+from collections import Counter, defaultdict, deque
 
 import numpy as np
 
@@ -17,6 +20,10 @@ from bypath.engine.request import Request
 
 MOST_RUNNING = 64  # well below any backend's step, so that a step always has room for prefill
 LEAST_PREFILL_TOKENS = 8
+OLDEST_FIRST_PERIOD = 4  # at every such step the oldest prompt goes first, so that short ones cannot starve it
+SAMPLING_SHARE = 0.25  # of the pace, that one caller's sampling may take in a step
+
+Result = tuple[Request, np.ndarray, list[int]]  # with its rows of logits, and the draft that they check
 
 
 class Scheduler:
@@ -27,36 +34,17 @@ class Scheduler:
         self.running: list[Request] = []
         self.pace: float | None = None  # the seconds that a step should stay within while requests are decoding
         self._paced_tokens, self._draft_cost = LEAST_PREFILL_TOKENS, DraftCost()
+        self._steps = 0
 
     def step(self) -> None:
         """An error fails the requests that it touches, and the others go on."""
-        scheduled = self._schedule()
-        if not scheduled:
-            return
-        is_decoding = all(request.predicted and _pending(request) == 1 for request, _ in scheduled)
-        drafts = self._drafts(scheduled) if is_decoding else [[] for _ in scheduled]
-        chunks = [
-            Chunk(each.state, each.ids + draft, each.predictions + len(draft))
-            for (_, each), draft in zip(scheduled, drafts)
-        ]
-        started = time.perf_counter()
-        try:
-            logits = self.backend.step(chunks)
-        except Exception as error:
-            for request, _ in scheduled:
-                self._drop_state(request)  # it is half written, and a cancelled request's would be cached
-                request.fail(error)
-        else:
-            if is_decoding:
-                self._draft_cost.observe(len(chunks), sum(map(len, drafts)), time.perf_counter() - started)
-            else:
-                self._adjust_pace(chunks, time.perf_counter() - started)
-            for (request, _), chunk, draft in zip(scheduled, chunks, drafts):
-                rows, logits = logits[: chunk.predictions], logits[chunk.predictions :]
-                if draft:
-                    self._verify(request, draft, rows)
-                elif len(rows):
-                    self._deliver(request, rows)
+        self._steps += 1
+        late = [request for request in self.running if request.undelivered]
+        scheduled, started = self._schedule(), time.perf_counter()
+        self._deliver_all(
+            [(request, *request.undelivered) for request in late if request.undelivered] + self._run(scheduled)
+        )
+        self._adjust_pace([chunk for _, chunk in scheduled], time.perf_counter() - started)
         self._release_finished()
 
     def preempt_all(self) -> None:
@@ -79,14 +67,25 @@ class Scheduler:
             self._admit()
         self.prefix_cache.trim(min(self.slots // 4, self._free_slots()))
         scheduled, room, predictions = [], self.backend.step_tokens, self.backend.step_predictions
-        if self.pace and (decoding := sum(_pending(request) == 1 for request in self.running)):
+        if self.pace and (decoding := sum(_pending(request) <= 1 for request in self.running)):
             room = min(room, decoding + self._paced_tokens)
-        # Decoding goes first, so that a long prefill slows it but never stops it.
-        for request in sorted(self.running, key=lambda request: _pending(request) > 1):
-            if (chunk := _next_chunk(request, room, predictions)).ids:
+        for request in self._in_turn():
+            if not request.undelivered and (chunk := _next_chunk(request, room, predictions)).ids:
                 scheduled.append((request, chunk))
                 room, predictions = room - len(chunk.ids), predictions - chunk.predictions
         return scheduled
+
+    def _in_turn(self) -> list[Request]:
+        """Decoding goes first, so that a long prefill slows it but never stops it."""
+        backlog = self._backlog() if self.pace and self._steps % OLDEST_FIRST_PERIOD else Counter()
+        return sorted(self.running, key=lambda request: _pending(request) > 1 and 1 + backlog[request.caller])
+
+    def _backlog(self) -> Counter[object]:
+        """For each caller, the tokens of its running prompts that have yet to be read."""
+        backlog = Counter[object]()
+        for request in self.running:
+            backlog[request.caller] += _pending(request) * (_pending(request) > 1)
+        return backlog
 
     def _admit(self) -> None:
         free = self._free_slots()
@@ -94,24 +93,82 @@ class Scheduler:
         room = self.backend.step_tokens - sum(map(_pending, self.running))
         # A cached prefix takes none of that room, but copying it takes time.
         deadline = time.perf_counter() + (self.pace / 4 if self.pace else math.inf)
-        while self.waiting and len(self.running) < MOST_RUNNING and room > 0:
-            request = self.waiting[0]
+        while len(self.running) < MOST_RUNNING and (request := self._next_waiting(has_room=room > 0)):
             if not request.finish_reason:
                 if self.running and self._slots_needed(request) > free:
                     break
                 self.running.append(request)
                 self._start(request)
                 free, room = free - self._slots_needed(request), room - _pending(request)
-            self.waiting.popleft()
+            self.waiting.remove(request)
             if time.perf_counter() > deadline:
                 break
         self._release_finished()
 
+    def _next_waiting(self, has_room: bool) -> Request | None:
+        """With a pace, a caller takes at most half of the places, and need not wait for another's prompt."""
+        if not self.pace:
+            return self.waiting[0] if self.waiting and has_room else None
+        places, backlog = Counter(request.caller for request in self.running), self._backlog()
+        for request in sorted(self.waiting.copy(), key=lambda request: places[request.caller] > 0):
+            may_overtake = not backlog[request.caller] and not self._is_being_read(request)
+            if places[request.caller] < MOST_RUNNING // 2 and (has_room or may_overtake):
+                return request
+        return None
+
+    def _is_being_read(self, request: Request) -> bool:
+        """Whether a running request is about to put more than a step of this prompt into the prefix cache."""
+        for other in self.running if self.prefix_cache.most_entries else ():
+            end = len(other.tokens) - _pending(other) + self.backend.step_tokens
+            is_long = end < min(len(request.prompt), len(other.prompt))
+            if is_long and other.cache_scope == request.cache_scope and other.prompt[:end] == request.prompt[:end]:
+                return True
+        return False
+
+    def _run(self, scheduled: list[tuple[Request, Chunk]]) -> list[Result]:
+        if not scheduled:
+            return []
+        is_decoding = all(request.predicted and _pending(request) == 1 for request, _ in scheduled)
+        drafts = self._drafts(scheduled) if is_decoding else [[] for _ in scheduled]
+        chunks = [
+            Chunk(each.state, each.ids + draft, each.predictions + len(draft))
+            for (_, each), draft in zip(scheduled, drafts)
+        ]
+        started, results = time.perf_counter(), []
+        try:
+            logits = self.backend.step(chunks)
+        except Exception as error:
+            for request, _ in scheduled:
+                self._drop_state(request)  # it is half written, and a cancelled request's would be cached
+                request.fail(error)
+            return []
+        if is_decoding:
+            self._draft_cost.observe(len(chunks), sum(map(len, drafts)), time.perf_counter() - started)
+        for (request, _), chunk, draft in zip(scheduled, chunks, drafts):
+            if chunk.predictions:
+                results.append((request, logits[: chunk.predictions], draft))
+                logits = logits[chunk.predictions :]
+        return results
+
+    def _deliver_all(self, results: list[Result]) -> None:
+        """Once a caller has used up its time, its other requests keep their logits for a later step."""
+        allowed = SAMPLING_SHARE * self.pace if self.pace else math.inf
+        spent = defaultdict[object, float](float)
+        for request, logits, draft in results:
+            if spent[request.caller] > allowed:
+                request.undelivered = request.undelivered or (logits.copy(), draft)
+                continue
+            started, request.undelivered = time.perf_counter(), None
+            if draft:
+                self._verify(request, draft, logits, deadline=started + allowed)
+            else:
+                self._deliver(request, logits)
+            spent[request.caller] += time.perf_counter() - started
+
     def _start(self, request: Request) -> None:
         try:
             request.state = self.backend.allocate(request.prompt, request.longest, request.stickiness)
-            # The prompt's last token always runs, for its logits.
-            request.cached_tokens = self.prefix_cache.fill(request.state, request.prompt[:-1], self.running)
+            request.cached_tokens = self.prefix_cache.fill(request, self.running)
         except Exception as error:
             request.fail(error)
 
@@ -126,11 +183,11 @@ class Scheduler:
             room -= len(drafts[-1])
         return drafts
 
-    def _verify(self, request: Request, draft: list[int], logits: np.ndarray) -> None:
+    def _verify(self, request: Request, draft: list[int], logits: np.ndarray, deadline: float) -> None:
         """A row of logits counts only if the tokens before it are those that the request really took."""
         self._deliver(request, logits[:1])
         for row, guess in enumerate(draft, 1):
-            if request.finish_reason or request.tokens[-1] != guess:
+            if request.finish_reason or request.tokens[-1] != guess or time.perf_counter() > deadline:
                 return self._forget_rejected(request)
             request.accepted_draft_tokens += 1
             self._deliver(request, logits[row : row + 1])
@@ -159,7 +216,7 @@ class Scheduler:
                 if request.error:
                     self._drop_state(request)
                 else:
-                    state, request.state = request.state, None
+                    state, request.state, request.undelivered = request.state, None, None
                     self.prefix_cache.add(request, state)
         self.running = [request for request in self.running if request.state]
 
@@ -171,7 +228,7 @@ class Scheduler:
         self.running.pop()
 
     def _drop_state(self, request: Request) -> None:
-        state, request.state = request.state, None
+        state, request.state, request.undelivered = request.state, None, None
         if state:
             self.backend.free(state)
 
@@ -191,7 +248,7 @@ class Scheduler:
 
 def _pending(request: Request) -> int:
     """How many of its tokens have yet to run."""
-    return len(request.tokens) - (request.state.computed if request.state else 0)
+    return max(0, len(request.tokens) - (request.state.computed if request.state else 0))
 
 
 def _next_chunk(request: Request, most_tokens: int, most_predictions: int) -> Chunk:

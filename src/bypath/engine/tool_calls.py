@@ -8,17 +8,24 @@ to an offered tool stays text.
 import json
 import re
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from bypath.checkpoint.messages import GRANITE_CALL
-from bypath.engine.text import Delta, TextGeneration
-from bypath.engine.tools import HERMES_CLOSE, HERMES_OPEN, Toolset
+import numpy as np
+
+from bypath.checkpoint.messages import GRANITE_CALL, HERMES_CLOSE, HERMES_OPEN
+from bypath.checkpoint.reasoning import CLOSE, OPEN, ReasoningSplitter, opens_reasoning
+from bypath.engine.grammar import Grammar
+from bypath.engine.sampling import SchemaError
+from bypath.engine.text import BROKEN_ANSWER, Delta, TextGeneration
+from bypath.engine.tools import Toolset
 
 ToolCall = dict[str, Any]
 OPENERS = (GRANITE_CALL, HERMES_OPEN)
 OPENER = re.compile("|".join(map(re.escape, OPENERS)))
 BEGUN_OPENERS = tuple(each[:size] for each in OPENERS for size in range(1, len(each)))
+BEGUN_CALL = re.compile(rf"(?:{OPENER.pattern})\s*[{{[]")
+PROMPT_END_TOKENS = 32
 CLOSER = re.compile(rf"\s*{HERMES_CLOSE}")
 
 
@@ -26,6 +33,10 @@ class CallParser:
     def __init__(self, names: Collection[str]) -> None:
         self._names, self._held = names, ""
         self._is_after_call = False  # the blanks around a call are not text
+
+    @property
+    def is_in_call(self) -> bool:
+        return bool(BEGUN_CALL.search(self._held))
 
     def push(self, text: str, is_last: bool) -> tuple[str, list[ToolCall]]:
         """Return the text that cannot be part of a call, and the calls that are now whole."""
@@ -80,20 +91,52 @@ class CallParser:
 
 
 class ToolGeneration(TextGeneration):
-    """Its deltas carry each call once that is whole."""
+    """Its deltas carry each call once that is whole. A call that the model only weighs in its reasoning stays text."""
 
     def __init__(self, tools: Toolset, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._tools, self._parser, self._has_called = tools, CallParser(tools.functions), False
+        # A grammar that binds the whole turn leaves no room for reasoning.
+        self._may_reason = not self._constrained or bool(self._constrained.grammar.json_after)
+        prompt_end = self._detokenizer.tokenizer.decode(self.prompt[-PROMPT_END_TOKENS:], skip_special_tokens=False)
+        self._splitter = ReasoningSplitter(self._may_reason and opens_reasoning(prompt_end))
+        self._hidden_tags = {OPEN, CLOSE}.intersection(self._specials.values())
+
+    def take(self, logits: np.ndarray) -> str | None:
+        if self._constrained:
+            self._constrained.is_paused = self._splitter.is_open
+        return super().take(logits)
 
     def _text_of(self, token: int) -> str:
         spelled = self._specials.get(token, "")
-        return spelled if spelled in (*OPENERS, HERMES_CLOSE) else super()._text_of(token)
+        return spelled if spelled in (*OPENERS, HERMES_CLOSE, OPEN, CLOSE) else super()._text_of(token)
 
     def _show(self, delta: Delta, reason: str | None) -> str | None:
-        text, calls = self._parser.push(delta.text, is_last=bool(reason))
+        text, calls = "", list[ToolCall]()
+        for shown, found in self._parse(delta.text, is_last=bool(reason)):
+            text, calls = text + shown, calls + found
         if calls and not self._tools.parallel:
             calls, reason = calls[:1], "stop"
+        for function in (call["function"] for call in calls):
+            if (schema := self._tools.schemas.get(function["name"])) and not schema.accepts_text(function["arguments"]):
+                raise SchemaError(BROKEN_ANSWER)
         self._has_called |= bool(calls)
         reason = "tool_calls" if reason == "stop" and self._has_called else reason
         return super()._show(Delta(text, delta.logprobs, calls), reason)
+
+    def _parse(self, text: str, is_last: bool) -> Iterator[tuple[str, list[ToolCall]]]:
+        """A tag at a time, since within a call's arguments a <think> is only text."""
+        for part in re.split("(?=<)", text):
+            may_open = self._may_reason and not self._parser.is_in_call
+            yield from map(self._parse_run, self._splitter.push(part, may_open=may_open))
+        if is_last:
+            yield from map(self._parse_run, self._splitter.push("", is_last=True))
+            yield self._parser.push("", is_last=True)
+
+    def _parse_run(self, run: tuple[str, bool]) -> tuple[str, list[ToolCall]]:
+        text, is_reasoning = run
+        shown, calls = self._parser.push("", is_last=True) if is_reasoning else self._parser.push(text, is_last=False)
+        return shown + text * (is_reasoning and text not in self._hidden_tags), calls
+
+    def _meets_grammar(self, grammar: Grammar) -> bool:
+        return not self._tools.must_call and super()._meets_grammar(grammar)

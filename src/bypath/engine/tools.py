@@ -2,16 +2,19 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from bypath.checkpoint.messages import GRANITE_CALL
-from bypath.engine.grammar import json_rule
+from bypath.checkpoint import reasoning
+from bypath.checkpoint.messages import GRANITE_CALL, HERMES_CLOSE, HERMES_OPEN
+from bypath.engine.grammar import Grammar
+from bypath.engine.schema import Schema, check_size
 from bypath.engine.stops import special_spellings
 from bypath.errors import UsageError, check_text
 
-HERMES_OPEN, HERMES_CLOSE = "<tool_call>", "</tool_call>"
+MOST_TOOLS = 1024
 PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
 
@@ -26,14 +29,21 @@ class Toolset:
     must_call: bool
     parallel: bool
 
-    def grammar(self, tokenizer: Tokenizer, answer: str | None) -> str | None:
-        """In Lark. `answer` is the rule for a turn that calls nothing, if that is constrained too.
+    @cached_property
+    def schemas(self) -> dict[str, Schema]:
+        """Of the tools whose calls are held to them. As in OpenAI's API, a chosen call is free unless it is strict."""
+        held, size = {}, 0
+        for name, function in self.functions.items():
+            if self.must_call or function.get("strict"):
+                held[name] = Schema(_arguments_schema(function))
+                check_size(size := size + held[name].size)
+        return held
 
-        As in OpenAI's API, a call that the model chooses to make is free, unless its tool is strict.
-        """
-        is_strict = any(function.get("strict") for function in self.functions.values())
-        if not (self.must_call or answer or is_strict):
+    def grammar(self, tokenizer: Tokenizer, answer: Schema | None) -> Grammar | None:
+        """`answer` is the schema for a turn that calls nothing, if that is constrained too."""
+        if not (schemas := [*self.schemas.values(), *filter(None, [answer])]):
             return None
+        check_size(sum(schema.size for schema in schemas))
         specials = {text: f"<[{token}]>" for token, text in special_spellings(tokenizer).items()}
         is_granite = tokenizer.token_to_id(GRANITE_CALL) is not None
         opener = GRANITE_CALL if is_granite else HERMES_OPEN
@@ -46,18 +56,21 @@ class Toolset:
         if self.must_call:
             rules["start"] = "open calls"
         elif answer:
-            rules |= {"start": "open calls | answer", "answer": answer}
+            rules |= {"start": "open calls | answer", "answer": answer.rule}
         else:
             # A lazy rule ends at its first match, so the text cannot run past an opener.
             rules |= {"TEXT": "/(?s:.*)/", "text_and_open[lazy]": f"TEXT {_literal(opener)}"}
             rules["start"] = "TEXT | text_and_open calls" + (" | TEXT? open calls" if opener in specials else "")
-        return "\n".join(f"{name}: {body}" for name, body in rules.items())
+        lark = "\n".join(f"{name}: {body}" for name, body in rules.items())
+        if self.must_call or answer:
+            return Grammar(lark, schemas, answer)
+        thinking = [token for token, text in special_spellings(tokenizer).items() if text == reasoning.OPEN]
+        return Grammar(lark, schemas, json_after=opener.encode(), asides=thinking)
 
     def _call_rules(self) -> dict[str, str]:
-        rules, calls = {}, []
-        for index, (name, function) in enumerate(self.functions.items()):
-            is_held = self.must_call or function.get("strict")
-            rules[f"arguments_{index}"] = json_rule(_arguments_schema(function) if is_held else {"type": "object"})
+        rules, calls = {"free": Schema({"type": "object"}).rule}, []
+        for index, name in enumerate(self.functions):
+            rules[f"arguments_{index}"] = self.schemas[name].rule if name in self.schemas else "free"
             head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
             calls.append(f'{_literal(head)} arguments_{index} "}}"')
         return rules | {"call": " | ".join(calls)}
@@ -69,6 +82,8 @@ def toolset(tools: Any, choice: Any = "auto", parallel: bool = True) -> Toolset 
         return None
     if not isinstance(tools, list | tuple | None):
         raise UsageError(f"tools must be a list, not a {type(tools).__name__}.")
+    if len(tools or ()) > MOST_TOOLS:
+        raise UsageError(f"There are {len(tools or ()):,} tools, past the limit of {MOST_TOOLS:,}.")
     functions = {}
     for index, tool in enumerate(tools or ()):
         function = _function(tool, f"tools[{index}]")

@@ -99,7 +99,7 @@ class BypathLM(TemplateLM):
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         totals = []
-        for item in tqdm(requests, disable=disable_tqdm):
+        for item in tqdm(requests, disable=disable_tqdm or None):
             windows = get_rolling_token_windows(self.tok_encode(item.args[0]), self.prefix_token_id, self.max_length, 1)
             pairs = map(make_disjoint_window, windows)
             scores = self._loglikelihood_tokens([(None, context, rest) for context, rest in pairs], True)
@@ -154,6 +154,6 @@ class BypathLM(TemplateLM):
 
     def _finish(self, requests: Sequence[Request], quiet: bool) -> None:
         with self.runtime.submitted(requests):
-            for request in tqdm(requests, disable=quiet):
+            for request in tqdm(requests, disable=quiet or None):
                 self.runtime.wait(request)
                 self.cost.update(self.runtime.usage(request))

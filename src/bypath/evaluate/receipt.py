@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from bypath.checkpoint.snapshot import Snapshot
 from bypath.engine.runtime import Runtime
 from bypath.engine.sampling import Sampler
 from bypath.evaluate.speed import time_requests
@@ -15,7 +16,7 @@ ROUNDS, STEPS = 5, 32
 MUCH_WORSE = 1.25  # times the perplexity
 
 
-def receipt(dense: Path, converted: Path, windows: list[list[int]]) -> dict[str, Any]:
+def receipt(dense: Snapshot, converted: Path, windows: list[list[int]]) -> dict[str, Any]:
     """A fifth of each window is its prompt: 128 tokens before an answer of 512."""
     prompt = len(windows[0]) // 5
     runtimes = {"before": Runtime(dense), "after": Runtime(converted), "int4": Runtime(dense, "int4")}

@@ -1,6 +1,8 @@
 """What the routers did with a prompt and its continuation, as the engine ran them."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -32,38 +34,45 @@ def trace(runtime: Runtime, prompts: Sequence[Sequence[int]], new_tokens: int) -
     return {
         "token_ids": first.tokens[:-1],
         "prompt_tokens": len(first.prompt),
-        "layers": layer_routes(spec, first),
+        "layers": list(layer_routes(spec, first)),
         "plans": [_plan(spec, request) for request in requests],
         **_parameters(spec, first),
         **runtime.usage(first),
     }
 
 
-def layer_routes(spec: ModelSpec, request: Request) -> list[dict[str, Any]]:
-    """For each layer, what it did with each token of a finished request that wanted its routes."""
-    routes, tokens = request.routes, len(request.tokens) - 1
+def layer_routes(spec: ModelSpec, request: Request, span: slice = slice(None)) -> Iterator[dict[str, Any]]:
+    """For each layer, what it did with the tokens in `span` of a finished request that wanted its routes."""
+    routes, positions = request.routes, range(len(request.tokens) - 1)[span]
     assert routes is not None
-    layers: list[dict[str, Any]] = []
-    for index, layer in enumerate(spec.layers):
-        scores, threshold = routes.depth_scores.get(index), routes.thresholds.get(index, np.inf)
-        layers.append(
-            {
-                "ran": [not layer.dropped] * tokens if scores is None else [score > threshold for score in scores],
-                "scores": scores,
-                "threshold": threshold if np.isfinite(threshold) else None,
-                "experts": routes.token_experts.get(index),
-                "loaded": [[] for _ in range(tokens)],  # the experts that were read from disk for each token
-            }
-        )
+    loads = defaultdict(list)
     for position, index, expert in routes.loads:
-        layers[index]["loaded"][position].append(expert)
-    return layers
+        loads[position, index].append(expert)
+    for index, layer in enumerate(spec.layers):
+        scores = routes.depth_scores[index][span] if index in routes.depth_scores else None
+        threshold = routes.thresholds.get(index, np.inf)
+        yield {
+            "ran": [not layer.dropped] * len(positions) if scores is None else [each > threshold for each in scores],
+            "scores": scores,
+            "threshold": threshold if np.isfinite(threshold) else None,
+            "experts": routes.token_experts[index][span].tolist() if index in routes.token_experts else None,
+            "loaded": [loads.get((at, index), []) for at in positions],  # the experts that were read from disk
+        }
 
 
 def _plan(spec: ModelSpec, request: Request) -> dict[str, Any]:
     assert request.routes is not None and request.usage is not None
     neurons = [request.routes.neurons.get(layer, []) for layer in range(len(spec.layers))]
-    return {"experts": request.usage.experts, "weights": request.routes.expert_weights, "neurons": neurons}
+    layers = list(layer_routes(spec, request, slice(len(request.prompt))))
+    return {
+        "experts": request.usage.experts,
+        "weights": request.routes.expert_weights,
+        "neurons": neurons,
+        # These are of the prompt's own tokens.
+        "prompt_tokens": len(request.prompt),
+        "depth": sum(sum(layer["ran"]) for layer in layers) / len(request.prompt),
+        "token_experts": [sorted({*chain(*layer["experts"] or ())} - {-1}) for layer in layers],
+    }
 
 
 def _parameters(spec: ModelSpec, request: Generation) -> dict[str, float]:

@@ -53,8 +53,8 @@ def write_gguf(
     kind = ARCHITECTURES.get(stock.model_type, stock.model_type)
     if kind in NEEDS_OWN_HEAD:
         tensors = {HEAD: tensors[EMBEDDING]} | tensors
-    with atomic_file(path) as draft:
-        writer = gguf.GGUFWriter(draft, kind)
+    with atomic_file(path) as temp_path:
+        writer = gguf.GGUFWriter(temp_path, kind)
         writer.add_file_type(FILE_TYPES[precision])
         _write_shape(writer, stock, ours.spec().context)
         if ours.num_token_experts:

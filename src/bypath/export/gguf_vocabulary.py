@@ -1,13 +1,13 @@
 """A tokenizer as GGUF metadata."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import gguf
 from tokenizers import Tokenizer
 
 from bypath.checkpoint.gguf.vocabulary import PRE_TOKENIZERS
+from bypath.checkpoint.snapshot import Folder
 from bypath.checkpoint.source import stop_ids
 from bypath.checkpoint.tokenizer import read_tokenizer, special_tokens, start_ids, template_texts
 from bypath.errors import UsageError
@@ -16,7 +16,7 @@ from bypath.errors import UsageError
 class Vocabulary:
     """Read first, so that a tokenizer which llama.cpp would misread is refused before the model loads."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.tokenizer = read_tokenizer(folder) if (folder / "tokenizer.json").is_file() else None
         if self.tokenizer is not None:

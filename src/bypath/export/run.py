@@ -1,6 +1,6 @@
 """An export from start to end. Whatever the config alone rules out is refused before the weights are read."""
 
-import os
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig
 
-from bypath.checkpoint.origin import read_origin
+from bypath.checkpoint.origin import own_code, read_origin
 from bypath.checkpoint.reader import Checkpoint
-from bypath.checkpoint.save import check_free, copy_generation_config, copy_tokenizer
-from bypath.checkpoint.source import find_folder, start_id
+from bypath.checkpoint.save import copy_generation_config
+from bypath.checkpoint.snapshot import Snapshot
+from bypath.checkpoint.source import open_source, start_id
+from bypath.checkpoint.tokenizer import copy_tokenizer
 from bypath.checkpoint.whole_experts import ExpertCheckpoint
 from bypath.config import BypathConfig
 from bypath.engine.encoder import Encoder
@@ -21,7 +23,10 @@ from bypath.errors import UsageError, check_choice, check_integer, require_extra
 from bypath.export import standalone, token_moe
 from bypath.export.fold import check_foldable, fold
 from bypath.export.translate import REFERENCE_CLASSES, stored_tensors, to_reference, without_router_state
-from bypath.files import atomic_model, make_writable, write_json
+from bypath.files import write_json
+from bypath.outputs import claimed_file, claimed_folder, new_model_in
+
+log = logging.getLogger("bypath")
 
 FORMATS = ("hf", "gguf", "standalone", *REFERENCE_CLASSES)
 PRECISIONS = {"f16": torch.float16, "f32": torch.float32}
@@ -32,15 +37,20 @@ class Exported:
     settings: dict[str, Any]  # its config.json
     tensors: dict[str, Tensor]
     plan: list[int] = field(default_factory=list)  # the experts that were folded in
-    code: dict[str, str] = field(default_factory=dict)  # source files, by name
+    code: dict[str, bytes] = field(default_factory=dict)  # source files, by name
 
 
 def export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, precision: str | None) -> dict[str, Any]:
     check_choice("--format", kind, FORMATS)
     precision = precision or ("f16" if kind == "gguf" else "f32")
     check_choice("--precision", precision, PRECISIONS)
-    folder, dtype = find_folder(source), PRECISIONS[precision]
-    checkpoint = Checkpoint(folder)
+    with (claimed_file if kind == "gguf" else claimed_folder)(out, [source]) as target:
+        return _export(source, kind, target, prompt, chat, precision)
+
+
+def _export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, precision: str) -> dict[str, Any]:
+    folder, dtype = open_source(source), PRECISIONS[precision]
+    checkpoint, origin = Checkpoint(folder), read_origin(source, folder.path)
     config = checkpoint.config
     folds = kind in ("hf", "gguf") and not config.num_token_experts
     if not folds and (prompt is not None or chat):
@@ -54,31 +64,40 @@ def export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, pr
 
         check_gguf(config)
         vocabulary = Vocabulary(folder)
-        if os.path.lexists(out) or not make_writable(out.parent):
-            raise UsageError(f"{out} exists, or cannot be written. Choose another --out.")
-    else:
-        check_free(out)
+    if checkpoint.bits:
+        log.warning(
+            f"{source} is quantised, and an export holds floats. This one will be {precision}: several times the size, "
+            "and no more accurate. For the best quality, export the model that it was made from."
+        )
 
     if folds:
         check_foldable(config)
         exported = _folded(checkpoint, _prompt_ids(folder, config, prompt, chat), dtype)
     elif kind == "standalone":
         settings = config.to_dict() | {"architectures": ["BypathForCausalLM"], "auto_map": standalone.AUTO_MAP}
-        exported = Exported(settings, _read(checkpoint, dtype), code=standalone.model_code())
+        exported = Exported(
+            settings,
+            _read(checkpoint, dtype),
+            code={name: text.encode() for name, text in standalone.model_code().items()},
+        )
     else:
         exported = _translated(checkpoint, kind, dtype)
+        if kind in REFERENCE_CLASSES and kind == (stored := checkpoint.architecture.settings)["model_type"]:
+            exported.code = own_code(source, folder.path, stored.get("auto_map"))
+            exported.settings |= {"auto_map": stored["auto_map"]} if stored.get("auto_map") else {}
     figures = {
         "model_type": exported.settings["model_type"],
         "parameters": sum(tensor.numel() for tensor in exported.tensors.values()),
         "intermediate_size": exported.settings.get("intermediate_size", 0),
         "experts": exported.plan,
         "dense": folds,
+        "precision": precision,
     }
     if kind == "gguf":
         write_gguf(AutoConfig.for_model(**exported.settings), config, exported.tensors, vocabulary, precision, out)
     else:
         exported.settings["dtype"] = str(dtype).removeprefix("torch.")
-        _write_folder(exported, folder, read_origin(source, folder).notices, out)
+        _write_folder(exported, folder, origin.notices, out)
     return figures
 
 
@@ -116,27 +135,27 @@ def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return cast
 
 
-def _write_folder(exported: Exported, source: Path, notices: dict[str, bytes], out: Path) -> None:
-    with atomic_model(out) as draft:
-        save_file(exported.tensors, draft / "model.safetensors", {"format": "pt"})
-        write_json(draft / "config.json", _for_older_readers(exported.settings))
-        copy_generation_config(source, draft)
-        copy_tokenizer(source, draft)
-        for name, content in (notices | {name: code.encode() for name, code in exported.code.items()}).items():
-            (draft / name).write_bytes(content)
+def _write_folder(exported: Exported, source: Snapshot, notices: dict[str, bytes], out: Path) -> None:
+    with new_model_in(out) as temp:
+        save_file(exported.tensors, temp / "model.safetensors", {"format": "pt"})
+        write_json(temp / "config.json", _for_older_readers(exported.settings))
+        copy_generation_config(source, temp)
+        copy_tokenizer(source, temp)
+        for name, content in (notices | exported.code).items():
+            (temp / name).write_bytes(content)
 
 
 def _for_older_readers(settings: dict[str, Any]) -> dict[str, Any]:
     """transformers 4 and other runtimes know these settings by older names, and would silently take defaults."""
     settings = {name: value for name, value in settings.items() if name != "_name_or_path"}
-    if "rope_parameters" not in settings or "auto_map" in settings:
+    if "rope_parameters" not in settings or settings["model_type"] == "bypath":
         return settings
     rope = dict(settings["rope_parameters"])
     older = {"rope_theta": rope.pop("rope_theta"), "torch_dtype": settings["dtype"]}
     return settings | older | ({} if rope["rope_type"] == "default" else {"rope_scaling": rope})
 
 
-def _prompt_ids(folder: Path, config: BypathConfig, prompt: str | None, chat: bool) -> list[int]:
+def _prompt_ids(folder: Snapshot, config: BypathConfig, prompt: str | None, chat: bool) -> list[int]:
     """With no prompt, the plan is that of a text which has only just begun."""
     if chat and prompt is None:
         raise UsageError("--chat needs a --prompt.")

@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from bypath.config import BypathConfig
 from bypath.model.attention import Attention, KvCache
 from bypath.model.depth import Bypass, DepthRouter
+from bypath.model.devices import to_device
 from bypath.model.ffn import build_ffn
 from bypath.model.layers import RMSNorm
 from bypath.model.segments import Segments
@@ -62,7 +63,7 @@ class Block(GradientCheckpointingLayer):
 
         scores, made = self.router(hidden), [None, None]
         kept, lengths = self.router.select(scores, segments, rule)
-        kept_segments, kept = segments.select(kept, lengths), kept.to(hidden.device, non_blocking=True)
+        kept_segments, kept = segments.select(kept, lengths), to_device(kept, hidden.device)
         selected = torch.zeros_like(scores, dtype=torch.bool).index_fill(0, kept, True)
         result = hidden
         if self.bypass is not None:

@@ -1,6 +1,7 @@
 """The model card that a save leaves as README.md. It names no file of the machine that it was written on."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,15 +9,14 @@ from pathlib import Path
 from huggingface_hub import ModelCardData
 
 from bypath.config import BypathConfig
+from bypath.errors import printable
 from bypath.files import atomic_file
 
 MARK = "<!-- Bypath rewrites this card at every save, unless you remove this line. -->"
 USAGE = """\
 ## Use
 
-```sh
-pip install bypath
-```
+Install Bypath from its source, with `pip install .` in a clone of its repository. Then:
 
 ```python
 import bypath
@@ -49,8 +49,8 @@ def write_card(
     if not os.path.lexists(card) or (card.is_file() and MARK.encode() in card.read_bytes()):
         files[card.name] = _text(config, budget, origin, scores).encode()
     for name, content in files.items():
-        with atomic_file(folder / name) as draft:
-            draft.write_bytes(content)
+        with atomic_file(folder / name) as temp_path:
+            temp_path.write_bytes(content)
 
 
 def _text(config: BypathConfig, budget: dict[str, float], origin: Origin, scores: Sequence[str]) -> str:
@@ -96,8 +96,14 @@ def _provenance(origin: Origin) -> str:
         return "It has no base model."
     base = origin.hub_id or "another model"
     if licence := origin.licence.get("license_name") or origin.licence.get("license"):
-        return f"It was made from {base}, whose licence is {licence}."
+        return f"It was made from {base}, whose licence is {_as_text(licence)}."
     if origin.notices:
-        return f"It was made from {base}, whose terms are in {' and '.join(sorted(origin.notices))}."
+        return f"It was made from {base}, whose terms are in {' and '.join(map(_as_text, sorted(origin.notices)))}."
     finding = "states no licence" if origin.card_read else "could not be read, so its licence is unknown"
     return f"It was made from {base}, whose card {finding}. Check its terms before you share this one."
+
+
+def _as_text(name: str) -> str:
+    """A stranger's words, in a form in which Markdown finds no markup and no link."""
+    is_plain = re.fullmatch(r"[A-Za-z0-9 ,.+-]*", name) and "www." not in name.lower()
+    return name if is_plain else f"`{' '.join(printable(name).replace('`', ' ').split())}`"

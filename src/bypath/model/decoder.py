@@ -58,7 +58,9 @@ class BypathModel(BypathPreTrainedModel):
 
     def token_routers(self) -> dict[int, TokenRouter]:
         layers = filter(self.config.has_token_experts, range(len(self.layers)))
-        return {layer: self.get_submodule(f"layers.{layer}.moe.router") for layer in layers}
+        banks: dict[int, Any] = {layer: self.layers[layer].moe for layer in layers}
+        # PEFT wraps a bank whose experts it adapts.
+        return {layer: getattr(bank, "get_base_layer", lambda own=bank: own)().router for layer, bank in banks.items()}
 
     def _replicate_for_data_parallel(self) -> Any:
         """DataParallel runs copies that last one forward, so what their routers see must reach the original."""

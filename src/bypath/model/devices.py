@@ -1,4 +1,4 @@
-"""From a device's name to a device that torch can really use."""
+"""Finding a device that torch can really use, and copying to it."""
 
 import torch
 
@@ -15,3 +15,11 @@ def find_device(name: str) -> torch.device:
     if device.type != "cpu" and not usable:
         raise UsageError(f"torch {torch.__version__} finds no device {name} here. Use --device cpu.")
     return device
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Without waiting, where that is safe for a temporary.
+
+    CUDA stages the source before it returns. MPS would read it after it is freed, and a CPU before it has arrived.
+    """
+    return tensor.to(device, non_blocking=device.type in ("cuda", "meta"))

@@ -63,5 +63,5 @@ class BypathPreTrainedModel(PreTrainedModel):
         folder = Path(save_directory)
         if kwargs.get("push_to_hub"):
             kwargs.setdefault("repo_id", folder.name)
-        with atomic_model(folder) as draft:
-            super().save_pretrained(str(draft), *args, **kwargs)
+        with atomic_model(folder) as temp:
+            super().save_pretrained(str(temp), *args, **kwargs)

@@ -10,6 +10,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from bypath.model.devices import to_device
+
 FIRST, PROMPT, RESPONSE = range(3)
 
 
@@ -64,7 +66,7 @@ class Segments:
     def select(self, kept: Tensor, lengths: list[int]) -> Self:
         """Only the tokens numbered in `kept`, which rises, and has `lengths` tokens in each document."""
         roles = None if self.roles is None else self.roles[kept.cpu()]
-        kept = kept.to(self.positions.device, non_blocking=True)
+        kept = to_device(kept, self.positions.device)
         places = kept if self.places is None else self.places[kept]
         return replace(self, lengths=lengths, places=places, positions=self.positions[kept], roles=roles)
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bypath.config import BypathConfig
+from bypath.model.devices import to_device
 from bypath.model.segments import Segments, owners
 
 EMBEDDING_DIFFERENCES = "model.expert_embeddings.differences"
@@ -31,7 +32,7 @@ class ExpertLinear(nn.Linear):
 
     def matrix(self, expert: Tensor) -> Tensor:
         """`expert` has one entry. With none, the differences still get their gradient, of zero."""
-        return self.weight + self.differences.index_select(0, expert.to(self.weight.device, non_blocking=True)).sum(0)
+        return self.weight + self.differences.index_select(0, to_device(expert, self.weight.device)).sum(0)
 
     @torch.compiler.disable  # the groups have other sizes at every step
     def _by_expert(self, x: Tensor, experts: Tensor) -> Tensor:
@@ -48,7 +49,7 @@ class ExpertEmbeddings(nn.Module):
         self.differences = nn.Parameter(torch.zeros(config.num_experts, config.vocab_size, config.hidden_size))
 
     def forward(self, ids: Tensor, experts: Tensor) -> Tensor:
-        rows = ids + self.differences.shape[1] * experts.to(ids.device, non_blocking=True)
+        rows = ids + self.differences.shape[1] * to_device(experts, ids.device)
         return F.embedding(rows, self.differences.flatten(0, 1))
 
 
@@ -71,7 +72,7 @@ def groups(experts: Tensor, device: torch.device) -> Iterator[tuple[Tensor, Any]
         yield experts, slice(None)
         return
     for expert in (experts := experts.cpu()).unique():
-        yield expert[None], (experts == expert).nonzero()[:, 0].to(device, non_blocking=True)
+        yield expert[None], to_device((experts == expert).nonzero()[:, 0], device)
 
 
 def differences_name(name: str) -> str:

@@ -6,20 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from bypath.checkpoint.reader import Checkpoint
 from bypath.errors import UsageError
 from bypath.model.layers import rotation_at
 from bypath.model.planning import layer_parts
 from bypath.model.segments import Segments
+from bypath.progress import with_progress
 
 
 @contextmanager
 def loaded(checkpoint: Checkpoint, backbone: Any, name: str) -> Iterator[Any]:
     """One module of an empty backbone, in float32 for as long as the block lasts."""
     module = backbone.get_submodule(name)
-    state = {key: checkpoint.read(f"model.{name}.{key}").to(torch.float32, copy=True) for key in module.state_dict()}
+    state = {key: checkpoint.read(f"model.{name}.{key}").to(torch.float32) for key in module.state_dict()}
     module.load_state_dict(state, assign=True)
     del state
     try:
@@ -30,7 +30,7 @@ def loaded(checkpoint: Checkpoint, backbone: Any, name: str) -> Iterator[Any]:
 
 def each_layer(backbone: Any, work: str, backwards: bool = False) -> Iterable[int]:
     layers = range(len(backbone.layers))[:: -1 if backwards else 1]
-    return tqdm(layers, work, leave=False, mininterval=1, delay=3, unit="layer")
+    return with_progress(layers, work, "layers")
 
 
 def check_finite(hidden: Tensor, layer: int) -> None:

@@ -18,8 +18,9 @@ from bypath.checkpoint.origin import read_origin
 from bypath.checkpoint.quantised import FORMAT_VERSION, SCALES, UNEVEN_VERSION, Quantised
 from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.roles import EMBEDDING, matrix_roles
-from bypath.checkpoint.save import check_free, save_quantised
-from bypath.checkpoint.source import find_folder
+from bypath.checkpoint.save import write_quantised
+from bypath.checkpoint.snapshot import Snapshot
+from bypath.checkpoint.source import open_source
 from bypath.checkpoint.whole_experts import PLANNER, expert_checkpoints
 from bypath.convert.windows import cut_spans, read_spans, start_with_bos, write_spans
 from bypath.engine.runtime import Runtime
@@ -27,6 +28,7 @@ from bypath.errors import UsageError, check_choice, check_integer
 from bypath.evaluate.stickiness import FullScoring
 from bypath.model.card import write_card
 from bypath.model.whole_experts import differences_name
+from bypath.outputs import claimed_folder, new_model_in
 from bypath.quantize.allocation import allocate_bits
 from bypath.quantize.gptq import fit, hessian_of
 from bypath.quantize.layer import observe, quantise_block, round_plainly
@@ -83,7 +85,7 @@ class Quantisation:
         return found
 
     def _stored(self, found: dict[str, Quantised], names: list[str]) -> dict[str, Tensor]:
-        tensors = {name: self.checkpoint.read(name).clone() for name in names if name not in found}
+        tensors = {name: self.checkpoint.read(name) for name in names if name not in found}
         for name, quantised in found.items():
             if not quantised.scales.isfinite().all():
                 raise UsageError(f"The weights of {name} are too large for float16 scales.")
@@ -100,9 +102,15 @@ def quantize(
     check_integer("--seed", seed, least=0, most=2**32 - 1)
     if columns and not data:
         raise UsageError("--column needs --data.")
-    check_free(out)
-    started, folder = time.perf_counter(), find_folder(source)
-    checkpoint = Checkpoint(folder)
+    with claimed_folder(out, [source, *data]) as target:
+        return _quantize(source, weights, target, data, columns, tokens, seed)
+
+
+def _quantize(
+    source: str, weights: str, out: Path, data: Sequence[str], columns: Sequence[str], tokens: int, seed: int
+) -> dict[str, Any]:
+    started, folder = time.perf_counter(), open_source(source)
+    checkpoint, origin = Checkpoint(folder), read_origin(source, folder.path)
     if checkpoint.bits:
         log.warning(f"{source} is quantised already, so the errors of both roundings will add up.")
     calibration, held_out = _windows(checkpoint, folder, data, columns, tokens, seed)
@@ -110,7 +118,8 @@ def quantize(
     formats = _formats(works, BITS[weights])
     shards = _stacked(checkpoint, works, formats) if checkpoint.config.has_whole_experts() else works[0].shards(formats)
     version = UNEVEN_VERSION if any(each.table for each in formats.values()) else FORMAT_VERSION
-    save_quantised(checkpoint.config, weights, version, shards, folder, out)
+    with new_model_in(out) as temp:
+        write_quantised(checkpoint.config, weights, version, shards, folder, temp)
 
     log.info(f"Saved {out}. Scoring it on text that it was not calibrated on.")
     size, budget = (
@@ -124,7 +133,7 @@ def quantize(
         "bits_per_weight": 8 * size / (len(works) * sum(map(math.prod, works[0].checkpoint.shapes.values()))),
     }
     scores = [f"Quantised as {weights}. Its KL from the original is {figures['kl']:.4f} nats, on held-out text."]
-    write_card(out, checkpoint.config, budget, read_origin(source, folder), scores)
+    write_card(out, checkpoint.config, budget, origin, scores)
     return figures | {"calibration_tokens": calibration.numel(), "seconds": time.perf_counter() - started}
 
 
@@ -150,7 +159,7 @@ def _stacked(
 
 
 def _windows(
-    checkpoint: Checkpoint, folder: Path, data: Sequence[str], columns: Sequence[str], tokens: int, seed: int
+    checkpoint: Checkpoint, folder: Snapshot, data: Sequence[str], columns: Sequence[str], tokens: int, seed: int
 ) -> tuple[Tensor, Tensor]:
     """For calibration, and held out. They come from different spans of the text."""
     config = checkpoint.config

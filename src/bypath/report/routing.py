@@ -39,6 +39,8 @@ def page(figures: dict[str, Any], spec: ModelSpec, spellings: Sequence[bytes], n
         finding=_finding(figures, spec),
         prompts=prompts,
         weights=[dict(zip(plan["experts"], plan["weights"])) for plan in plans],
+        plans=plans,
+        shared_experts=[_overlap(plans[0]["token_experts"], plan["token_experts"]) for plan in plans],
         overlaps=[_overlap(plan["neurons"], plans[0]["neurons"]) for plan in plans],
     )
 

@@ -1,7 +1,6 @@
 """One request's answer, whole or as server-sent events. If the client leaves, its choices are cancelled."""
 
 import asyncio
-import json
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -17,7 +16,8 @@ from bypath.serve.jobs import Job, Jobs
 from bypath.serve.metrics import Metrics
 from bypath.serve.page import answer_routes
 from bypath.serve.protocol import SamplingRequest
-from bypath.serve.refusals import failure_of, json_response
+from bypath.serve.refusals import failure_of
+from bypath.serve.sending import send_event, send_json
 
 EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
@@ -40,7 +40,7 @@ class Answer(Response):
         self.runtime, self.jobs, self.metrics = runtime, jobs, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.create_task(self._answer(scope, receive, send))
+        answering = asyncio.create_task(self._answer(send))
         leaving = asyncio.create_task(_disconnect(receive))
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -50,32 +50,30 @@ class Answer(Response):
             answering.cancel()
             leaving.cancel()
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, send: Send) -> None:
         if self.scorings:
             with self.jobs.submitted(scoring := Job(self.scorings, streams=False)):
                 await scoring.finished()
         with self.jobs.submitted(self.job):
             try:
-                await (self._stream(send) if self.job.streams else self._whole(scope, receive, send))
+                await (self._stream(send) if self.job.streams else self._whole(send))
             finally:
                 self.metrics.record(self.choices, self.request.n, self._compute())
 
-    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _whole(self, send: Send) -> None:
         await self.job.finished()
-        choices = [
+        choices = (
             self._choice(index, choice.pop_deltas(), choice.finish_reason, first=True)
             for index, choice in enumerate(self.choices)
-        ]
+        )
         body = self.form.body(choices, streams=False) | {"usage": self._usage(), "compute": self._compute()}
-        await json_response(body)(scope, receive, send)
+        await send_json(send, body)
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
         async with aclosing(self._chunks()) as chunks:
             async for chunk in chunks:
-                event = f"data: {json.dumps(chunk)}\n\n".encode()
-                await send({"type": "http.response.body", "body": event, "more_body": True})
-                await asyncio.sleep(0)  # so that a lost connection is noticed before the next write
+                await send_event(send, chunk)
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
     async def _chunks(self) -> AsyncGenerator[Json, None]:

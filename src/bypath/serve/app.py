@@ -22,6 +22,7 @@ from bypath.serve.guard import MOST_BODY_BYTES, Guard
 from bypath.serve.intake import Intake
 from bypath.serve.jobs import Jobs
 from bypath.serve.metrics import Metrics
+from bypath.serve.origins import Sites
 from bypath.serve.page import page_response
 from bypath.serve.protocol import MOST_CHOICES, ChatRequest, CompletionRequest
 from bypath.serve.refusals import Refusal, refuse
@@ -53,9 +54,7 @@ def build_app(
     app = FastAPI(
         title="Bypath", version=bypath.__version__, lifespan=lifespan, docs_url=None, redoc_url=None, responses=REFUSALS
     )
-    # With no key, only being on loopback keeps strangers out, and a browser would let their pages in.
-    only = origins if is_loopback and api_key is None else None
-    app.add_middleware(Guard, api_key=api_key, origins=only, count=metrics.count_response)
+    app.add_middleware(Guard, api_key=api_key, sites=Sites(origins, is_loopback), count=metrics.count_response)
     if origins:  # outside the guard, since a preflight has no key
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
     for kind in (HTTPException, RequestValidationError, UsageError):

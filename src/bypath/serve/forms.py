@@ -1,10 +1,13 @@
-"""The bodies of responses and of their chunks, in the two forms that the two endpoints have."""
+"""The bodies of responses and of their chunks, in the two forms that the two endpoints have.
+
+What can be long is an iterator, which is made only as it is sent.
+"""
 
 import time
 import uuid
 from collections import Counter
-from collections.abc import Sequence
-from itertools import repeat
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, repeat, starmap
 from typing import Any, NamedTuple
 
 from bypath.engine.request import Scoring, TokenLogprob
@@ -29,7 +32,7 @@ class Form:
         self.head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self.spellings, self.wants_logprobs = spellings, logprobs
 
-    def body(self, choices: list[Json], streams: bool) -> Json:
+    def body(self, choices: Iterable[Json], streams: bool) -> Json:
         return self.head | {"object": self.chunk if streams else self.whole, "choices": choices}
 
     def choice(self, index: int, deltas: list[Delta], reason: str | None, streams: bool, first: bool) -> Json:
@@ -69,10 +72,10 @@ class ChatForm(Form):
         return {"delta": delta | {"tool_calls": numbered} if calls else delta}
 
     def logprobs(self, index: int, scored: list[tuple[int, TokenLogprob]], first: bool) -> Json:
-        content = [
+        content = (
             self._entry(each.token, each.logprob) | {"top_logprobs": [self._entry(*other) for other in each.top]}
             for _, each in scored
-        ]
+        )
         return {"content": content, "refusal": None}
 
     def _entry(self, token: int, logprob: float) -> Json:
@@ -93,19 +96,28 @@ class CompletionForm(Form):
 
     def logprobs(self, index: int, scored: list[tuple[int, TokenLogprob]], first: bool) -> Json:
         prompt = self.prompts[index]
-        rows = self._prompt_rows(prompt) if first and self.echoes else []
-        rows += [self._row(len(prompt.text) + offset, each) for offset, each in scored]
-        keys = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
-        return {key: [row[column] for row in rows] for column, key in enumerate(keys)}
+        rows = [(len(prompt.text) + offset, each) for offset, each in scored]
+        echoed = [prompt.ids[0]] if first and self.echoes else []  # nothing predicts the first token
 
-    def _prompt_rows(self, prompt: PromptText) -> list[tuple[Any, ...]]:
-        rows: list[tuple[Any, ...]] = [(self.name(prompt.ids[0]), None, None, 0)]  # nothing predicts the first token
-        if scoring := prompt.scoring:
-            scored = map(TokenLogprob, scoring.continuation, scoring.logprobs, scoring.top or repeat([]))
-            rows += map(self._row, prompt.offsets[1:], scored)
-        return rows
+        def column(unscored: list[Any], value: Callable[[int, TokenLogprob], Any]) -> Iterator[Any]:
+            return chain(unscored, starmap(value, chain(_prompt_rows(prompt) if echoed else (), rows)))
 
-    def _row(self, offset: int, scored: TokenLogprob) -> tuple[Any, ...]:
-        top = {self.name(token): max(LEAST_LOGPROB, value) for token, value in scored.top}
-        name, logprob = self.name(scored.token), max(LEAST_LOGPROB, scored.logprob)
-        return name, logprob, top | {name: logprob}, offset
+        return {
+            "tokens": column([*map(self.name, echoed)], lambda _, each: self.name(each.token)),
+            "token_logprobs": column([None] * len(echoed), lambda _, each: max(LEAST_LOGPROB, each.logprob)),
+            "top_logprobs": column([None] * len(echoed), lambda _, each: self._top(each)),
+            "text_offset": column([0] * len(echoed), lambda offset, _: offset),
+        }
+
+    def _top(self, scored: TokenLogprob) -> dict[str, float]:
+        """Of tokens that are spelled alike, the likeliest counts."""
+        top: dict[str, float] = {}
+        for token, logprob in (*scored.top, (scored.token, scored.logprob)):
+            top.setdefault(self.name(token), max(LEAST_LOGPROB, logprob))
+        return top
+
+
+def _prompt_rows(prompt: PromptText) -> Iterable[tuple[int, TokenLogprob]]:
+    if not (scoring := prompt.scoring):
+        return ()
+    return zip(prompt.offsets[1:], map(TokenLogprob, scoring.continuation, scoring.logprobs, scoring.top or repeat([])))

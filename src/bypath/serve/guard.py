@@ -1,26 +1,24 @@
-"""What every request passes first: the API key or the check on its origin, and the limit on its body."""
+"""What every request passes first: the API key or the check on its site, and the limit on its body."""
 
 import asyncio
 import hmac
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from bypath.serve.origins import is_foreign
+from bypath.serve.origins import Sites
 from bypath.serve.refusals import Refusal, failure, log_failure
 
 MOST_BODY_BYTES = 2**21
-BODY_SECONDS = 30  # between its parts; a client that stalls would hold up a shutdown
+STALL_SECONDS = 30  # for which a client may send no more of its body, or read no more of its answer
 KEYLESS_PATHS = ("/", "/health")  # the page holds nothing, and asks for the key
 
 
 class Guard:
-    def __init__(
-        self, app: ASGIApp, api_key: str | None, origins: Collection[str] | None, count: Callable[[int], None]
-    ) -> None:
-        """With `origins`, no other site's pages get in. `count` gets each response's status."""
-        self.origins = origins
+    def __init__(self, app: ASGIApp, api_key: str | None, sites: Sites, count: Callable[[int], None]) -> None:
+        """`count` gets each response's status."""
+        self.sites = sites
         self.app, self.key, self.count = app, None if api_key is None else api_key.encode(), count
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -32,10 +30,10 @@ class Guard:
             nonlocal received, has_more
             _check_size(int(headers.get("content-length", 0)))
             try:
-                async with asyncio.timeout(BODY_SECONDS if has_more else None):
+                async with asyncio.timeout(STALL_SECONDS if has_more else None):
                     message = await receive()
             except TimeoutError as error:
-                raise Refusal(408, f"No more of the body came for {BODY_SECONDS} seconds.") from error
+                raise Refusal(408, f"No more of the body came for {STALL_SECONDS} seconds.") from error
             received, has_more = received + len(message.get("body", b"")), message.get("more_body", False)
             _check_size(received)
             return message
@@ -57,18 +55,15 @@ class Guard:
                 await failure().response()(scope, receive, counted)
 
     def _refusal(self, path: str, headers: Headers) -> Refusal | None:
-        if self.origins is not None and is_foreign(headers) and headers["origin"] not in self.origins:
-            message = (
-                "Pages of other sites may not use this server. Start it with --allow-origin and this page's origin."
-            )
-            return Refusal(403, message, code="origin_not_allowed")
+        if self.key is None:
+            return self.sites.refusal(headers)
         if path not in KEYLESS_PATHS and not self._is_allowed(headers.get("authorization", "")):
             return Refusal(401, "Send this server's API key as Authorization: Bearer KEY.", code="invalid_api_key")
         return None
 
     def _is_allowed(self, authorization: str) -> bool:
         scheme, _, key = authorization.encode("latin-1").partition(b" ")
-        return self.key is None or (hmac.compare_digest(key.strip(), self.key) and scheme.lower() == b"bearer")
+        return hmac.compare_digest(key.strip(), self.key or b"") and scheme.lower() == b"bearer"
 
 
 def _check_size(size: int) -> None:

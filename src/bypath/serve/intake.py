@@ -8,6 +8,7 @@ from typing import Any
 from bypath.checkpoint.source import generation_settings
 from bypath.engine.detokenizer import Detokenizer
 from bypath.engine.encoder import ContextError, Encoder, Prompt
+from bypath.engine.prefix_cache import chat_keys
 from bypath.engine.runtime import Runtime
 from bypath.engine.sampling import SamplingParams, SchemaError
 from bypath.engine.stops import special_spellings
@@ -47,7 +48,10 @@ class Intake:
             ids = self.encoder.chat(messages, effort | body.chat_template_kwargs, tools.described if tools else None)
             most = self.defaults.get("max_new_tokens") or self.context
             params = self._params(body, most, body.top_logprobs if body.logprobs else None)
-            return self._choices(body, ids, params, tools)
+            choices, keys = self._choices(body, ids, params, tools), chat_keys(messages)
+        for choice in choices:
+            choice.chat_keys = keys
+        return choices
 
     def completion(self, body: CompletionRequest) -> tuple[list[TextGeneration], list[PromptText]]:
         if body.best_of not in (None, body.n):
@@ -67,7 +71,7 @@ class Intake:
         if not body.echo or body.logprobs is None or len(ids) == 1:
             return PromptText(text, ids, [], None)
         scoring = self.runtime.scoring(ids[:1], ids[1:])
-        scoring.top_logprobs = body.logprobs
+        scoring.top_logprobs, scoring.cache_scope = body.logprobs, body.cache_scope
         return PromptText(text, ids, self._offsets(given), scoring)
 
     def _offsets(self, prompt: Prompt) -> list[int]:
@@ -92,7 +96,8 @@ class Intake:
             )
         choices = self.runtime.text_generations(prompt, params.cut_to(self.context - len(prompt)), tools)
         for choice in choices:
-            choice.wants_routes = body.routing
+            choice.wants_routes, choice.cache_scope = body.routing, body.cache_scope
+            choice.scores_end_token = isinstance(body, CompletionRequest)
             choice.finish_reason = "length" if body.token_limit == 0 else None
         return choices
 

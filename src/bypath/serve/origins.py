@@ -1,13 +1,26 @@
-"""Which web pages may use the server. A browser names the page in the Origin header, and other clients send none."""
+"""Which web pages may use a server that has no key, and so is guarded only by who can reach it.
 
+A browser names the page in the Origin header, but sends none with a GET to the page's own site. Any site can point its
+own name at this machine, so the name in the Host header is checked too.
+"""
+
+import ipaddress
 import re
+import socket
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 
 from bypath.errors import UsageError
+from bypath.serve.refusals import Refusal
 
 ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+")
-LOOPBACK_HOST = re.compile(r"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?")
+HOST = re.compile(r"(?:\[(.+)\]|([^:]+?)\.?)(?::\d*)?")
+# No site on the internet can own these names.
+LOOPBACK_NAME = re.compile(r"(.+\.)?localhost|host\.(docker|containers)\.internal")
+PRIVATE_NAME = re.compile(r"[^.]+|.+\.(local|localhost|internal|home\.arpa)")
 
 
 def named_origin(text: str) -> str:
@@ -20,10 +33,31 @@ def named_origin(text: str) -> str:
     return origin
 
 
-def is_foreign(headers: Headers) -> bool:
-    """Whether a page that a loopback server did not serve is asking.
+@dataclass(frozen=True)
+class Sites:
+    origins: Collection[str]  # those of --allow-origin, whose hosts are then this server's names too
+    is_loopback: bool
 
-    Agreeing with Host is not enough, since any site can point its own name at this machine.
-    """
-    origin, host = headers.get("origin"), headers.get("host", "")
-    return origin is not None and not (origin == f"http://{host}" and LOOPBACK_HOST.fullmatch(host))
+    def refusal(self, headers: Headers) -> Refusal | None:
+        origin, host = headers.get("origin"), headers.get("host", "localhost").lower()
+        if not self._is_own_name(host):
+            message = "This server has no key, and so answers only to its own names. Start it with a key, or with "
+            return Refusal(403, f"{message}--allow-origin http://{host[:200]}", code="host_not_allowed")
+        if origin not in (None, f"http://{host}", *self.origins):
+            message = (
+                "Pages of other sites may not use this server. Start it with --allow-origin and this page's origin."
+            )
+            return Refusal(403, message, code="origin_not_allowed")
+        return None
+
+    def _is_own_name(self, host: str) -> bool:
+        name = _name_in(host)
+        with suppress(ValueError):
+            return bool(ipaddress.ip_address(name))
+        named = {socket.gethostname().lower(), *(_name_in(each.partition("://")[2]) for each in self.origins)}
+        return name in named or bool((LOOPBACK_NAME if self.is_loopback else PRIVATE_NAME).fullmatch(name))
+
+
+def _name_in(host: str) -> str:
+    found = HOST.fullmatch(host)
+    return found[1] or found[2] if found else "?."

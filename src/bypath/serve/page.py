@@ -27,10 +27,7 @@ def answer_routes(runtime: Runtime, choice: TextGeneration) -> dict[str, Any]:
     """For a finished choice that wanted its routes. Its last token never ran, and so has none."""
     assert choice.usage is not None
     span = slice(len(choice.prompt), min(len(choice.tokens) - 1, len(choice.prompt) + MOST_TOKENS))
-    layers = [
-        {key: value[span] if isinstance(value, list) else value for key, value in layer.items()}
-        for layer in layer_routes(runtime.spec, choice)
-    ]
+    layers = layer_routes(runtime.spec, choice, span)
     detokenizer = Detokenizer(runtime.encoder.tokenizer, choice.prompt)
     return {"tokens": list(map(detokenizer.push, choice.tokens[span])), "layers": layers, "plan": choice.usage.experts}
 

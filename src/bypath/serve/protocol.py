@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-MOST_CHOICES, MOST_STOPS, MOST_TOP_LOGPROBS = 16, 16, 20
+MOST_CHOICES, MOST_STOPS, MOST_TOP_LOGPROBS, MOST_MESSAGES = 16, 16, 20, 4096
 
 StopString = Annotated[str, Field(max_length=1024)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -74,7 +74,11 @@ class SamplingRequest(Strict):
     response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    # Requests that differ in any of these share no prefix.
     user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    cache_salt: str | None = None
 
     # Not OpenAI's, but common among other servers.
     top_k: Annotated[int, Field(ge=-1)] | None = None
@@ -82,7 +86,18 @@ class SamplingRequest(Strict):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     ignore_eos: bool = False
 
+    # These change nothing, and nothing is stored.
+    store: bool = False
+    metadata: dict[str, Any] = {}
+    service_tier: str = "auto"
+    prompt_cache_retention: str | None = None
+    prompt_cache_options: dict[str, Any] = {}
+
     routing: bool = False  # ours: each choice ends with the routes of its tokens
+
+    @property
+    def cache_scope(self) -> tuple[str | None, ...]:
+        return self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt
 
     @property
     def token_limit(self) -> int | None:
@@ -113,7 +128,7 @@ class Message(Strict):
 
     model_config = ConfigDict(extra="allow")
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
 
     def for_template(self) -> dict[str, Any]:
@@ -123,7 +138,7 @@ class Message(Strict):
 
 
 class ChatRequest(SamplingRequest):
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
     chat_template_kwargs: dict[str, Any] = {}
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
@@ -132,15 +147,9 @@ class ChatRequest(SamplingRequest):
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None  # a variable of the chat template, which most ignore
 
-    # These change nothing, and nothing is stored.
+    # These change nothing.
     functions: list[Any] = []
     function_call: Literal["auto", "none"] = "auto"
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] = []
-    store: bool = False
-    service_tier: str = "auto"
     verbosity: str | None = None
     prediction: dict[str, Any] = {}
-    prompt_cache_retention: str | None = None
-    metadata: dict[str, Any] = {}
-    prompt_cache_key: str | None = None
-    safety_identifier: str | None = None

@@ -56,18 +56,26 @@ async def refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, Refusal):
         return error.response()
     if isinstance(error, HTTPException):
-        return json_response(Refusal(error.status_code, error.detail).body(), error.status_code, error.headers)
+        message = _no_route(request) if error.status_code in (404, 405) else error.detail
+        return json_response(Refusal(error.status_code, message).body(), error.status_code, error.headers)
     if isinstance(error, RequestValidationError):
         return _invalid(error).response()
     assert isinstance(error, UsageError)
     return Refusal(400, str(error)).response()
 
 
+def _no_route(request: Request) -> str:
+    routes = [f"{method} {route.path}" for route in request.app.routes for method in route.methods - {"HEAD"}]
+    return f"This server has no route {request.method} {request.scope['path'][:200]}. It has {', '.join(routes)}."
+
+
 def _invalid(error: RequestValidationError) -> Refusal:
-    # Of a union's branches, the one that got furthest says most.
-    fault = max(error.errors(), key=lambda each: len(each["loc"]))
+    # Of a union's branches, the one that got furthest says most. One of another type altogether says least.
+    fault = max(error.errors(), key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
     _, *path = fault["loc"]
-    if not path or fault["type"] == "json_invalid":
+    if fault["type"] == "json_invalid":
+        return Refusal(400, f"The body is not valid JSON: {fault['ctx']['error']}, at character {path[0]}.")
+    if not path:
         return Refusal(400, "The body must be one JSON object, sent with Content-Type: application/json.")
     place = ".".join(str(part) for part in path if "[" not in str(part) and part not in ("str", "constrained-str"))
     place, param = place[:200] or str(path[0])[:200], str(path[0])[:200]

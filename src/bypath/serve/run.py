@@ -1,19 +1,56 @@
 """Starting the server, and stopping it once its running requests have finished."""
 
+import asyncio
+import gc
 import ipaddress
 import logging
+import os
 import signal
 import socket
+import sys
+from types import FrameType
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from bypath.engine.runtime import Runtime
-from bypath.errors import UsageError, check_integer
+from bypath.errors import UsageError, check_integer, printable
+from bypath.serve import guard
 from bypath.serve.app import build_app
 from bypath.serve.guard import MOST_BODY_BYTES
 from bypath.serve.protocol import MOST_CHOICES
 
 log = logging.getLogger("bypath")
+
+# A step takes the GIL many times, and waits this long each time for a thread that is busy with a large request.
+SWITCH_SECONDS = 0.0005
+
+
+class Connection(H11Protocol):
+    """Drops a client that stops reading. It would keep its answer in memory, and hold up a shutdown."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(0)  # so that any byte which the client does not take pauses writing
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._drop = self.loop.call_later(guard.STALL_SECONDS, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        self._drop.cancel()
+        super().resume_writing()
+
+
+class Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit and sig == signal.SIGINT:
+            os._exit(128 + sig)  # nothing needs saving, and cancelling each task would print its traceback
+        super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("Stopping once the running requests have finished. Ctrl-C stops at once.")
+        await super().shutdown(sockets)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -44,10 +81,12 @@ def serve(
         f"Limits: {runtime.longest_request:,} tokens of context, {MOST_BODY_BYTES:,} bytes of body, "
         f"n up to {MOST_CHOICES}, {most_queued} choices running or waiting."
     )
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, lifespan="on"))
+    server = Server(uvicorn.Config(app, http=Connection, log_level="warning", access_log=False, lifespan="on"))
+    gc.freeze()  # a full collection stops every thread, and would go through all that was imported
+    sys.setswitchinterval(SWITCH_SECONDS)
     # After shutting down, uvicorn raises the signal again for the handler that it found. The default would kill.
     signal.signal(signal.SIGTERM, server.handle_exit)
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    print(f"Serving {names[0]} at {address}/v1", flush=True)
+    print(f"Serving {printable(names[0])} at {address}/v1", flush=True)
     log.info(f"Its chat page is {address}/")
     server.run([listener])

@@ -15,8 +15,9 @@ from bypath.backends.cpu.kernels.isa import ISA
 from bypath.errors import UsageError, check_integer
 from bypath.evaluate.scoring import WINDOW_TOKENS
 from bypath.evaluate.verdict import summarise
-from bypath.files import refuse_to_replace
+from bypath.files import is_temp
 from bypath.machine import usable_cores
+from bypath.outputs import refuse_to_replace
 from bypath.train.hardware import find_hardware
 from bypath.train.loop import Run
 from bypath.train.measure import decode_rates, score_sources, source_groups
@@ -49,7 +50,7 @@ def compare(
         for name, settings in twins.items()
     }
     folders = [out / f"{quote(name.replace(' ', '-'), safe='=')}-{seed}" for name, seed in runs]
-    trained = _train_all(dict(zip(folders, runs.values())), jobs, threads or usable_cores() // jobs)
+    trained = _train_all(dict(zip(folders, runs.values())), jobs, threads or usable_cores() // jobs, setup.hashes)
 
     log.info("Scoring the held-out text, and timing the engine.")
     window = min(WINDOW_TOKENS, *(resolve(twin, model_config(twin)).row_length or 0 for twin in twins.values()))
@@ -70,14 +71,14 @@ def compare(
 
 
 def _check_folder(out: Path, resume: bool) -> None:
-    if out.is_file() or (not resume and out.is_dir() and any(out.iterdir())):
+    if not resume and not all(map(is_temp, out.iterdir())):
         raise UsageError(f"{out} is not empty. Choose another --out, or add --resume to continue a comparison there.")
     # Every comparison trains a dense twin before it reports, so a report without one is somebody else's file.
     if not any(out.glob("dense-*/training/run.json")):
         refuse_to_replace(out, REPORTS)
 
 
-def _train_all(runs: dict[Path, Settings], jobs: int, threads: int) -> list[dict[str, Any]]:
+def _train_all(runs: dict[Path, Settings], jobs: int, threads: int, hashes: dict[str, Any]) -> list[dict[str, Any]]:
     """On a budget of time each run has a new process, so that none inherits another's heap. Others share graphs."""
     log.info(f"Training {len(runs)} models, {jobs} at a time.")
     timed = any(settings.minutes for settings in runs.values())
@@ -87,7 +88,7 @@ def _train_all(runs: dict[Path, Settings], jobs: int, threads: int) -> list[dict
     def train(folder: Path) -> dict[str, Any]:
         log.info(f"Training {folder.name}.")
         try:
-            figures = processes.submit(_train, runs[folder], folder, threads, jobs == 1).result()
+            figures = processes.submit(_train, runs[folder], folder, threads, jobs == 1, hashes["files"]).result()
         except BrokenProcessPool as error:
             raise UsageError(f"The process for {folder.name} died. If memory ran out, lower --jobs.") from error
         rows = [row for row in RunFolder(folder).read_metrics() if "bits_per_byte" in row]
@@ -100,8 +101,10 @@ def _train_all(runs: dict[Path, Settings], jobs: int, threads: int) -> list[dict
             waiters.shutdown(cancel_futures=True)
 
 
-def _train(settings: Settings, folder: Path, threads: int, alone: bool) -> dict[str, Any]:
+def _train(settings: Settings, folder: Path, threads: int, alone: bool, file_hashes: list[str]) -> dict[str, Any]:
     torch.set_num_threads(threads)
     logging.basicConfig(format=f"Warning: {folder.name.replace('%', '%%')}: %(message)s", force=True)
     run = Run(settings, folder, resume=True)
+    if run.setup.hashes["files"] != file_hashes:
+        raise UsageError("The data has changed since this comparison began. Restore it, and add --resume.")
     return run.train(show_bar=alone) | {"hardware": str(run.hardware)}

@@ -16,6 +16,7 @@ from torch._dynamo.exc import TorchDynamoException
 from bypath.checkpoint.tokenizer import read_tokenizer, token_bytes
 from bypath.errors import UsageError
 from bypath.model.causal_lm import BypathForCausalLM
+from bypath.outputs import resolved
 from bypath.train.batches import Batch, Batches
 from bypath.train.branching import fit_planner
 from bypath.train.conversations import overfitting_warning
@@ -39,13 +40,23 @@ COMPILE_MINUTES, COMPILE_FLOPS = 4, 2e13  # a shorter run does not earn back its
 
 
 class Run:
-    def __init__(self, settings: Settings, out: Path, resume: bool = False) -> None:
-        self.folder = RunFolder(out)
-        self.folder.check_free(resume)
-        self.hardware = find_hardware(settings)
-        self.setup = set_up(self.folder.with_stored_recipe(settings))
+    def __init__(self, settings: Settings, out: Path, resume: bool = False, accept_data: bool = False) -> None:
+        if accept_data and not resume:
+            raise UsageError("--accept-data is for --resume. Add that, or leave it out.")
+        self.hardware, self.folder = find_hardware(settings), RunFolder(resolved(out))
+        try:
+            if not self.hardware.rank:
+                self.folder.claim(settings, resume)
+            self.folder.check_free(resume)
+            self._prepare(settings, accept_data)
+        except BaseException:
+            self.folder.release()
+            raise
+
+    def _prepare(self, settings: Settings, accept_data: bool) -> None:
+        self.setup = set_up(self.folder.with_stored_recipe(settings), self.folder.own_tokenizer())
         self.settings, corpus, batches = self.setup.settings, self.setup.corpus, self.setup.batches
-        self.clock = self.folder.read_clock(self.setup)
+        self.clock = self.folder.read_clock(self.setup, accept_data)
         self.resumed_from = self.clock.step
         self.held_out = self.setup.held_out
         self.token_bytes = token_bytes(read_tokenizer(corpus.tokenizer_folder))
@@ -73,6 +84,12 @@ class Run:
 
     def train(self, show_bar: bool = True) -> dict[str, Any]:
         """Return the run's figures. Ctrl-C and SIGTERM save, and then raise KeyboardInterrupt."""
+        try:
+            return self._train(show_bar)
+        finally:
+            self.folder.release()
+
+    def _train(self, show_bar: bool) -> dict[str, Any]:
         clock, budget = self.clock, self.stepper.model.parameter_budget()
         log.info(
             f"Training {budget['total']:,} parameters ({budget['expected_active_training']:,.0f} active) "
@@ -84,7 +101,7 @@ class Run:
         self.warm_up()
         self.hardware.barrier()
         if not self.hardware.rank:
-            self.folder.begin(self.settings, self.setup.corpus.hashes, clock)
+            self.folder.begin(self.settings, self.setup.text, clock)
 
         saved_at = clock.seconds
         with monitor, _deferred_signals() as signals:
@@ -160,8 +177,8 @@ class Run:
             warnings += overfitting_warning(self.held_out_losses)
         monitor.validated(self._position() | figures, warnings)
         if save:
-            corpus = self.setup.corpus
-            self.folder.save(self.stepper, self.clock, corpus.hashes, corpus.tokenizer_folder, figures["bits_per_byte"])
+            hashes, tokenizer = self.setup.hashes, self.setup.corpus.tokenizer_folder
+            self.folder.save(self.stepper, self.clock, hashes, tokenizer, figures["bits_per_byte"])
         return figures
 
     def warm_up(self) -> None:

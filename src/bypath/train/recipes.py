@@ -7,11 +7,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from bypath.checkpoint.arch import import_config
-from bypath.checkpoint.source import find_folder, weight_files
 from bypath.config import BypathConfig
 from bypath.errors import UsageError, check_choice
-from bypath.files import read_json
 from bypath.train.copying import can_copy
 from bypath.train.settings import BUDGETS, MODEL_KEYS, Settings
 
@@ -25,9 +22,9 @@ ROUTED_TRAINING = {"plan_from_lead": True, "short_prefix_share": 0.25, "routed_r
 REFERENCE_TRAINING = {"plan_from_lead": False, "short_prefix_share": 0.0, "routed_rate": 1.0, "routed_period": 1}
 CLUSTER_TRAINING = {"short_prefix_share": 0.0, "dense_share": 0.1, "own_rate": 2.0, "own_period": 8}
 WHOLE_TRAINING = {"own_rate": 1.5, "own_period": 4}
-# Whoever sets one of these means experts that are only FFNs.
+# These are of experts that are only FFNs.
 FFN_KEYS = {"expert_intermediate_size", "experts_per_plan", "expert_output_scale"}
-# Whoever sets one of these and names no planner means the learned one, which plans mixtures of narrow experts.
+# These are of the learned planner, which plans mixtures of narrow experts.
 LEARNED_KEYS = {
     *("experts_per_plan", "expert_output_scale", "plan_jitter"),
     *("balance_loss_weight", "balance_bias_rate", "z_loss_weight"),
@@ -93,9 +90,10 @@ def routing_fields(routing: str, dense: BypathConfig, given: dict[str, Any]) -> 
         "balance_loss_weight": 0.0,
         "balance_bias_rate": 0.01,
     }
-    is_ffn = given.keys() & FFN_KEYS or given.get("intermediate_size") == 0 or dense.tie_word_embeddings
+    if routing in ("experts", "both"):
+        _check_recipe_is_named(dense, given)
     ffns: dict[str, Any] = {"intermediate_size": 0, "expert_intermediate_size": max(1, width)}
-    clusters: dict[str, Any] = ({"whole_experts": True} if given.get("whole_experts", not is_ffn) else ffns) | {
+    clusters: dict[str, Any] = ({"whole_experts": True} if given.get("whole_experts", True) else ffns) | {
         "num_experts": 8,
         "experts_per_plan": 1,
         "planner": "clusters",
@@ -103,8 +101,7 @@ def routing_fields(routing: str, dense: BypathConfig, given: dict[str, Any]) -> 
         "balance_loss_weight": 0.0,
         "z_loss_weight": 0.0,
     }
-    planner = given.get("planner", "learned" if given.keys() & LEARNED_KEYS else "clusters")
-    experts = clusters if planner == "clusters" else learned
+    experts = clusters if given.get("planner", "clusters") == "clusters" else learned
     moe = {
         "num_token_experts": 16,
         "experts_per_token": 2,
@@ -122,11 +119,26 @@ def routing_fields(routing: str, dense: BypathConfig, given: dict[str, Any]) -> 
     return recipes[ROUTINGS.index(routing)]
 
 
-def model_config(settings: Settings) -> BypathConfig:
-    if settings.start_from:
-        folder = find_folder(settings.start_from)
-        weight_files(folder)
-        return BypathConfig(**model_fields(import_config(read_json(folder / "config.json"))) | settings.model)
+def _check_recipe_is_named(dense: BypathConfig, given: dict[str, Any]) -> None:
+    """A setting that whole experts cannot have must not choose another recipe by itself."""
+    if "planner" not in given and (learned := sorted(given.keys() & LEARNED_KEYS)):
+        raise UsageError(
+            f"{learned[0]} is a setting of the learned planner, and the default recipe has whole experts that clusters "
+            "choose. Add --set planner=learned for that other recipe, or leave the setting out."
+        )
+    causes = [*sorted(given.keys() & FFN_KEYS), *["tie_word_embeddings"] * dense.tie_word_embeddings]
+    causes += ["intermediate_size=0"] * (given.get("intermediate_size") == 0)
+    if causes and "whole_experts" not in given and given.get("planner", "clusters") == "clusters":
+        raise UsageError(
+            f"The default recipe's experts are whole models, which cannot have {causes[0]}. "
+            "Add --set whole_experts=false for experts that are only FFNs."
+        )
+
+
+def model_config(settings: Settings, base: BypathConfig | None = None) -> BypathConfig:
+    """`base` is the config of the model that the run starts from."""
+    if base is not None:
+        return BypathConfig(**model_fields(base) | settings.model)
     shape = dense_shape(settings.size or "tiny")
     dense = BypathConfig(**shape | {key: value for key, value in settings.model.items() if key in shape})
     routed = routing_fields(_routing(settings), dense, settings.model)

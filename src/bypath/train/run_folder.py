@@ -4,9 +4,10 @@ All that a resume needs is one file, replaced atomically. A kill at any moment l
 """
 
 import json
+import os
 import platform
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,21 +18,27 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 import bypath
-from bypath.checkpoint.save import MODEL_FILES, save_model
+from bypath.checkpoint.save import MODEL_FILES, write_model
+from bypath.checkpoint.snapshot import Folder, Snapshot
+from bypath.checkpoint.tokenizer import read_tokenizer, start_ids
+from bypath.data.survey import Survey
 from bypath.errors import UsageError
-from bypath.files import atomic_file, make_writable, read_json, refuse_to_replace, remove_drafts, write_json
+from bypath.files import atomic_file, atomic_model, make_writable, read_json, write_json
+from bypath.model.card import write_card
+from bypath.outputs import claimed_folder, refuse_to_replace
+from bypath.train.migration import STATE_VERSION, migrate
 from bypath.train.recipes import as_experts, has_ffn_clusters
-from bypath.train.settings import BUDGETS, OLDER_RUNS, RECORD_KEY, Settings
+from bypath.train.settings import BUDGETS, RECORD_KEY, Settings
 from bypath.train.setup import Setup
 from bypath.train.sharding import placed_like, whole
 from bypath.train.step import Stepper
 
-STATE_VERSION = 3
 # These change where and how fast a run goes, not what it learns. The data is checked by its hashes instead.
 FREE_ON_RESUME = {
     *("data", "tokenizer", "device", "precision", "compile", "checkpointing", "parallel", "micro_rows"),
     *("save_every", "validations", "validation_rows", "trackers"),
 }
+DATA_SETTINGS = ("columns", "hub_characters")  # which --accept-data lets change
 
 
 @dataclass
@@ -45,14 +52,21 @@ class Clock:
 class RunFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._claim = ExitStack()
         self.record = folder / "training" / "run.json"
         self.metrics = folder / "training" / "metrics.jsonl"
         self.state = folder / "training" / "state.safetensors"
 
+    def claim(self, settings: Settings, resume: bool) -> None:
+        """Keep other commands out, until `release`. A resumed run may name its own tokenizer."""
+        sources = replace(settings, tokenizer=None).sources() if resume and self.state.is_file() else settings.sources()
+        self._claim.enter_context(claimed_folder(self.folder, sources, must_be_empty=False))
+
+    def release(self) -> None:
+        self._claim.close()
+
     def check_free(self, resume: bool) -> None:
         """Refuse a folder in which training would overwrite something."""
-        if self.folder.exists() and not self.folder.is_dir():
-            raise UsageError(f"{self.folder} is a file. --out takes a folder.")
         if self.state.is_file():
             if not resume:
                 raise UsageError(
@@ -77,10 +91,7 @@ class RunFolder:
         """What `settings` leave open is as the stored run had it, whatever today's defaults are."""
         if not self.state.is_file():
             return settings
-        stored = Settings.from_flat(OLDER_RUNS | self._stored()["settings"])
-        if stored.data_version == 1 and not stored.template_date and self.record.is_file():
-            # The first release gave templates the day's date, and wrote its record on that day.
-            stored = replace(stored, template_date=date.fromtimestamp(self.record.stat().st_mtime).isoformat())
+        stored = Settings.from_flat(self._stored()["settings"])
         if any(getattr(settings, key) not in (None, getattr(stored, key)) for key in ("routing", "size")):
             return settings  # another model altogether, which read_clock refuses
         has_budget = any(getattr(settings, name) is not None for name in BUDGETS)
@@ -90,20 +101,23 @@ class RunFolder:
         model = as_experts(settings.model) if has_ffn_clusters(stored.model) else settings.model
         return replace(settings, **kept, model=stored.model | model)
 
-    def read_clock(self, setup: Setup) -> Clock:
+    def own_tokenizer(self) -> Snapshot | None:
+        """That of the stored run, unless it was killed within its first save."""
+        if not self.state.is_file() or not (self.folder / "config.json").is_file():
+            return None
+        return Snapshot(self.folder) if (self.folder / "tokenizer.json").is_file() else None
+
+    def read_clock(self, setup: Setup, accept_data: bool) -> Clock:
         """Where the stored run stands, if it is this very run, or this one with a smaller budget. Else the start."""
         if not self.state.is_file():
             return Clock()
         stored = self._stored()
-        if stored["hashes"] != list(setup.corpus.hashes.values()):
-            raise UsageError(
-                "The data or the tokenizer has changed since this run began. Restore it, or start a new run."
-            )
+        self._check_data(stored, setup, accept_data)
         now = setup.settings.flat()
         changes = [
             f"{key} was {was!r} and is {now.get(key)!r}"
             for key, was in stored["settings"].items()
-            if key not in FREE_ON_RESUME and key not in BUDGETS and now.get(key) != was
+            if key not in (*FREE_ON_RESUME, *BUDGETS, *DATA_SETTINGS * accept_data) and now.get(key) != was
         ]
         if changes:
             raise UsageError(
@@ -123,6 +137,35 @@ class RunFolder:
             )
         return replace(clock, extended_at=clock.step)
 
+    def _check_data(self, stored: dict[str, Any], setup: Setup, accept_data: bool) -> None:
+        then, now, found = stored["hashes"], setup.hashes, setup.text
+        remedy = (
+            "add --accept-data to go on with the data as it is now, and the run's own weights, optimizer and tokenizer"
+        )
+        if accept_data:
+            if not self.own_tokenizer() and then["tokenizer"] != now["tokenizer"]:
+                raise UsageError(f"The run's tokenizer is missing from {self.folder}. Restore it, or start a new run.")
+        elif "files" in then:
+            if any(then[name] != now[name] for name in ("files", "tokenizer", "templates")):
+                raise UsageError(
+                    f"The data or the tokenizer has changed since this run began. Restore it, or {remedy}."
+                )
+        else:
+            has_new_marks = found.chats or start_ids(read_tokenizer(setup.corpus.tokenizer_folder))
+            is_same = (then["texts"], then["tokenizer"]) == (list(found.text_hashes), now["tokenizer"])
+            if not is_same or (stored["is_of_first_release"] and has_new_marks):
+                raise UsageError(
+                    "An earlier release began this run, and kept only a hash of the text as it read it, which was "
+                    "tidied. Either the data has changed, or it is now read differently; Bypath cannot tell which. "
+                    f"If the files are the ones that you mean, {remedy}."
+                )
+        # A record gives the size that the tokenizer reached, and the command that began the run gives its limit.
+        limit, size = now["most_tokens"], stored["settings"]["vocab_size"]
+        if limit and not stored["settings"].get("tokenizer"):
+            if limit < size or limit not in (size, then.get("most_tokens") or limit):
+                raise UsageError(f"vocab_size was {size} and is {limit}, but a run keeps its tokenizer. Leave it out.")
+            now["most_tokens"] = then.get("most_tokens")
+
     def _stored(self) -> dict[str, Any]:
         try:
             with safe_open(self.state, "pt") as state:
@@ -134,21 +177,20 @@ class RunFolder:
             ) from error
         if stored["version"] > STATE_VERSION:
             raise UsageError(f"{self.state} has version {stored['version']}; upgrade Bypath to resume it.")
-        return stored
+        return migrate(stored)
 
-    def begin(self, settings: Settings, hashes: dict[str, str], clock: Clock) -> None:
+    def begin(self, settings: Settings, found: Survey, clock: Clock) -> None:
         if not make_writable(self.record.parent):
             raise UsageError(f"Cannot write to {self.folder}. Choose another --out.")
-        remove_drafts(self.folder)
-        if not (ignored := self.folder / ".gitignore").exists():  # the hub's uploads obey it too
+        if not os.path.lexists(ignored := self.folder / ".gitignore"):  # the hub's uploads obey it too
             ignored.write_text("/training/\n.draft-*\n", encoding="utf-8")
-        remove_drafts(self.record.parent)
         versions = {"bypath": bypath.__version__, "python": platform.python_version()}
         versions |= {name: version(name) for name in ("torch", "transformers", "tokenizers")}
-        write_json(self.record, settings.flat() | {RECORD_KEY: {"versions": versions, "sha256": hashes}})
+        files = {source.name: digest for source, digest in zip(found.sources, found.file_hashes)}
+        write_json(self.record, settings.flat() | {RECORD_KEY: {"versions": versions, "file_sha256": files}})
         kept = [row for row in self.read_metrics() if row["step"] <= clock.step]
-        with atomic_file(self.metrics) as draft:
-            draft.write_text("".join(json.dumps(row) + "\n" for row in kept), encoding="utf-8")
+        with atomic_file(self.metrics) as temp_path:
+            temp_path.write_text("".join(json.dumps(row) + "\n" for row in kept), encoding="utf-8")
 
     def log(self, row: dict[str, Any]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
@@ -159,7 +201,7 @@ class RunFolder:
         return [json.loads(line) for line in text.split("\n")[:-1]]  # a kill can leave half a line at the end
 
     def save(
-        self, stepper: Stepper, clock: Clock, hashes: dict[str, str], tokenizer: Path, bits_per_byte: float
+        self, stepper: Stepper, clock: Clock, hashes: dict[str, Any], tokenizer: Folder, bits_per_byte: float
     ) -> None:
         """Every process must call this; the first one writes."""
         weights = {name: _on_host(tensor) for name, tensor in stepper.model.state_dict().items()}
@@ -175,20 +217,20 @@ class RunFolder:
             "version": STATE_VERSION,
             "clock": asdict(clock),
             "settings": stepper.settings.flat(),
-            "hashes": [*hashes.values()],
+            "hashes": hashes,
         }
         scores = [
             f"After {clock.step:,} steps it scores {bits_per_byte:.3f} bits per byte, causally, on held-out text.",
             "`bypath compare` sets such a score beside a dense twin's.",
         ]
         try:
-            with atomic_file(self.state) as draft:
-                save_file(tensors, draft, {"run": json.dumps(run)})
-            save_model(stepper.model, weights, tokenizer, self.folder, scores)
-        except (OSError, SafetensorError) as error:
-            raise UsageError(
-                f"Cannot save to {self.folder} ({error}). The last checkpoint is whole; free space and --resume."
-            ) from error
+            with atomic_file(self.state) as temp_path:
+                save_file(tensors, temp_path, {"run": json.dumps(run)})
+            with atomic_model(self.folder) as temp:
+                write_model(model := stepper.model, weights, tokenizer, temp)
+            write_card(self.folder, model.config, model.parameter_budget(), model.origin, scores)
+        except OSError as error:
+            raise UsageError(f"{error} The last checkpoint is whole, and --resume goes on from it.") from error
 
     def restore(self, stepper: Stepper) -> None:
         tensors = load_file(self.state)

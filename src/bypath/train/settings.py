@@ -4,14 +4,14 @@ import difflib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from datetime import date
 from pathlib import Path
 from typing import Any, Self
 
 from bypath.config import BypathConfig
-from bypath.data.corpus import DATA_VERSION, HELD_OUT_SHARE
+from bypath.data.corpus import HELD_OUT_SHARE
 from bypath.errors import UsageError, check_choice, check_integer, check_number
 from bypath.files import read_json
+from bypath.train.migration import migrate_settings
 
 BUDGETS = ("steps", "tokens", "minutes", "epochs", "flops")
 COUNTS = (
@@ -26,8 +26,6 @@ COUNTS = (
     "hub_characters",
 )
 MODEL_KEYS = [name for name in BypathConfig.__annotations__ if name != "format_version"]
-# How runs went whose stored settings lack these.
-OLDER_RUNS = {"conversations": False, "data_version": 1, "copying_start": False}
 RECORD_KEY = "provenance"  # what a run's own record adds to its settings
 
 
@@ -38,8 +36,6 @@ class Settings:
     data: Sequence[str] = ()
     columns: Sequence[str] = ()
     conversations: bool | None = None
-    data_version: int | None = None
-    template_date: str | None = None
     tokenizer: str | None = None
     start_from: str | None = None
     routing: str | None = None
@@ -92,10 +88,6 @@ class Settings:
         for name in ("tokenizer", "start_from", "device"):
             if not isinstance(getattr(self, name), str | None):
                 raise UsageError(f"{name} must be a name, not {getattr(self, name)!r}.")
-        try:
-            date.fromisoformat(self.template_date or "2025-01-01")
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"template_date must be like 2026-01-31, not {self.template_date!r}.") from error
         for name in COUNTS:
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), least=2 if name == "row_length" else 1)
@@ -115,7 +107,6 @@ class Settings:
         check_integer("validation_rows", self.validation_rows)
         check_choice("optimizer", self.optimizer or "muon", ("muon", "adamw"))
         check_choice("precision", self.precision or "float32", ("float32", "bfloat16"))
-        check_choice("data_version", self.data_version or DATA_VERSION, (1, DATA_VERSION))
         check_choice("parallel", self.parallel, ("ddp", "fsdp"))
         if sum(getattr(self, name) is not None for name in BUDGETS) > 1:
             raise UsageError("Give only one of --steps, --tokens, --minutes, --epochs and --flops.")
@@ -132,6 +123,10 @@ class Settings:
         model = {key: value for key, value in values.items() if key in MODEL_KEYS}
         return cls(**{key: value for key, value in values.items() if key in own}, model=model)
 
+    def sources(self) -> list[str | None]:
+        """What a run reads."""
+        return [self.start_from, self.tokenizer, *self.data]
+
     def flat(self) -> dict[str, Any]:
         """As JSON would return it, so that it compares equal to a stored copy."""
         own = {name: value for name, value in vars(self).items() if name != "model"}
@@ -141,7 +136,7 @@ class Settings:
 def gather_settings(config: Path | None, assignments: Sequence[str], flags: dict[str, Any]) -> Settings:
     """Flags win over `--set`, which wins over the `--config` file."""
     stored = read_json(config) if config else {}
-    stored = OLDER_RUNS | stored if RECORD_KEY in stored else stored
+    stored = migrate_settings(stored) if RECORD_KEY in stored else stored
     given = dict(map(_parse_assignment, assignments)) | {
         key: value for key, value in flags.items() if value is not None
     }

@@ -2,20 +2,22 @@
 
 import math
 from dataclasses import dataclass, replace
-from datetime import date
+from typing import Any, NamedTuple
 
 import torch
 
 from bypath.checkpoint.origin import read_origin
 from bypath.checkpoint.reader import Checkpoint
-from bypath.checkpoint.source import find_folder, stop_ids
-from bypath.checkpoint.tokenizer import TOKENIZER_FILES
+from bypath.checkpoint.snapshot import TOKENIZER_FILES, Snapshot
+from bypath.checkpoint.source import open_source, stop_ids
+from bypath.checkpoint.tokenizer import template_texts
 from bypath.config import BypathConfig
-from bypath.data.corpus import DATA_VERSION, Corpus, Survey, prepare, survey
+from bypath.data.corpus import Corpus, Survey, prepare, survey, tokenizer_hash
 from bypath.data.examples import prepare_examples, trains_on_answers
-from bypath.data.first_release import prepare_as_first_release
 from bypath.data.sources import HUB_CHARACTERS, find_sources
 from bypath.errors import UsageError
+from bypath.files import digest_of
+from bypath.model.card import Origin
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.train.batches import Batch, Batches
 from bypath.train.branching import unbranched_model
@@ -34,12 +36,22 @@ from bypath.train.validation import validation_batch
 CHARACTERS_PER_TOKEN, TOKENS_PER_MINUTE = 5, 4_000_000
 
 
+class Base(NamedTuple):
+    """The model that a run starts from."""
+
+    folder: Snapshot
+    checkpoint: Checkpoint
+    origin: Origin
+
+
 @dataclass(frozen=True)
 class Setup:
     settings: Settings
     config: BypathConfig
+    base: Base | None
     text: Survey
     corpus: Corpus
+    hashes: dict[str, Any]  # of all that was read, by which a resume knows it again
     batches: Batches | ConversationBatches
     held_out: Batch
 
@@ -60,14 +72,12 @@ class Setup:
         return settings.steps
 
     def new_model(self) -> BypathForCausalLM:
-        if self.settings.start_from:
-            folder = find_folder(self.settings.start_from)
-            model = Checkpoint(folder, self.config).model()
-            model.origin = read_origin(self.settings.start_from, folder)
-            if (
-                self.settings.conversations
-            ):  # a base model's template may end turns with a token that it does not stop at
-                model.generation_config.eos_token_id = sorted({*stop_ids(folder), turn_end_id(self.corpus)})
+        if self.base:
+            model = self.base.checkpoint.model()
+            model.origin = self.base.origin
+            # A base model's template may end turns with a token that it does not stop at.
+            if self.settings.conversations:
+                model.generation_config.eos_token_id = sorted({*stop_ids(self.base.folder), turn_end_id(self.corpus)})
             return model
         torch.manual_seed(self.settings.seed)
         has_banks = self.config.has_clusters() and not self.config.has_whole_experts()
@@ -77,12 +87,24 @@ class Setup:
         return model
 
 
-def set_up(settings: Settings) -> Setup:
-    """Settings are checked before the data is read, which can take long."""
-    config = model_config(settings)
-    characters = _hub_characters(resolve(settings, config), config)
-    settings = replace(settings, hub_characters=characters, data_version=settings.data_version or DATA_VERSION)
-    settings, found, corpus = _read_data(settings, config)
+def set_up(settings: Settings, own_tokenizer: Snapshot | None = None) -> Setup:
+    """Settings are checked before the data is read, which can take long. A resumed run has its `own_tokenizer`."""
+    base, config = _base(settings) if settings.start_from else (None, model_config(settings))
+    given = (
+        base.folder
+        if base
+        else open_source(settings.tokenizer, patterns=TOKENIZER_FILES)
+        if settings.tokenizer
+        else None
+    )
+    settings = replace(settings, hub_characters=_hub_characters(resolve(settings, config), config))
+    settings, found, corpus = _read_data(settings, config, own_tokenizer or given)
+    hashes = {
+        "files": list(found.file_hashes),
+        "tokenizer": tokenizer_hash(given or corpus.tokenizer_folder),
+        "templates": digest_of(template_texts(corpus.tokenizer_folder)),
+        "most_tokens": None if given else config.vocab_size,  # that a trained tokenizer was allowed
+    }
     if not settings.start_from:
         config = BypathConfig(**model_fields(config) | {"vocab_size": corpus.vocab, "eos_token_id": corpus.separator})
     elif corpus.vocab > config.vocab_size:
@@ -91,24 +113,28 @@ def set_up(settings: Settings) -> Setup:
         )
     if settings.conversations:
         settings = resolve(tuning_defaults(settings, config, corpus), config)
-        return Setup(settings, config, found, corpus, *conversation_batches(settings, corpus))
+        return Setup(settings, config, base, found, corpus, hashes, *conversation_batches(settings, corpus))
     settings = resolve(settings, config)
     assert settings.batch_rows and settings.row_length
     prefix = config.plan_prefix if config.has_plan() else 1
     plans = (prefix, settings.short_prefix_share or 0, bool(settings.plan_from_lead))
     batches = Batches(corpus.train, settings.batch_rows, settings.row_length, settings.seed, *plans)
     held_out = validation_batch(corpus.held_out, settings.validation_rows, settings.row_length)
-    return Setup(settings, config, found, corpus, batches, held_out)
+    return Setup(settings, config, base, found, corpus, hashes, batches, held_out)
 
 
-def _read_data(settings: Settings, config: BypathConfig) -> tuple[Settings, Survey, Corpus]:
-    source, characters = settings.start_from or settings.tokenizer, settings.hub_characters or HUB_CHARACTERS
-    tokenizer = None if source is None else find_folder(source, patterns=TOKENIZER_FILES)
-    tokenizing = (tokenizer, config.vocab_size, settings.held_out_share)
-    if settings.data_version == 1 and not settings.conversations:
-        day = date.fromisoformat(settings.template_date) if settings.template_date else date.today()
-        read = prepare_as_first_release(settings.data, settings.columns, characters, *tokenizing, day)
-        return replace(settings, conversations=False, template_date=day.isoformat()), *read
+def _base(settings: Settings) -> tuple[Base, BypathConfig]:
+    assert settings.start_from
+    checkpoint = Checkpoint(folder := open_source(settings.start_from))
+    config = model_config(settings, checkpoint.config)
+    return Base(folder, checkpoint.configured(config), read_origin(settings.start_from, folder.path)), config
+
+
+def _read_data(settings: Settings, config: BypathConfig, tokenizer: Snapshot | None) -> tuple[Settings, Survey, Corpus]:
+    characters, tokenizing = (
+        settings.hub_characters or HUB_CHARACTERS,
+        (tokenizer, config.vocab_size, settings.held_out_share),
+    )
     found = survey(find_sources(settings.data, settings.columns, tokenizer, characters, bool(settings.conversations)))
     if settings.conversations is None:
         settings = replace(settings, conversations=trains_on_answers(found))

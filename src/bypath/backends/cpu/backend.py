@@ -1,7 +1,6 @@
 """The `Backend` protocol over the native step."""
 
 from collections.abc import Sequence as Items
-from pathlib import Path
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from bypath.backends.cpu.runner import STEP_PREDICTIONS, Runner
 from bypath.backends.cpu.sequence import Sequence, cache_number_bytes
 from bypath.backends.cpu.store import PackedModel, open_packed
 from bypath.checkpoint.roles import stored_weights
+from bypath.checkpoint.snapshot import Snapshot
 from bypath.engine.backend import Backend, BackendOptions, Chunk, Routes, Usage, WeightBytes
 from bypath.errors import UsageError
 from bypath.machine import free_memory, usable_cores
@@ -39,7 +39,7 @@ class NativeBackend:
         budget = divide_memory(layout, options, free_memory(), context * len(layout.layers) * self.slot_bytes)
         experts = ExpertCache(model, budget.expert_slots if model.path else layout.expert_count)
         if model.path and budget.reads_bypass_page_cache:
-            experts.bypass_page_cache()
+            model.bypass_page_cache()
         self.cache_bytes, self.step_predictions = budget.cache_bytes, STEP_PREDICTIONS
         self.step_tokens = MOE_STEP_TOKENS if self.spec.experts("token_moe") else DENSE_STEP_TOKENS
         if experts.slots < layout.expert_count:
@@ -87,9 +87,7 @@ class NativeBackend:
             thresholds={layer: float(self._thresholds[layer]) for layer in routed},
             expert_weights=plan.weights.tolist() if plan else [],
             neurons=pools.neurons() if pools else {},
-            token_experts=dict(zip(choices.layers, choices.experts[:tokens].swapaxes(0, 1).tolist()))
-            if choices
-            else {},
+            token_experts=dict(zip(choices.layers, choices.experts[:tokens].swapaxes(0, 1).copy())) if choices else {},
             loads=list(state.loads),
         )
 
@@ -105,7 +103,7 @@ class NativeBackend:
             self.runner.make_offsets(sequence)
 
 
-def open_backend(folder: Path, options: BackendOptions) -> Backend:
+def open_backend(folder: Snapshot, options: BackendOptions) -> Backend:
     if options.device != "cpu":
         raise UsageError(f'The native backend runs on the CPU only. For {options.device}, use backend="torch".')
     stored = stored_weights(folder)

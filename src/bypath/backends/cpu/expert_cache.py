@@ -3,9 +3,7 @@
 The kernels see two tables. They stop at an expert whose address is 0, and they record how each is used.
 """
 
-import fcntl
 import os
-from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 
@@ -53,14 +51,6 @@ class ExpertCache:
         readers, self._readers = self._readers, None
         if readers:
             readers.dismiss()
-
-    def bypass_page_cache(self) -> None:
-        """Have the disk write straight into the slots. A file system that cannot do so goes on as before."""
-        with suppress(OSError):
-            if hasattr(os, "O_DIRECT"):
-                fcntl.fcntl(self._model.descriptor, fcntl.F_SETFL, os.O_DIRECT)
-            elif hasattr(fcntl, "F_NOCACHE"):  # macOS
-                fcntl.fcntl(self._model.descriptor, fcntl.F_NOCACHE, 1)
 
     def fetch(self, needed: list[int]) -> list[int]:
         """Bring the first of `needed` nearer: start the reads that there is room for, or else wait for one under way.

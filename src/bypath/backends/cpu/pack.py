@@ -2,13 +2,11 @@
 
 import mmap
 from collections.abc import Sequence
-from pathlib import Path
 from typing import BinaryIO
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
 from bypath.backends.cpu.ffn.sequence_moe import pack_planner
 from bypath.backends.cpu.formats import AS_STORED, block_format
@@ -18,11 +16,12 @@ from bypath.backends.cpu.placement import Floats, Matrix, RowTable, Swiglu
 from bypath.backends.cpu.sizes import BLOCK, LANES
 from bypath.checkpoint.reader import EMBEDDING, HEAD, Checkpoint
 from bypath.checkpoint.roles import matrix_roles
+from bypath.checkpoint.snapshot import Snapshot
 from bypath.checkpoint.whole_experts import expert_checkpoints
 from bypath.model.layers import rotary_frequencies
+from bypath.progress import with_progress
 
 WEIGHTS_AT_ONCE = 2**17  # so that quantising works within a core's own cache
-PROGRESS_DELAY_SECONDS = 3
 VECTORS = {  # from the fields of structs.Layer to tensors that a layer may have
     "depth_router": "router.weight",
     "input_gain": "input_layernorm.weight",
@@ -33,7 +32,7 @@ VECTORS = {  # from the fields of structs.Layer to tensors that a layer may have
 
 
 class Packer:
-    def __init__(self, folder: Path, weights: str) -> None:
+    def __init__(self, folder: Snapshot, weights: str) -> None:
         self.checkpoint = self._source = Checkpoint(folder)
         self._parts, spec = expert_checkpoints(self._source), self._source.config.spec()
         stored = _stored_formats(self._parts[0]) if weights == AS_STORED else {}
@@ -63,8 +62,7 @@ class Packer:
         self.put_matrix(layout.embedding, self.read_matrix(EMBEDDING))
         if not layout.spec.tied:
             self.put_matrix(layout.head, self.read_matrix(HEAD))
-        layers = tqdm(layout.layers, "Packing", leave=False, mininterval=1, delay=PROGRESS_DELAY_SECONDS, unit="layer")
-        for index, layer in enumerate(layers):
+        for index, layer in enumerate(with_progress(layout.layers, "Packing", "layers")):
             self._put_layer(layer, f"model.layers.{index}.")
 
     def read_matrix(self, name: str, expert: int | None = None) -> Tensor:

@@ -4,7 +4,8 @@ A file is the weights, their description as JSON, and that text's length and che
 files and from our code, and its modification time is set to a constant. So any change shows without reading it.
 """
 
-import hashlib
+import errno
+import fcntl
 import json
 import logging
 import mmap
@@ -16,20 +17,19 @@ import weakref
 import zlib
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-import bypath
 from bypath.backends.cpu.layout import Layout
 from bypath.backends.cpu.placement import Floats
-from bypath.cache import ABANDONED_SECONDS, entries
-from bypath.checkpoint.source import weight_files
+from bypath.cache import code_digest, entries, entry_path
+from bypath.checkpoint.snapshot import Folder, Snapshot
+from bypath.checkpoint.source import open_source
 from bypath.errors import UsageError
-from bypath.files import atomic_file, cache_folder, is_draft, make_writable
+from bypath.files import atomic_file, file_identity, make_writable, remove_dead_temps
 from bypath.machine import free_memory
 from bypath.spec import ModelSpec
 
@@ -43,6 +43,7 @@ PACKING_CODE = ("*.py", "checkpoint/**/*.py", "model/**/*.py", "backends/__init_
 FOOTER = struct.Struct("<QI")
 SEALED_NS = 10**18
 DEFAULT_GIGABYTES = 20
+READ_BYTES = 2**30  # one read moves under 2 GiB
 
 
 class PackedModel:
@@ -60,16 +61,37 @@ class PackedModel:
     def read_expert(self, index: int, target: np.ndarray) -> None:
         advice = "Start again, and the weights will be packed afresh if need be."
         try:
-            count = os.preadv(self.descriptor, [target.data], self.layout.expert_offset(index))
+            count, offset = 0, self.layout.expert_offset(index)
+            while count < len(target) and (more := self._read(target[count : count + READ_BYTES], offset + count)):
+                count += more
         except OSError as error:
             raise OSError(f"Cannot read an expert from {self.path}: {error}. {advice}") from error
         if count != len(target) or os.fstat(self.descriptor).st_mtime_ns != SEALED_NS:
             raise OSError(f"{self.path} was cut short or changed while the engine was using it. {advice}")
 
+    def bypass_page_cache(self) -> None:
+        """Have the disk write straight into the targets. A file system that cannot do so goes on as before."""
+        with suppress(OSError):
+            if hasattr(os, "O_DIRECT"):
+                fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_DIRECT)
+            elif hasattr(fcntl, "F_NOCACHE"):  # macOS
+                fcntl.fcntl(self.descriptor, fcntl.F_NOCACHE, 1)
 
-def open_packed(folder: Path, weights: str, may_stay_in_memory: bool = True) -> PackedModel:
-    root = cache_folder("weights")
-    path = root / f"{_identify(folder)}.{weights}"
+    def _read(self, target: np.ndarray, offset: int) -> int:
+        try:
+            return os.preadv(self.descriptor, [target.data], offset)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+        # Some file systems accept O_DIRECT, and then refuse the reads.
+        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, 0)
+        return os.preadv(self.descriptor, [target.data], offset)
+
+
+def open_packed(folder: Folder, weights: str, may_stay_in_memory: bool = True) -> PackedModel:
+    folder = open_source(folder)
+    path = entry_path("weights", _key(folder), f".{weights}")
+    root = path.parent
     if packed := _open(path):
         return packed
 
@@ -83,7 +105,7 @@ def open_packed(folder: Path, weights: str, may_stay_in_memory: bool = True) -> 
             return packed
         problem = "the file did not read back as it was written"
     except OSError as error:
-        problem = error.strerror or str(error)
+        problem = getattr(error.__cause__ or error, "strerror", None) or str(error)
     if not may_stay_in_memory or packer.layout.size > free_memory():
         raise UsageError(f"Cannot pack the weights into {root}: {problem}. Free some room there, or set BYPATH_CACHE.")
     log.warning(
@@ -94,41 +116,27 @@ def open_packed(folder: Path, weights: str, may_stay_in_memory: bool = True) -> 
     return PackedModel(packer.layout, memory)
 
 
-def packing_code() -> list[Path]:
-    package = Path(bypath.__file__).parent
-    return sorted(path for pattern in PACKING_CODE for path in package.glob(pattern))
-
-
-@cache
-def _code_digest() -> str:
+def _key(folder: Snapshot) -> list[object]:
     """transformers is in it since it fills in a config's defaults, and computes scaled rotary frequencies."""
-    return hashlib.sha256(
-        repr(([path.read_bytes() for path in packing_code()], version("transformers"))).encode()
-    ).hexdigest()
-
-
-def _identify(folder: Path) -> str:
-    states = [path.stat() for path in weight_files(folder)]
-    shards = [(state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in states]
-    return hashlib.sha256(repr((shards, (folder / "config.json").read_bytes(), _code_digest())).encode()).hexdigest()[
-        :32
-    ]
+    shards = [file_identity(shard.state) for shard in folder.shards]
+    return [shards, (folder / "config.json").read_bytes().hex(), code_digest(*PACKING_CODE), version("transformers")]
 
 
 def _write(packer: "Packer", path: Path) -> None:
     layout, size = packer.layout, packer.layout.size
     if not make_writable(path.parent):
         raise OSError("the folder is not writable")
+    remove_dead_temps(path.parent)
     _make_room(size)
     if (free := shutil.disk_usage(path.parent).free) < size:
         raise OSError(f"they need {size / 1e6:,.0f} MB, and the disk has {free / 1e6:,.0f} MB free")
-    with atomic_file(path) as draft:
-        with draft.open("wb") as file:
+    with atomic_file(path) as temp_path:
+        with temp_path.open("wb") as file:
             packer.write(file)
             text = json.dumps([asdict(layout.spec), layout.format.name, layout.roles]).encode()
             file.seek(size)
             file.write(text + FOOTER.pack(len(text), zlib.crc32(text)))
-        os.utime(draft, ns=(time.time_ns(), SEALED_NS))
+        os.utime(temp_path, ns=(time.time_ns(), SEALED_NS))
 
 
 def _open(path: Path) -> PackedModel | None:
@@ -160,9 +168,9 @@ def _make_room(needed: int) -> None:
         raise UsageError(f"BYPATH_CACHE_GB must be a number, not {setting!r}.") from error
     states = {}
     for path in entries("weights"):
-        with suppress(FileNotFoundError):  # another process has just renamed its draft
+        with suppress(FileNotFoundError):  # another process has just evicted it
             states[path] = path.stat()
     for path, state in sorted(states.items(), key=lambda entry: -entry[1].st_atime):
-        room -= 0 if is_draft(path) else state.st_size
-        if time.time() - state.st_ctime > ABANDONED_SECONDS if is_draft(path) else room < 0:
+        room -= state.st_size
+        if room < 0:
             path.unlink(missing_ok=True)

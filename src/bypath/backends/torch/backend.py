@@ -5,7 +5,6 @@ A step waits for the device once for its results, and once more in each layer th
 
 from collections.abc import Sequence as Items
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,12 @@ from torch import Tensor
 from bypath.backends.torch.kv_cache import LayerCache, PagePool, StepCache
 from bypath.backends.torch.sequence import Sequence
 from bypath.checkpoint.reader import EMBEDDING, Checkpoint
+from bypath.checkpoint.snapshot import Snapshot
 from bypath.engine.backend import Backend, BackendOptions, Chunk, Routes, Usage, WeightBytes
 from bypath.errors import UsageError, check_choice
 from bypath.machine import free_memory
 from bypath.model.causal_lm import BypathForCausalLM
-from bypath.model.devices import find_device
+from bypath.model.devices import find_device, to_device
 from bypath.model.ffn.neuron_pool import NeuronPlan
 from bypath.model.ffn.sequence_moe import Plan
 from bypath.model.layers import rotation_at
@@ -98,7 +98,7 @@ class TorchBackend:
             elif layer in states[0].choices:
                 records[layer] = torch.cat([chosen.float(), weights], 1)
         own = tuple(each if len(each) == 1 else each[predicting] for each in own)
-        return self.model.lm_head(backbone.norm(hidden[predicting.to(self.device, non_blocking=True)]), *own), records
+        return self.model.lm_head(backbone.norm(hidden[to_device(predicting, self.device)]), *own), records
 
     def truncate(self, state: Sequence, tokens: int) -> None:
         state.truncate(tokens)
@@ -125,7 +125,7 @@ class TorchBackend:
             thresholds=self._thresholds,
             expert_weights=(plan.weights[0] * self.spec.expert_scale).tolist() if isinstance(plan, Plan) else [],
             neurons={layer: parts[layer][0][0].tolist() for layer in self.spec.ffns("neuron_pool")},
-            token_experts={layer: state.chosen(layer)[0].tolist() for layer in state.choices},
+            token_experts={layer: np.array(state.chosen(layer)[0].tolist()) for layer in state.choices},
             loads=[],
         )
 
@@ -141,7 +141,7 @@ class TorchBackend:
         predicting = [
             at for chunk, end in zip(chunks, accumulate(lengths)) for at in range(end - chunk.predictions, end)
         ]
-        sent = torch.tensor(ids + [position for _, position in places]).to(self.device, non_blocking=True)
+        sent = to_device(torch.tensor(ids + [position for _, position in places]), self.device)
         tokens, positions = sent.split(len(ids))
         roles = [RESPONSE if at >= state.prompt_length else PROMPT if at else FIRST for state, at in places]
         return (
@@ -159,7 +159,7 @@ class TorchBackend:
         return list(layer_parts(joined, self.model.config))
 
 
-def open_backend(folder: Path, options: BackendOptions) -> Backend:
+def open_backend(folder: Snapshot, options: BackendOptions) -> Backend:
     if options.expert_bytes is not None:
         raise UsageError("expert_bytes needs the native backend: the torch backend keeps every expert on its device.")
     if options.weights is not None:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bypath.model.attention import Attend
+from bypath.model.devices import to_device
 from bypath.model.segments import Segments
 
 PAGE_SLOTS = 16
@@ -84,7 +85,7 @@ class StepCache:
 
     def _extend(self, lengths: list[int]) -> _Indices:
         def on_device(tensor: Tensor) -> Tensor:
-            return tensor.to(self.pool.device, non_blocking=True)
+            return to_device(tensor, self.pool.device)
 
         counts, tables = zip(*((count, table) for count, table in zip(lengths, self._tables) if count))
         for count, table in zip(counts, tables):

@@ -1,5 +1,6 @@
 """What an architecture must say: its settings as a BypathConfig, and where it stores each of our tensors."""
 
+import math
 import re
 from collections.abc import Container
 from typing import Any, NamedTuple
@@ -21,10 +22,8 @@ SAME_NAME_FIELDS = (
 FEATURES_OFF: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "mlp_bias": (False,),
-    "attention_dropout": (0,),
-    "use_sliding_window": (False,),
     "clip_qkv": (),
-    "quantization_config": (),
+    "quantization_config": ({},),
     "per_layer_config": ({},),
 }
 MOST_LAYERS, MOST_EXPERTS = 1024, 4096  # far past any real model, so that a mistyped config is refused at once
@@ -62,10 +61,11 @@ class Architecture:
 
     def complete(self, settings: dict[str, Any]) -> dict[str, Any]:
         """The settings with their defaults filled in."""
-        refuse_missing_features(settings)
         stock = AutoConfig.for_model(**settings)
         # A config may answer to a name that it does not store.
-        return stock.to_dict() | {name: getattr(stock, name) for name in self.renamed_fields}
+        completed = stock.to_dict() | {name: getattr(stock, name) for name in self.renamed_fields}
+        refuse_missing_features(completed)
+        return completed
 
     def fields(self) -> dict[str, Any]:
         """The arguments of BypathConfig."""
@@ -75,6 +75,9 @@ class Architecture:
         fields = {name: settings[name] for name in SAME_NAME_FIELDS if settings.get(name) is not None}
         fields.setdefault("num_key_value_heads", fields["num_attention_heads"])
         fields.setdefault("head_dim", fields["hidden_size"] // fields["num_attention_heads"])
+        if isinstance(rope := fields.get("rope_parameters"), dict) and rope.get("rope_type") == "dynamic":
+            # It changes the frequencies only past max_position_embeddings, which is our limit.
+            fields["rope_parameters"] = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
         biased = bool(settings.get("attention_bias"))
         fields |= {"qk_norm": False, "qkv_bias": biased, "output_bias": biased}
         return fields | {ours: settings[theirs] for theirs, ours in self.renamed_fields.items()}
@@ -125,5 +128,10 @@ def refuse_missing_features(settings: dict[str, Any]) -> None:
     for name, off in FEATURES_OFF.items():
         if settings.get(name) not in (None, *off):
             raise UsageError(f"This model sets {name} to {settings[name]!r}, which Bypath does not support.")
-    if unknown := set(settings.get("layer_types") or ()) - {"full_attention"}:
+    kinds = settings.get("layer_types") or [
+        "sliding_attention" if settings.get("use_sliding_window") else "full_attention"
+    ]
+    # A window as long as the context hides nothing.
+    is_idle = (settings.get("sliding_window") or 0) >= settings.get("max_position_embeddings", math.inf)
+    if unknown := set(kinds) - {"full_attention", *["sliding_attention"] * is_idle}:
         raise UsageError(f"This model has layers of type {', '.join(sorted(unknown))}, which Bypath does not support.")

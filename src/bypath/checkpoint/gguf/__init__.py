@@ -3,18 +3,15 @@
 This file needs neither torch nor the gguf package, so a model that is imported already starts without them.
 """
 
-import json
 import re
-import shutil
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
+from bypath.cache import code_digest, derived_folder, held_entry
 from bypath.errors import UsageError, require_extra
-from bypath.files import digest_of, draft_in, file_checksum, writable_cache, write_json
+from bypath.files import file_identity
 
 SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
-MANIFEST = "manifest.json"
 
 
 def is_gguf(path: Path) -> bool:
@@ -24,25 +21,19 @@ def is_gguf(path: Path) -> bool:
 def imported_folder(path: Path) -> Path:
     """`path` may be any one part of a split file."""
     parts = _parts(path)
-    states = [(state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in map(Path.stat, parts)]
-    code = [file_checksum(source) for source in sorted(Path(__file__).parent.glob("*.py"))]
-    folder = writable_cache("gguf") / digest_of([states, code])
-    if _is_whole(folder):
-        return folder
-    require_extra("gguf", "gguf")
-    draft = draft_in(folder.parent)
+    identities = _identities(parts)
+
+    def write(folder: Path) -> None:
+        require_extra("gguf", "gguf")
+        import_module(f"{__name__}.importer").write_folder(parts, folder)  # imports torch
+        if _identities(parts) != identities:
+            raise UsageError(f"{path} changed while it was being read. Try again once it is whole.")
+
+    entry = held_entry("gguf", [identities, code_digest("checkpoint/gguf/*.py")])
     try:
-        import_module(f"{__name__}.importer").write_folder(parts, draft)  # imports torch
-        write_json(draft / MANIFEST, _manifest(draft))
-        if not _is_whole(folder):  # another process may have been quicker
-            shutil.rmtree(folder, ignore_errors=True)
-            draft.rename(folder)
+        return derived_folder(entry, write, _size_and_time)
     except OSError as error:
-        if not _is_whole(folder):
-            raise UsageError(f"Cannot import {path} into {folder.parent}: {error}. See BYPATH_CACHE.") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    return folder
+        raise UsageError(f"Cannot import {path}. {error} BYPATH_CACHE names another place.") from error
 
 
 def _parts(path: Path) -> list[Path]:
@@ -57,13 +48,11 @@ def _parts(path: Path) -> list[Path]:
     return parts
 
 
-def _manifest(folder: Path) -> dict[str, list[int]]:
+def _identities(parts: list[Path]) -> list[object]:
+    return [file_identity(part.stat()) for part in parts]
+
+
+def _size_and_time(path: Path) -> list[int]:
     """A change or a truncation shows in these, without reading gigabytes at every start."""
-    states = {path.name: path.stat() for path in folder.iterdir() if path.name != MANIFEST}
-    return {name: [state.st_size, state.st_mtime_ns] for name, state in states.items()}
-
-
-def _is_whole(folder: Path) -> bool:
-    with suppress(OSError, ValueError):
-        return json.loads((folder / MANIFEST).read_bytes()) == _manifest(folder)
-    return False
+    state = path.stat()
+    return [state.st_size, state.st_mtime_ns]

@@ -7,23 +7,21 @@ from itertools import groupby
 from pathlib import Path
 
 import numpy as np
-import torch
 from huggingface_hub import ModelCardData
-from safetensors import SafetensorError
 from torch import Tensor
-from tqdm import tqdm
 
 from bypath.checkpoint import quantised
 from bypath.checkpoint.gguf import weights
 from bypath.checkpoint.gguf.file import GgufFile
 from bypath.checkpoint.gguf.settings import ROPE_FACTORS, ROTATES_NEIGHBOURS, gain_of, gguf_names, read_config
 from bypath.checkpoint.gguf.vocabulary import Vocabulary
-from bypath.checkpoint.roles import HEAD, matrix_roles
+from bypath.checkpoint.reader import tensor_shapes
+from bypath.checkpoint.roles import matrix_roles
 from bypath.checkpoint.save import write_shards
-from bypath.config import BypathConfig
 from bypath.errors import UsageError
 from bypath.files import write_json
 from bypath.model.causal_lm import BypathForCausalLM
+from bypath.progress import with_progress
 
 log = logging.getLogger("bypath")
 
@@ -38,7 +36,7 @@ CARD_KEYS = {
 class Importer:
     def __init__(self, file: GgufFile) -> None:
         self.file, self.config = file, read_config(file)
-        self.shapes = _shapes(self.config)
+        self.shapes = tensor_shapes(self.config)
         self.names = gguf_names([*self.shapes], self.config.num_hidden_layers, bool(self.config.num_token_experts))
         self._check_tensors()
         matrices = [name for names in matrix_roles(self.shapes).values() for name in names]
@@ -49,7 +47,7 @@ class Importer:
         groups = [list(names) for _, names in groupby(self.shapes, lambda name: name.split(".")[:3])]
         shards = (
             {key: tensor for name in names for key, tensor in self._convert(name).items()}
-            for names in tqdm(groups, "Importing", leave=False, mininterval=1, delay=3)
+            for names in with_progress(groups, "Importing", "layers")
         )
         write_shards(shards, len(groups), folder)
 
@@ -93,11 +91,7 @@ def write_folder(parts: Sequence[Path], folder: Path) -> None:
     )
     log.info(f"Importing {file.path.name}: its {before:,.0f} MB become {after:,.0f} MB in the cache.{grown}")
 
-    folder.mkdir()
-    try:
-        importer.write_weights(folder)
-    except SafetensorError as error:  # such as a full disk
-        raise OSError(str(error)) from error
+    importer.write_weights(folder)
     ids = {"bos_token_id": vocabulary.ids.get("bos"), "eos_token_id": vocabulary.stop_ids() or None}
     settings = json.loads(importer.config.to_json_string()) | ids | {"architectures": [BypathForCausalLM.__name__]}
     if importer.quantised:
@@ -107,9 +101,3 @@ def write_folder(parts: Sequence[Path], folder: Path) -> None:
     vocabulary.write(folder)
     if licence := {name: value for name, key in CARD_KEYS.items() if (value := file.get(key, str, ""))}:
         (folder / "README.md").write_text(f"---\n{ModelCardData(**licence).to_yaml()}\n---\n", encoding="utf-8")
-
-
-def _shapes(config: BypathConfig) -> dict[str, list[int]]:
-    with torch.device("meta"):
-        state = BypathForCausalLM(config).state_dict()
-    return {name: [*tensor.shape] for name, tensor in state.items() if name != HEAD or not config.tie_word_embeddings}

@@ -53,7 +53,7 @@ class Vocabulary:
     def write(self, folder: Path) -> None:
         if self.tokenizer is None:
             return
-        self.tokenizer.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer.json").write_text(self.tokenizer.to_str(pretty=True), encoding="utf-8")
         settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
         settings |= {theirs: self.tokens[self.ids[name]] for name, theirs in NAMED_TOKENS.items() if name in self.ids}
         # So that a start finds the end token's id without reading the whole tokenizer.

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bypath.config import BypathConfig
+from bypath.model.devices import to_device
 from bypath.spec import FfnSpec
 
 
@@ -33,7 +34,7 @@ class ExpertBank(nn.Module):
         """
         choices = experts.flatten().cpu()
         counts = choices.bincount(minlength=len(self.gate_proj)).tolist()
-        order = choices.argsort(stable=True).to(x.device, non_blocking=True)
+        order = to_device(choices.argsort(stable=True), x.device)
         tokens = order // experts.shape[1]
         groups = zip(x[tokens].split(counts), self.gate_proj.unbind(), self.up_proj.unbind(), self.down_proj.unbind())
         outputs = [

@@ -7,7 +7,6 @@ import hashlib
 import logging
 import os
 import pickle
-import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,14 +20,14 @@ from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from bypath import spec
 from bypath.backends.cpu.formats.base import WeightFormat
 from bypath.backends.cpu.kernels import forward, jobs, rows, tiles
 from bypath.backends.cpu.kernels.isa import ISA, TARGET
 from bypath.backends.cpu.kernels.matmul import routine_type
 from bypath.backends.cpu.kernels.memory import OPTIONS
 from bypath.backends.cpu.kernels.structs import Step
-from bypath.files import atomic_file, cache_folder, make_writable
+from bypath.cache import code_digest, derived_folder, entry_path
+from bypath.files import atomic_file, digest_of, make_writable
 from bypath.machine import usable_cores
 
 log = logging.getLogger("bypath")
@@ -39,6 +38,7 @@ EMITTERS: dict[str, Callable[..., Any]] = {
     "row_dot": rows.emit_row_dot,
     "add_row": rows.emit_add_row,
 }
+KERNEL_CODE = ("backends/cpu/kernels/*.py", "backends/cpu/formats/*.py", "backends/cpu/sizes.py", "spec.py")
 DAMAGE = (OSError, EOFError, pickle.UnpicklingError)  # a damaged cache, or a full disk
 
 
@@ -67,7 +67,8 @@ def compiling_meanwhile() -> Iterator[None]:
 
     Whatever it fails to leave there is compiled later, here.
     """
-    is_first = not _load.cache_info().currsize and make_writable(_folder()) and not any(_folder().glob("*/forward.*"))
+    is_first = not _load.cache_info().currsize and not _function_folder(forward.enter).exists()
+    is_first = is_first and make_writable(_folder())
     if is_first:
         log.info(f"Compiling the engine for {ISA.name}. This takes some seconds, once.")
     with ExitStack() as stack:
@@ -91,32 +92,35 @@ def compile_step() -> None:
         job_address(job)
 
 
-@cache
-def _source_digest() -> str:
-    here = Path(__file__).parent
-    paths = sorted(
-        [*here.glob("*.py"), *here.with_name("formats").glob("*.py"), here.with_name("sizes.py"), Path(spec.__file__)]
-    )
-    return hashlib.sha256(repr(([path.read_bytes() for path in paths], TARGET, numba.__version__)).encode()).hexdigest()
-
-
 def _folder() -> Path:
-    return cache_folder("kernels") / f"{ISA.name}-{_source_digest()[:16]}"
+    return entry_path("kernels", [code_digest(*KERNEL_CODE), TARGET, numba.__version__], f".{ISA.name}")
 
 
 @cache
 def _load(compile_: Callable[[Any, bool], Any], function: Callable[..., None]) -> Any:
-    folder = _folder()
-    if make_writable(folder):
+    """Numba runs whatever it finds in its cache, so each function has a folder there that is checked first."""
+    fresh = []
+
+    def through_cache(folder: Path) -> None:
         # The setting is global, and read only here; other users of Numba in this process get theirs back.
         theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:
-            return compile_(function, True)
-        except DAMAGE:
-            shutil.rmtree(folder, ignore_errors=True)
+            fresh.append(compile_(function, True))
         finally:
             numba.config.CACHE_DIR = theirs
-    return compile_(function, False)
+
+    with suppress(*DAMAGE):
+        if make_writable(_folder()):
+            folder = derived_folder(_function_folder(function), through_cache)
+            if not fresh:
+                through_cache(folder)
+    return fresh[0] if fresh else compile_(function, False)
+
+
+def _function_folder(function: Callable[..., None]) -> Path:
+    """Numba compiles again if the source has moved or has a new time, and must not do so into a checked folder."""
+    source = Path(function.__code__.co_filename)
+    return _folder() / f"{function.__name__}-{digest_of([str(source), source.stat().st_mtime_ns])[:16]}"
 
 
 def _compile_function(function: Any, cached: bool) -> Any:
@@ -156,6 +160,6 @@ def _load_routines(weights: WeightFormat) -> Any:
     library.finalize()
     if make_writable(path.parent):
         stored = pickle.dumps(library.serialize_using_object_code())
-        with suppress(OSError), atomic_file(path) as draft:
-            draft.write_bytes(hashlib.sha256(stored).hexdigest().encode() + b" " + stored)
+        with suppress(OSError), atomic_file(path) as temp_path:
+            temp_path.write_bytes(hashlib.sha256(stored).hexdigest().encode() + b" " + stored)
     return library

@@ -1,0 +1,130 @@
+"""A model's folder as it was at one moment, for as long as a command or an engine lasts.
+
+Its small files are read at once, and its weights are held open. So a model that is saved again meanwhile, as a running
+`train` does, changes nothing, and weights that are overwritten in place are an error.
+"""
+
+import io
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from bypath.errors import UsageError
+from bypath.files import file_identity, read_json
+
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+TOKENIZER_FILES = [
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *TEMPLATE_FILES.values(),
+]
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SMALL_FILES = ["config.json", "generation_config.json", INDEX, *TOKENIZER_FILES]
+ATTEMPTS = 3
+
+
+class SmallFile(NamedTuple):
+    """It answers as its `Path` did when the snapshot was taken."""
+
+    path: Path
+    content: bytes | None
+
+    def is_file(self) -> bool:
+        return self.content is not None
+
+    def read_bytes(self) -> bytes:
+        if self.content is None:
+            raise FileNotFoundError(f"There is no file {self.path}")
+        return self.content
+
+    def read_text(self, encoding: str) -> str:
+        return io.TextIOWrapper(io.BytesIO(self.read_bytes()), encoding).read()
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+class Shard:
+    def __init__(self, path: Path) -> None:
+        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self.state = os.fstat(self._descriptor)
+
+    @contextmanager
+    def reading(self) -> Iterator[str]:
+        """Yield a name that leads to the open file. Whatever is to be kept must be copied within the block."""
+        self._check_unchanged()
+        try:
+            yield f"/dev/fd/{self._descriptor}" if os.name == "posix" else str(self.path)
+        finally:
+            self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
+        now = os.fstat(self._descriptor)
+        if (now.st_size, now.st_mtime_ns) != (self.state.st_size, self.state.st_mtime_ns):
+            raise UsageError(f"{self.path} changed while it was being read. Try again once it is whole.")
+
+
+class Snapshot:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        for _ in range(ATTEMPTS):
+            before = _identities(path)
+            with suppress(FileNotFoundError):
+                self._take()
+                if _identities(path) == before:
+                    return
+        raise UsageError(f"{path} keeps changing. Try again once it has been saved.")
+
+    def __truediv__(self, name: str) -> SmallFile:
+        return self._files[name]
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def shards(self) -> list[Shard]:
+        """Only now is a folder refused for its weights, since it may have been given for its tokenizer alone."""
+        if isinstance(self._shards, str):
+            raise UsageError(self._shards)
+        return self._shards
+
+    def _take(self) -> None:
+        paths = {name: self.path / name for name in SMALL_FILES}
+        self._files = {name: SmallFile(at, at.read_bytes() if at.is_file() else None) for name, at in paths.items()}
+        try:
+            self._shards: list[Shard] | str = [*map(Shard, self._weight_files())]
+        except UsageError as error:
+            self._shards = str(error)
+
+    def _weight_files(self) -> list[Path]:
+        folder = self.path
+        if not (self / "config.json").is_file():
+            hint = "".join(f" To run {path.name}, name that file." for path in sorted(folder.glob("*.gguf"))[:1])
+            raise UsageError(f"{folder} is not a model: it has no config.json.{hint}")
+        if (folder / SINGLE_FILE).is_file():
+            return [folder / SINGLE_FILE]
+        if not (index := self / INDEX).is_file():
+            raise UsageError(
+                f"{folder} has no {SINGLE_FILE}. Other formats can run code, so Bypath does not open them."
+            )
+        names = read_json(index).get("weight_map")
+        if not isinstance(names, dict):
+            raise UsageError(f"{index} has no weight_map.")
+        shards = [folder / name for name in sorted({Path(str(name)).name for name in names.values()})]
+        if missing := [shard.name for shard in shards if not shard.is_file()]:
+            raise UsageError(f"{folder} lacks {', '.join(missing)}. Copy or download the model again.")
+        return shards
+
+
+Folder = Path | Snapshot  # what reads only small files takes either
+
+
+def _identities(folder: Path) -> dict[Path, object]:
+    found: dict[Path, object] = {}
+    for path in (*(folder / name for name in SMALL_FILES), *folder.glob("*.safetensors")):
+        with suppress(OSError):
+            found[path] = file_identity(path.stat())
+    return found
