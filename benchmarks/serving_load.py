@@ -1,6 +1,9 @@
 """A long load of streams, schemas, tools, disconnects and bad requests, on a model whose experts do not fit.
 
 It fails on a 5xx, an answer that breaks its schema, a place that stays taken, or memory that grows.
+
+With --stalls, one client streams from a real model while another sends requests that are legal, and as costly as the
+limits allow. It fails if the stream pauses for more than half a second.
 """
 
 import argparse
@@ -21,7 +24,7 @@ from server_process import posted, serving
 
 from bypath.checkpoint.source import find_folder
 
-CLIENTS, QUEUE, MOST_GROWTH = 8, 8, 1.03
+CLIENTS, QUEUE, MOST_GROWTH, MOST_PAUSE_SECONDS = 8, 8, 1.03, 0.5
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 WORDS = ["the", "ferry", "Zoë", "counts", "東京", "🏮", "seven", "baskets", "\n", "<|im_end|>"]
 MALFORMED = [b"", b"{", b"\xff", b'{"prompt": 7}', rb'{"prompt": "\ud800"}', b'{"prompt": "a", "n": 99}', b"[" * 9999]
@@ -114,13 +117,81 @@ def megabytes_over_a_minute(process):
     return statistics.median(sizes)
 
 
+def heavy_requests(context):
+    def constrained(schema, **more):
+        wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+        return {"prompt": "a", "n": 16, "max_tokens": 24, "response_format": wanted} | more, COMPLETIONS
+
+    ids = [5 + number % 2999 for number in range(min(context, 8192) - 64)]
+    turns = [{"role": role, "content": ""} for role in ("user", "assistant")] * 2048
+    tools = [{"type": "function", "function": {"name": f"t{at}", "strict": True}} for at in range(200)]
+    patterns = [{"type": "string", "pattern": f"^{at}{'a?' * 500}$"} for at in range(80)]
+    sampled = {"prompt": ["a"] * 7, "n": 16, "max_tokens": 24, "ignore_eos": True, "temperature": 2, "top_p": 0.999}
+    everything = {"logit_bias": dict.fromkeys(map(str, range(49_000)), 1), "stop": ["a" * 1024] * 16, "logprobs": 20}
+    return {
+        "A prompt of 8,000 tokens, with routes": (
+            {"prompt": ids, "max_tokens": 8, "n": 16, "routing": True},
+            COMPLETIONS,
+        ),
+        "Logprobs of 7 prompts, 16 times": (
+            {"prompt": [ids[at : at + 800] for at in range(7)], "n": 16, "max_tokens": 0, "echo": True, "logprobs": 20},
+            COMPLETIONS,
+        ),
+        "112 choices with every option": (sampled | everything, COMPLETIONS),
+        "A body of 2 MB": ({"prompt": "a", "max_tokens": 1, "metadata": {"a": [{}] * 500_000}}, COMPLETIONS),
+        "A text of 600 kB": ({"prompt": "a " * 300_000}, COMPLETIONS),
+        "4,096 messages": ({"messages": turns, "max_tokens": 1}, CHAT),
+        "200 strict tools": ({"messages": turns[:1], "tools": tools, "max_tokens": 8}, CHAT),
+        "A constant of 99 kB": constrained({"const": "a" * 99_000}),
+        "2,500 optional properties": constrained({"properties": {f"p{at}": {"type": "null"} for at in range(2500)}}),
+        "A pattern of 10,000 characters": constrained({"type": "string", "pattern": "^(a{100}){100}$"}),
+        "80 patterns of 500 repeats": constrained({"anyOf": patterns}),
+    }
+
+
+def longest_pause(port, body, path):
+    """In seconds, of a stream that goes on for as long as the heavy request does; and that request's status."""
+
+    def heavy(sent):
+        with posted(port, sent, path) as connection:
+            response = connection.getresponse()
+            while response.read(2**16):
+                pass
+            return response.status
+
+    steady = {"prompt": "Count:", "max_tokens": 2000, "ignore_eos": True, "stream": True, "logprobs": 0, "seed": 0}
+    sent, longest, answer = json.dumps(body).encode(), 0.0, None
+    with ThreadPoolExecutor(1) as pool:
+        while not (answer and answer.done()):
+            with posted(port, steady) as connection:
+                last = time.perf_counter()
+                for number, _ in enumerate(connection.getresponse()):
+                    longest, last = max(longest, (time.perf_counter() - last) * bool(answer)), time.perf_counter()
+                    answer = answer or (pool.submit(heavy, sent) if number > 8 else None)
+                    if answer and answer.done():
+                        break
+    return longest, answer.result()
+
+
+def measure_stalls(model):
+    with serving(model) as (_, port):
+        context = json.load(urlopen(f"http://127.0.0.1:{port}/v1/models"))["data"][0]["limits"]["context"]
+        pauses = {name: longest_pause(port, *request) for name, request in heavy_requests(context).items()}
+    for name, (seconds, status) in pauses.items():
+        print_row(name, status, f"{seconds:.2f} s")
+    assert max(seconds for seconds, _ in pauses.values()) <= MOST_PAUSE_SECONDS
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", help="A chat model. Default: a tiny random one.")
     parser.add_argument("--minutes", type=int, default=10)
     parser.add_argument("--expert-mb", type=int, default=1)
     parser.add_argument("--pause", type=float, default=2.0, help="The mean seconds between a client's requests.")
+    parser.add_argument("--stalls", action="store_true", help="Measure pauses instead. Default model: SmolLM2-135M.")
     arguments = parser.parse_args()
+    if arguments.stalls:
+        raise SystemExit(measure_stalls(arguments.model or "HuggingFaceTB/SmolLM2-135M-Instruct"))
     flags = ["--max-queue", QUEUE, "--threads", 1, "--expert-mb", arguments.expert_mb]
     with serving(arguments.model or tiny_model(), *flags) as (process, port), ThreadPoolExecutor(CLIENTS) as pool:
         end, sizes = time.monotonic() + 60 * arguments.minutes, []

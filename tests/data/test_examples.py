@@ -132,7 +132,8 @@ def prepared(folder, records, longest=200):
 
 def test_what_a_template_has_no_place_for_is_counted(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("bypath"), "propagate", True)
-    calls = "{{ m.tool_calls[0].function | tojson if m.tool_calls else m.content }}"
+    calls = "{{ '<think>' + m.reasoning_content + '</think>' if m.reasoning_content }}"
+    calls += "{{ m.tool_calls[0].function | tojson if m.tool_calls else m.content }}"
     save_tokenizer("byte level", tmp_path, chat_template=HEAD + calls + TAIL + ASK + "<think></think>{% endif %}")
     odd = [{"content": "So.", "reasoning": "Hm."}] * 20 + [{"content": "Wait.", "tool_calls": [CALL]}]
     _, corpus = prepared(tmp_path, [*(exchanges([each]) for each in odd), exchanges(odd[:2])[:3]])

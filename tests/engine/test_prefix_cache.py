@@ -87,6 +87,8 @@ def test_slow_copying_is_spread_over_steps():
     with runtime.submitted([runtime.generation(prompt, 9, lambda logits: 1) for _ in range(4)]):
         runtime.scheduler.step()
         assert [each.cached_tokens for each in runtime.scheduler.running] == [39]
+        assert runtime.scheduler.running[0].state.copies
+    assert run(runtime, prompt)[1] == run(keeping("dense", chats=0), prompt)[1]
 
 
 @pytest.mark.parametrize("opening", ["", "<think></think>"])

@@ -14,7 +14,7 @@ VOCAB, POISON = 50, 49
 
 class State:
     def __init__(self, boundary):
-        self.tokens, self.boundary = [], boundary
+        self.tokens, self.boundary, self.copies = [], boundary, []
 
     computed = property(lambda self: len(self.tokens))
     kv_lengths = property(lambda self: np.array([len(self.tokens)]))

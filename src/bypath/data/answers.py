@@ -35,6 +35,8 @@ class AnswerWriter:
         message, is_open = conversation.messages[number], opens_reasoning(prompt)
         inline, text = split_reasoning(message["content"], is_open)
         reasoning = "\n".join(each.strip("\n") for each in (message.get(FIELDS[0]), inline) if each and each.strip())
+        loss = LOST_REASONING if reasoning and closes_reasoning(prompt) else None
+        reasoning = "" if loss else reasoning
         bare = text if inline is None else text.lstrip("\n")
         marked = {key: value for key, value in message.items() if key not in FIELDS} | {"content": bare and TEXT}
         history = conversation._replace(messages=conversation.messages[:number])
@@ -42,7 +44,6 @@ class AnswerWriter:
         if bare and TEXT not in frame:
             return "", LOST_TEXT
 
-        loss = LOST_REASONING if reasoning and REASONING not in frame and closes_reasoning(prompt) else None
         own_block, rest = split_reasoning(frame, is_open)
         if REASONING not in frame and not closes_reasoning(prompt):
             if inline is not None and own_block is None and not is_open and bare and not message.get(FIELDS[0]):
@@ -72,7 +73,7 @@ class AnswerWriter:
     def _ended(self, frame: str) -> str:
         """Up to the token that ends the turn. If the template writes none, the model could not learn to stop."""
         start = max(frame.find(TEXT), frame.find(REASONING), 0)
-        if self._end_token and (at := frame.find(self._end_token, start)) >= 0:
+        if self._end_token and (at := frame.rfind(self._end_token, start)) >= 0:
             return frame[: at + len(self._end_token)]
         frame = frame.rstrip()
         has_own = frame.endswith(tuple(self.controls.special))  # as some models have for a call

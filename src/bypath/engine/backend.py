@@ -1,7 +1,8 @@
 """The boundary between the scheduler and a device."""
 
 import sys
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
@@ -45,6 +46,8 @@ class SequenceState(Protocol):
     """What a backend holds for one request: its KV cache and its plan."""
 
     computed: int  # the tokens that have run
+    # What is left of copying its prefix, in small parts. A step does them first, unless the scheduler already has.
+    copies: deque[Callable[[], None]]
 
     @property
     def boundary(self) -> int | None:

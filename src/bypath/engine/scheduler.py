@@ -21,7 +21,7 @@ from bypath.engine.request import Request
 MOST_RUNNING = 64  # well below any backend's step, so that a step always has room for prefill
 LEAST_PREFILL_TOKENS = 8
 OLDEST_FIRST_PERIOD = 4  # at every such step the oldest prompt goes first, so that short ones cannot starve it
-SAMPLING_SHARE = 0.25  # of the pace, that one caller's sampling may take in a step
+CALLERS_SHARE = 0.25  # of the pace, that one caller may take in a step for its copying, and again for its sampling
 
 Result = tuple[Request, np.ndarray, list[int]]  # with its rows of logits, and the draft that they check
 
@@ -66,14 +66,30 @@ class Scheduler:
         if self.waiting:
             self._admit()
         self.prefix_cache.trim(min(self.slots // 4, self._free_slots()))
+        self._copy_prefixes()
         scheduled, room, predictions = [], self.backend.step_tokens, self.backend.step_predictions
         if self.pace and (decoding := sum(_pending(request) <= 1 for request in self.running)):
             room = min(room, decoding + self._paced_tokens)
         for request in self._in_turn():
-            if not request.undelivered and (chunk := _next_chunk(request, room, predictions)).ids:
+            is_ready = not request.undelivered and not (request.state and request.state.copies)
+            if is_ready and (chunk := _next_chunk(request, room, predictions)).ids:
                 scheduled.append((request, chunk))
                 room, predictions = room - len(chunk.ids), predictions - chunk.predictions
         return scheduled
+
+    def _copy_prefixes(self) -> None:
+        """A long prefix takes seconds to copy into new memory."""
+        spent = defaultdict[object, float](float)
+        for request in self.running:
+            while request.state and request.state.copies and spent[request.caller] <= self._callers_seconds:
+                started = time.perf_counter()
+                request.state.copies[0]()
+                request.state.copies.popleft()
+                spent[request.caller] += time.perf_counter() - started
+
+    @property
+    def _callers_seconds(self) -> float:
+        return CALLERS_SHARE * self.pace if self.pace else math.inf
 
     def _in_turn(self) -> list[Request]:
         """Decoding goes first, so that a long prefill slows it but never stops it."""
@@ -91,8 +107,8 @@ class Scheduler:
         free = self._free_slots()
         # A prompt that this step cannot start would only hold memory.
         room = self.backend.step_tokens - sum(map(_pending, self.running))
-        # A cached prefix takes none of that room, but copying it takes time.
-        deadline = time.perf_counter() + (self.pace / 4 if self.pace else math.inf)
+        # A cached prefix takes none of that room, but finding it takes time.
+        deadline = time.perf_counter() + self._callers_seconds
         while len(self.running) < MOST_RUNNING and (request := self._next_waiting(has_room=room > 0)):
             if not request.finish_reason:
                 if self.running and self._slots_needed(request) > free:
@@ -152,8 +168,7 @@ class Scheduler:
 
     def _deliver_all(self, results: list[Result]) -> None:
         """Once a caller has used up its time, its other requests keep their logits for a later step."""
-        allowed = SAMPLING_SHARE * self.pace if self.pace else math.inf
-        spent = defaultdict[object, float](float)
+        allowed, spent = self._callers_seconds, defaultdict[object, float](float)
         for request, logits, draft in results:
             if spent[request.caller] > allowed:
                 request.undelivered = request.undelivered or (logits.copy(), draft)
@@ -213,7 +228,7 @@ class Scheduler:
     def _release_finished(self) -> None:
         for request in self.running:
             if request.finish_reason and request.state:
-                if request.error:
+                if request.error or request.state.copies:
                     self._drop_state(request)
                 else:
                     state, request.state, request.undelivered = request.state, None, None

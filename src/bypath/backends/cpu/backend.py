@@ -56,6 +56,7 @@ class NativeBackend:
 
     def step(self, chunks: Items[Chunk]) -> np.ndarray:
         for chunk in chunks:
+            chunk.state.finish_copies()
             self._plan_neurons(chunk.state)
         return self.runner.run(chunks)
 

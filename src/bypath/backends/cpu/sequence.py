@@ -3,6 +3,9 @@
 Room for the longest it can get is reserved as address space. Only the pages that tokens reach become memory.
 """
 
+from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -29,6 +32,7 @@ class Sequence:
         self.kv_lengths = np.zeros(len(spec.layers), np.int64)
         self.depth_scores = np.zeros((self.capacity if spec.routed_layers else 0, len(spec.layers)), np.float32)
         self.prompt_ran: list[int] = []  # `kv_lengths` at the boundary
+        self.copies: deque[Callable[[], None]] = deque()
         self.loads: list[tuple[int, int, int]] = []  # see engine.backend.Routes
 
         # In both, the next to last axis grows with the slots, a tile at a time.
@@ -55,14 +59,20 @@ class Sequence:
         for kind, state in self.ffns.items():
             tokens = state.reusable(source.ffns[kind], tokens)
         if tokens:
+            source.finish_copies()
             for kind, state in self.ffns.items():
                 state.copy(source.ffns[kind], tokens)
             self.depth_scores[:tokens] = source.depth_scores[:tokens]
             self._stand_at(tokens)
             for layer, length in enumerate(self.kv_lengths.tolist()):
                 slots = (layer, ..., slice(round_up(length, LANES)), slice(None))
-                self._keys[slots], self._values[slots] = source._keys[slots], source._values[slots]
+                for ours, theirs in ((self._keys, source._keys), (self._values, source._values)):
+                    self.copies.append(partial(np.copyto, ours[slots], theirs[slots]))
         return tokens
+
+    def finish_copies(self) -> None:
+        while self.copies:
+            self.copies.popleft()()
 
     def truncate(self, tokens: int) -> None:
         for state in self.ffns.values():

@@ -1,5 +1,7 @@
 """One request's state on the torch backend: its page tables, its plan, and a record of its routes."""
 
+from collections import deque
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
@@ -25,6 +27,7 @@ class Sequence:
         longest: int,
         stickiness: float,
     ) -> None:
+        self.copies: deque[Callable[[], None]] = deque()  # a device copies by itself, so none is ever left
         self.spec, self.plan, self.prompt_length, self.stickiness = spec, plan, prompt_length, stickiness
         self.computed = 0
         self.tables = {pool: PageTable() for pool in pools}
