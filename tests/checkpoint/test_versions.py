@@ -70,6 +70,7 @@ def test_a_stored_run_ends_where_an_unbroken_one_did(name, command, tmp_path, mo
 def test_an_older_run_whose_text_was_tidied_resumes_once_its_data_is_accepted(name, command, tmp_path, monkeypatch):
     monkeypatch.chdir(copy := shutil.copytree(FIXTURES / name, tmp_path / "copy"))
     (copy / "prose.txt").write_text((copy / "prose.txt").read_text("utf-8").replace("\n", " \n", 1), "utf-8")
+    (copy / "run" / "special_tokens_map.json").write_text('{"eos_token": "<|unread|>"}')
     resume = ["train", "--config=run/training/run.json", "--out=run", "--resume", "--json"]
     assert re.search("now read differently.*--accept-data", command(*resume, status=2).err)
     figures = json.loads(command(*resume, "--accept-data").out)

@@ -234,6 +234,11 @@ def test_tool_calls_are_kept(tmp_path, turn):
     assert text.endswith('<tool_call>\n{"name": "rain", "arguments": {"at": 3}}\n</tool_call><|endoftext|>\n')
 
 
+def test_a_call_in_another_notation_stays_text(tmp_path):
+    turns = [{"from": "human", "value": "Rain?"}, {"from": "function_call", "value": "rain(at=3)"}]
+    assert read(write(tmp_path / "a.json", json.dumps(turns))) == ["User: Rain?\nAssistant: rain(at=3)<|endoftext|>\n"]
+
+
 def test_a_bare_list_of_messages_is_one_conversation_unless_a_column_is_named(tmp_path):
     path = write(tmp_path / "a.json", json.dumps(CHAT))
     assert read(path) == ["User: Hi\n\nthere\nAssistant: Yes?<|endoftext|>\n"]

@@ -84,6 +84,9 @@ class Snapshot:
     def __str__(self) -> str:
         return str(self.path)
 
+    def forget(self, *names: str) -> None:
+        self._files |= {name: self._files[name]._replace(content=None) for name in names}
+
     @property
     def shards(self) -> list[Shard]:
         """Only now is a folder refused for its weights, since it may have been given for its tokenizer alone."""

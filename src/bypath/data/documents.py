@@ -224,8 +224,10 @@ def _message(turn: Any) -> Message:
     if "role" not in fields or not (len(fields) == 1 or fields.keys() & {"content", *MESSAGE_FIELDS}):
         raise UsageError(f"It holds {str(turn)[:40]} where a message with a role and a content should be.")
     role, content = key(str(fields["role"])), fields.get("content")
-    if role == "function_call":  # ShareGPT's turn that is only a call
-        role, content, fields["tool_calls"] = "assistant", "", content
+    if role == "function_call":  # ShareGPT's turn that is only a call. One in another notation than JSON stays text
+        role = "assistant"
+        if isinstance(_parsed(content), dict | list):
+            content, fields["tool_calls"] = "", content
     if calls := _parsed(fields.get("tool_calls")):
         fields["tool_calls"] = [*map(_parsed, calls)] if isinstance(calls, list) else [calls]
     fields["function_call"], fields["weight"] = _parsed(fields.get("function_call")), fields.get("weight")

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from bypath.checkpoint.snapshot import Snapshot
+from bypath.checkpoint.tokenizer import read_tokenizer
+
 STATE_VERSION = 4
 # How the runs went whose settings lack these.
 IMPLIED_SETTINGS = {"conversations": False, "copying_start": False, "planner": "learned", "whole_experts": False}
@@ -28,3 +31,10 @@ def migrate(run: dict[str, Any]) -> dict[str, Any]:
         # The first release gave a document no BOS, and a chat a second end token, which no hash shows.
         "is_of_first_release": run["settings"].get("data_version", 1) == 1,
     }
+
+
+def migrate_tokenizer(folder: Snapshot, vocab_size: int) -> Snapshot:
+    """The first release did not read the older files beside a tokenizer, so its model has no rows for their tokens."""
+    if read_tokenizer(folder).get_vocab_size() > vocab_size:
+        folder.forget("special_tokens_map.json", "added_tokens.json")
+    return folder

@@ -26,7 +26,7 @@ from bypath.errors import UsageError
 from bypath.files import atomic_file, atomic_model, make_writable, read_json, write_json
 from bypath.model.card import write_card
 from bypath.outputs import claimed_folder, refuse_to_replace
-from bypath.train.migration import STATE_VERSION, migrate
+from bypath.train.migration import STATE_VERSION, migrate, migrate_tokenizer
 from bypath.train.recipes import as_experts, has_ffn_clusters
 from bypath.train.settings import BUDGETS, RECORD_KEY, Settings
 from bypath.train.setup import Setup
@@ -103,9 +103,11 @@ class RunFolder:
 
     def own_tokenizer(self) -> Snapshot | None:
         """That of the stored run, unless it was killed within its first save."""
-        if not self.state.is_file() or not (self.folder / "config.json").is_file():
+        if not all(
+            path.is_file() for path in (self.state, self.folder / "config.json", self.folder / "tokenizer.json")
+        ):
             return None
-        return Snapshot(self.folder) if (self.folder / "tokenizer.json").is_file() else None
+        return migrate_tokenizer(Snapshot(self.folder), self._stored()["settings"]["vocab_size"])
 
     def read_clock(self, setup: Setup, accept_data: bool) -> Clock:
         """Where the stored run stands, if it is this very run, or this one with a smaller budget. Else the start."""
