@@ -1,13 +1,11 @@
 """Decoding with drafts against without, on answers that repeat their prompt and on answers that do not."""
 
-import argparse
 import colorsys
 import inspect
-import statistics
 import textwrap
 from functools import partial
 
-from common import THREADS, interleaved, print_row, ratio
+from harness import THREADS, Table, interleaved, medians, new_parser, ratio
 
 import bypath
 
@@ -33,25 +31,27 @@ def decode(engine, prompt, temperature, tokens):
     return engine.generate([prompt], tokens, temperature, seed=0, ignore_eos=bool(temperature))[0]
 
 
+def rates(completions):
+    return [(len(each.token_ids) - 1) / each.stats["decode_seconds"] for each in completions]
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--tokens", type=int, default=200)
+    parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     engines = [bypath.Engine(arguments.model, threads=THREADS, draft=draft) for draft in ("auto", None)]
-    print_row("Answer", "Tokens from drafts", "Tokens a second, with / without", "Ratio", "Same tokens")
+    table = Table("drafts", arguments, "Answer", "Tokens from drafts", "Decode, with / without", "Ratio")
     for name, (question, temperature) in CASES.items():
         prompt = engines[0].chat_prompt([{"role": "user", "content": question}])
-        contenders = {each: partial(decode, each, prompt, temperature, arguments.tokens) for each in engines}
-        drafted, plain = interleaved(contenders, arguments.rounds).values()
-        ours, theirs = (
-            [(len(done.token_ids) - 1) / done.stats["decode_seconds"] for done in runs] for runs in (drafted, plain)
-        )
-        print_row(
-            name,
-            f"{drafted[-1].stats['accepted_draft_tokens']} of {len(drafted[-1].token_ids)}",
-            f"{statistics.median(ours):.1f} / {statistics.median(theirs):.1f}",
-            ratio(ours, theirs),
-            all(done.token_ids == plain[0].token_ids for done in drafted),
-        )
+        contenders = {each: partial(decode, each, prompt, temperature) for each in engines}
+        for warm_up in contenders.values():
+            warm_up(16)
+        contenders = {each: partial(run, arguments.new_tokens) for each, run in contenders.items()}
+        drafted, plain = interleaved(contenders, arguments.rounds, warm_up=False).values()
+        assert all(each.token_ids == plain[0].token_ids for each in drafted), "Drafts changed the tokens."
+        accepted = f"{drafted[-1].stats['accepted_draft_tokens']} of {len(drafted[-1].token_ids)}"
+        both = rates(drafted), rates(plain)
+        table.add(name, accepted, medians(*both, digits=1), ratio(*both), decode=both)
+    table.save()

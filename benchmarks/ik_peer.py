@@ -1,92 +1,67 @@
-"""ik_llama.cpp as a peer, through the programs of an installed copy."""
+"""Drives ik_llama.cpp through the programs of an installed copy."""
 
+import json
 import re
 import subprocess
 import tempfile
 from itertools import product
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from common import THREADS, work_folder
-
-from bypath.export.run import export
-from bypath.files import atomic_file
+from harness import THREADS, WINDOW, run_bypath, short_name, work_path
 
 CALIBRATION_TOKENS = 16384  # as in `bypath quantize`
-MERGING = ("-mqkv", "-muge")  # off by default: one matrix for q, k and v, and one for gate and up
-# Whether it repacks the weights as it loads them, and whether it merges. Which is fastest depends on the type and CPU.
-SETTINGS = list(product((False, True), repeat=2))
+# Both are off by default, and whether they help depends on the type and the CPU. -rtr repacks the weights as they load.
+# -mqkv merges the matrices for q, k and v, and -muge those for up and gate.
+SETTINGS = [f"-rtr {repack} -mqkv {merge} -muge {merge}" for repack, merge in product((0, 1), repeat=2)]
 
 
 class Rates(NamedTuple):
-    prefill: float
+    prefill: float  # tokens a second
     decode: float
 
 
 class IkPeer:
-    def __init__(self, programs: Path, source, quantisation, calibration=None, threads=THREADS):
-        """`programs` is the folder with llama-quantize, llama-bench and the like. `calibration` is a text file."""
-        self.programs, self.threads, name = programs.resolve(), threads, source.rpartition("/")[2]
-        calibration = None if quantisation == "Q8_0" else calibration  # which takes no importance matrix
-        kinds = (f"ik-{quantisation}{'-calibrated' * bool(calibration)}.gguf", "f16.gguf", "imatrix")
-        self.path, whole, importance = (work_folder() / f"{name}.{kind}" for kind in kinds)
+    def __init__(self, programs, model, quant_type, calibration):
+        """Make the GGUF file unless it is there. Every type but Q8_0 gets an importance matrix from `calibration`."""
+        self.programs, name = programs.resolve(), f"{short_name(model)}.{calibration.stem}"
+        self.path, importance = work_path(f"{name}.{quant_type}.gguf"), work_path(f"{name}.imatrix")
         if self.path.exists():
             return
-        if not whole.exists():
-            export(source, "gguf", whole, None, False, "f16")
-        if calibration and not importance.exists():
-            exact = IkPeer(programs, source, "Q8_0", threads=threads).path
-            text = ("-f", calibration.resolve(), "-c", 512, "--chunks", CALIBRATION_TOKENS // 512, "--no-ppl")
-            with atomic_file(importance) as draft:
-                self._run("llama-imatrix", "-m", exact, *text, "-t", threads, "-o", draft)
-        with atomic_file(self.path) as draft:
-            self._run(
-                "llama-quantize",
-                *(("--imatrix", importance) if calibration else ()),
-                whole,
-                draft,
-                quantisation,
-                threads,
-            )
+        if not (f16 := work_path(f"{short_name(model)}.f16.gguf")).exists():
+            run_bypath("export", model, "--format", "gguf", "--precision", "f16", "--out", f16)
+        temp_path = work_path("unfinished")  # so that an interrupted run leaves nothing that looks whole
+        if quant_type != "Q8_0" and not importance.exists():
+            q8_0 = IkPeer(programs, model, "Q8_0", calibration).path
+            text = "-f", calibration.resolve(), "-c", WINDOW, "--chunks", CALIBRATION_TOKENS // WINDOW, "--no-ppl"
+            self._run("llama-imatrix", "-m", q8_0, *text, "-t", THREADS, "-o", temp_path)
+            temp_path.rename(importance)
+        flags = () if quant_type == "Q8_0" else ("--imatrix", importance)
+        self._run("llama-quantize", *flags, f16, temp_path, quant_type, THREADS)
+        temp_path.rename(self.path)
 
-    def logprobs(self, text, count, size):
-        """The ids of the text's first windows, and [count, size / 2 - 1, vocab] for the second half of each."""
-        with tempfile.NamedTemporaryFile(dir=work_folder()) as file:
-            windows = ("-f", text, "-c", size, "-b", size, "--chunks", count)
-            self._run(
-                "llama-perplexity", "-m", self.path, *windows, "-t", self.threads, "--kl-divergence-base", file.name
-            )
+    def score(self, text_path, count):
+        """The ids of the text's first windows, and [count, WINDOW / 2 - 1, vocab] logprobs of their second halves."""
+        with tempfile.NamedTemporaryFile(dir=self.path.parent) as file:
+            flags = "-f", text_path, "-c", WINDOW, "-b", WINDOW, "--chunks", count, "--kl-divergence-base", file.name
+            self._run("llama-perplexity", "-m", self.path, "-t", THREADS, *flags)
             vocab = np.fromfile(file, np.int32, 5)[3]
-            ids = np.fromfile(file, np.int32, count * size).reshape(count, size).tolist()
-            rows = np.fromfile(file, np.uint16).reshape(count, size // 2 - 1, -1)
-        step, least = np.split(rows[..., :4].copy().view(np.float32), 2, -1)  # each row's 16-bit scale
-        return ids, rows[..., 4 : 4 + vocab] * step + least
+            windows = np.fromfile(file, np.int32, count * WINDOW).reshape(count, WINDOW).tolist()
+            rows = np.fromfile(file, np.uint16).reshape(count, WINDOW // 2 - 1, -1)
+        scale, offset = np.split(rows[..., :4].copy().view(np.float32), 2, -1)  # two floats start each row
+        return windows, rows[..., 4 : 4 + vocab] * scale + offset
 
-    def time_one(self, prompt_tokens, steps, repacked, merged):
-        """A prompt of random tokens, and then random tokens one at a time."""
-        tests = ["-p", prompt_tokens, "-n", 0, "-gp", f"{prompt_tokens},{steps}", "-r", 1, "-o", "json"]
-        flags = [part for flag in MERGING for part in (flag, int(merged))]
-        printed = self._run("llama-bench", "-m", self.path, "-t", self.threads, "-rtr", int(repacked), *flags, *tests)
-        return Rates(*map(float, re.findall(r'"avg_ts": ([\d.]+)', printed)))
-
-    def time_batch(self, requests, prompt_tokens, steps, repacked, merged):
-        """Every token is id 0, which is all that this program feeds. So all the requests run the same experts."""
-        shape = ["-npp", prompt_tokens, "-ntg", steps, "-npl", requests, "-c", requests * (prompt_tokens + steps) + 256]
-        flags = ("-rtr",) * repacked + MERGING * merged
-        printed = self._run("llama-batched-bench", "-m", self.path, "-t", self.threads, *flags, *shape)
-        rows = [line.strip("| ").split("|") for line in printed.splitlines() if line.startswith("|")]
-        figures = {name.strip(): float(value) for name, value in zip(rows[0], rows[-1], strict=True)}
-        return Rates(figures["S_PP t/s"], figures["S_TG t/s"])
+    def time(self, prompt_tokens, steps, setting):
+        """The second of two runs counts, since llama-bench warms up with only one token."""
+        tests = "-p", prompt_tokens, "-n", 0, "-gp", f"{prompt_tokens},{steps}", "-r", 2, "-o", "json"
+        printed = self._run("llama-bench", "-m", self.path, "-t", THREADS, *setting.split(), *tests)
+        prefill, decode = (json.loads(each)[-1] / 1e9 for each in re.findall(r'"samples_ns": (\[.*?\])', printed))
+        return Rates(prompt_tokens / prefill, steps / decode)
 
     def _run(self, program, *arguments):
         command = [self.programs / program, *map(str, arguments)]
-        return subprocess.run(
-            command,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            check=True,
-            cwd=work_folder(),
-        ).stdout
+        # The programs leave logs in the folder that they run in.
+        done = subprocess.run(command, capture_output=True, errors="replace", cwd=self.path.parent, check=False)
+        if done.returncode:
+            raise SystemExit(f"{program} failed:\n{done.stderr[-2000:]}")
+        return done.stdout

@@ -6,31 +6,61 @@ With --stalls, one client streams from a real model while another sends requests
 limits allow. It fails if the stream pauses for more than half a second.
 """
 
-import argparse
 import json
 import random
 import shutil
 import statistics
+import subprocess
+import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from urllib.request import urlopen
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import jsonschema_rs
 import psutil
-from common import print_row, random_model
+from harness import Table, new_parser, random_model
 from prometheus_client.parser import text_string_to_metric_families
-from server_process import posted, serving
 
 from bypath.checkpoint.source import find_folder
 
 CLIENTS, QUEUE, MOST_GROWTH, MOST_PAUSE_SECONDS = 8, 8, 1.03, 0.5
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 WORDS = ["the", "ferry", "Zoë", "counts", "東京", "🏮", "seven", "baskets", "\n", "<|im_end|>"]
 MALFORMED = [b"", b"{", b"\xff", b'{"prompt": 7}', rb'{"prompt": "\ud800"}', b'{"prompt": "a", "n": 99}', b"[" * 9999]
 BAD_SCHEMAS = [{"type": "array", "uniqueItems": True}, {"$ref": "#"}, {"enum": ["a" * 200_000]}]
 KINDS = {"text": 5, "chat": 4, "schema": 5, "required tool": 4, "optional tool": 2, "abandoned": 5}
 KINDS |= {"malformed": 2, "bad schema": 1, "past the context": 1, "oversized": 1}
+OUTCOMES = {2: "Requests answered", 0: "Abandoned by their client", 4: "Refused with a 4xx", 5: "Failed with a 5xx"}
+
+
+@contextmanager
+def serving(model, *flags):
+    """Run `bypath serve` in a process of its own. Yield the process and its port."""
+    command = [sys.executable, "-m", "bypath", "serve", model, "--port", "0", *map(str, flags)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process, urlsplit(process.stdout.readline().split()[-1]).port
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def posted(port, body, path=COMPLETIONS):
+    """Yield the connection, with the request sent. This client is light enough to share the server's cores."""
+    with closing(HTTPConnection("127.0.0.1", port, timeout=300)) as connection:
+        sent = body if isinstance(body, bytes) else json.dumps(body)
+        connection.request("POST", path, sent, {"Content-Type": "application/json"})
+        yield connection
+
+
+def get(port, path):
+    with closing(HTTPConnection("127.0.0.1", port, timeout=300)) as connection:
+        connection.request("GET", path)
+        return connection.getresponse().read().decode()
 
 
 def tiny_model():
@@ -40,7 +70,7 @@ def tiny_model():
     rest = {"intermediate_size": 128, "vocab_size": 49152, "max_position_embeddings": 1024}
     folder = random_model("served-experts", **sizes, **experts, **rest, token_expert_layers=[0, 1, 2, 3])
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(find_folder("HuggingFaceTB/SmolLM2-135M-Instruct", None) / name, folder / name)
+        shutil.copyfile(find_folder(CHAT_MODEL) / name, folder / name)
     return folder
 
 
@@ -105,7 +135,7 @@ def client(port, seed, end, pause):
 
 
 def metrics(port):
-    families = text_string_to_metric_families(urlopen(f"http://127.0.0.1:{port}/metrics").read().decode())
+    families = text_string_to_metric_families(get(port, "/metrics"))
     return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
 
 
@@ -173,40 +203,46 @@ def longest_pause(port, body, path):
     return longest, answer.result()
 
 
-def measure_stalls(model):
-    with serving(model) as (_, port):
-        context = json.load(urlopen(f"http://127.0.0.1:{port}/v1/models"))["data"][0]["limits"]["context"]
+def measure_stalls(arguments):
+    table = Table("stalls", arguments, "The other client's request", "Its status", "Longest pause, seconds")
+    with serving(arguments.model or CHAT_MODEL) as (_, port):
+        context = json.loads(get(port, "/v1/models"))["data"][0]["limits"]["context"]
         pauses = {name: longest_pause(port, *request) for name, request in heavy_requests(context).items()}
     for name, (seconds, status) in pauses.items():
-        print_row(name, status, f"{seconds:.2f} s")
+        table.add(name, status, f"{seconds:.2f}", seconds=seconds)
+    table.save()
     assert max(seconds for seconds, _ in pauses.values()) <= MOST_PAUSE_SECONDS
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", help="A chat model. Default: a tiny random one.")
-    parser.add_argument("--minutes", type=int, default=10)
-    parser.add_argument("--expert-mb", type=int, default=1)
-    parser.add_argument("--pause", type=float, default=2.0, help="The mean seconds between a client's requests.")
-    parser.add_argument("--stalls", action="store_true", help="Measure pauses instead. Default model: SmolLM2-135M.")
-    arguments = parser.parse_args()
-    if arguments.stalls:
-        raise SystemExit(measure_stalls(arguments.model or "HuggingFaceTB/SmolLM2-135M-Instruct"))
+def measure_load(arguments):
+    table = Table("load", arguments, "Measure", "Result")
     flags = ["--max-queue", QUEUE, "--threads", 1, "--expert-mb", arguments.expert_mb]
     with serving(arguments.model or tiny_model(), *flags) as (process, port), ThreadPoolExecutor(CLIENTS) as pool:
-        end, sizes = time.monotonic() + 60 * arguments.minutes, []
+        end = time.monotonic() + 60 * arguments.minutes
         clients = [pool.submit(client, port, seed, end, arguments.pause) for seed in range(CLIENTS)]
-        for minute in range(1, arguments.minutes + 1):
-            sizes.append(megabytes_over_a_minute(psutil.Process(process.pid)))
-            print_row(f"Minute {minute}", f"{sizes[-1]:.0f} MB")
+        sizes = [megabytes_over_a_minute(psutil.Process(process.pid)) for _ in range(arguments.minutes)]
         seen = sum((each.result() for each in clients), Counter())
         time.sleep(2)
         counted = metrics(port)
         with posted(port, {"prompt": "a", "n": QUEUE}) as connection:
             whole_queue = connection.getresponse().status
-    for (kind, status), count in sorted(seen.items()):
-        print_row(kind, status or "-", count)
-    print_row("Requests", seen.total(), "Expert loads", int(counted["bypath_expert_loads_total",]))
+    for hundreds, outcome in OUTCOMES.items():
+        counts = {f"{kind}, {status}": count for (kind, status), count in seen.items() if status // 100 == hundreds}
+        table.add(outcome, f"{sum(counts.values()):,}", counts=counts)
+    table.add("Experts read from disk", f"{counted['bypath_expert_loads_total',]:,.0f}")
+    table.add("Resident MB in each minute", ", ".join(f"{size:.0f}" for size in sizes), megabytes=sizes)
+    table.save()
     assert max(status for _, status in seen) < 500 and ("bypath_responses_total", "500") not in counted
     assert counted["bypath_requests_running",] == counted["bypath_requests_waiting",] == 0 and whole_queue == 200
     assert sizes[-1] <= MOST_GROWTH * sizes[len(sizes) // 3], "Memory grew after the first third of the run."
+
+
+if __name__ == "__main__":
+    parser = new_parser(__doc__)
+    parser.add_argument("model", nargs="?", help="A chat model. Default: a tiny random one.")
+    parser.add_argument("--minutes", type=int, default=3)
+    parser.add_argument("--expert-mb", type=int, default=1)
+    parser.add_argument("--pause", type=float, default=2.0, help="The mean seconds between a client's requests.")
+    parser.add_argument("--stalls", action="store_true", help="Measure pauses instead. Default model: SmolLM2-135M.")
+    arguments = parser.parse_args()
+    (measure_stalls if arguments.stalls else measure_load)(arguments)

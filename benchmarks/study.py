@@ -14,7 +14,7 @@ from itertools import count, islice
 from pathlib import Path
 
 import torch
-from common import interleaved, print_row, ratio
+from harness import interleaved, print_row, ratio
 
 from bypath.data.corpus import HELD_OUT_SHARE, survey
 from bypath.data.sources import find_sources

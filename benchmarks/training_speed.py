@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from common import THREADS, interleaved, print_row, ratio
+from harness import THREADS, interleaved, print_row, ratio
 from transformers import PrinterCallback, Qwen3Config, Qwen3ForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from bypath.train.loop import Run
