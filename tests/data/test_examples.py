@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizer_kinds import CHATML, save_tokenizer
 
+from bypath.checkpoint.chat import ChatTemplate
 from bypath.checkpoint.messages import standard_message
 from bypath.checkpoint.reasoning import opens_reasoning, split_reasoning
 from bypath.checkpoint.tokenizer import read_tokenizer
@@ -160,3 +161,27 @@ def test_examples_are_made_again_by_other_code(tmp_path, monkeypatch):
     assert prepared(tmp_path, records)[1].train.filename == first
     monkeypatch.setattr("bypath.data.corpus.code_digest", lambda *patterns: "another")
     assert prepared(tmp_path, records)[1].train.filename != first
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"content": "a", "reasoning_content": "", "reasoning": "Count."},
+        {"content": [{"type": "reasoning", "text": "Count."}, {"type": "text", "text": "a"}]},
+    ],
+)
+def test_reasoning_is_found_wherever_it_stands(message):
+    found = standard_message({"role": "assistant"} | message)
+    assert (found["reasoning_content"], found["content"]) == ("Count.", "a")
+
+
+def test_an_answer_whose_reasoning_never_ends_is_counted_and_not_learnt(folders):
+    encoder = TurnEncoder(ChatFormat(folders["plain"]), read_tokenizer(folders["plain"]), 400)
+    turns = encoder.encode(conversation_of(*exchanges([{"content": "<think>Count"}])))
+    assert not turns.examples and "never ends" in next(iter(turns.losses))
+
+
+def test_an_empty_result_does_not_vanish():
+    template = ChatTemplate("{% for m in messages if m.role != 'tool' %}[{{ m.role }}]{{ m.content }}{% endfor %}", {})
+    turns = [*exchanges([{"tool_calls": [CALL]}]), {"role": "tool", "content": ""}]
+    assert template.render(turns).endswith("[user]<tool_response>\n\n</tool_response>")

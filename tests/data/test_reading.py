@@ -395,3 +395,26 @@ def test_a_data_set_that_is_a_script_says_so_and_is_not_run(tmp_path, monkeypatc
     monkeypatch.setattr(datasets, "load_dataset", lambda name, *args, **kwargs: load(str(tmp_path / "old.py")))
     with pytest.raises(UsageError, match=r"scripts are no longer supported.*Save its text"):
         read("owner/old")
+
+
+@pytest.mark.parametrize(
+    ("turn", "expected"),
+    [
+        ({"tool_calls": [{"name": "f", "args": {"x": 1}}]}, '"x": 1'),
+        ({"role": "tool", "content": {"text": "hi", "id": 7}}, '{"text": "hi", "id": 7}'),
+        ({"role": "tool", "content": [{"id": 7}]}, '[{"id": 7}]'),
+    ],
+)
+def test_calls_and_results_are_read_whole(tmp_path, turn, expected):
+    record = {"messages": [{"role": "user", "content": "Who?"}, {"role": "assistant"} | turn], "history": "[[1]] old"}
+    assert expected in read(write(tmp_path / "a.jsonl", json.dumps(record)))[0]
+
+
+def test_a_fence_is_text_unless_one_opened_the_table(tmp_path):
+    assert read(write(tmp_path / "a.csv", "text\na\n```\nb\n")) == ["a", "```", "b"]
+
+
+def test_what_stands_beside_the_records_of_a_json_file_is_named(tmp_path):
+    path, tally = write(tmp_path / "a.json", json.dumps({"system": "Be kind.", "data": [{"text": "a"}]})), Tally()
+    list(find_sources([str(path)], ())[0].documents(tally))
+    assert list(tally.unread) == ["system"]

@@ -162,3 +162,26 @@ def test_an_answer_that_is_cut_or_wrong_never_ends_with_stop(monkeypatch):
     monkeypatch.setattr(Schema, "accepts_text", lambda *_: False)
     with pytest.raises(UsageError, match="does not meet it"):
         engine().generate(["A"], json_schema={"type": "array"})
+
+
+@pytest.mark.parametrize(
+    "properties",
+    [
+        {"a": {"$id": "#/properties/a", "const": 1, "required": True}, "b": {"const": 1}},
+        {"a": {"oneOf": [{"const": 1}]}, "b": {"$ref": "#/properties/a/oneOf/0"}},
+        {"a": {"const": 1}, "b": {"$ref": "#/properties/c/items/0"}, "c": {"not": {}, "items": [{"const": 1}]}},
+    ],
+)
+def test_older_spellings_and_references_into_them_work(properties):
+    schema = {"type": "object", "properties": properties, "required": ["a", "a", "b"], "additionalProperties": False}
+    assert answers(schema, n=1) == [{"a": 1, "b": 1}]
+
+
+def test_a_format_takes_nothing_from_an_enum():
+    assert answers({"type": "string", "format": "email", "enum": ["o'neil@x.org"]}, n=1) == ["o'neil@x.org"]
+
+
+def test_the_validator_is_given_no_pattern_that_is_dear_to_compile():
+    schema = Schema({"patternProperties": {r"^k\p{L}{1,60}$": {"type": "null"}}, "additionalProperties": False})
+    assert "patternProperties" in schema.rule and "patternProperties" not in schema._checked
+    assert schema.accepts({"ka": None})

@@ -236,6 +236,21 @@ def test_a_tag_in_a_calls_arguments_opens_nothing_and_a_required_call_is_made(tm
     assert called(engine.chat(ASKED, TOOLS).tool_calls) == [("weather", {"city": "<think>"}), BOTH[1]]
 
 
+@pytest.mark.parametrize(
+    "before",
+    [
+        "<tool_call>{oops <think>maybe WEIGHED no</think>",
+        "<think>" + written("hermes", OSLO.replace("Oslo", "</think>")) + " or WEIGHED no</think>",
+        '<think><tool_call>{"name": "wea\n</think>',
+        "Qwen uses the `<think>` tag.",
+    ],
+)
+def test_only_a_real_tag_opens_or_ends_the_reasoning(before, tmp_path, monkeypatch):
+    engine, before = reasoning_engine(tmp_path, (), ""), before.replace("WEIGHED", written("hermes", OSLO))
+    script(engine._runtime, monkeypatch, f"{before}\n{written('hermes', CLOCK)}")
+    assert called(engine.chat(ASKED, TOOLS).tool_calls) == BOTH[1:]
+
+
 @given(size=st.integers(1, 12))
 def test_reasoning_does_not_depend_on_how_the_text_is_cut(size):
     splitter, text = ReasoningSplitter(is_open=False), "a <th<think>b </th</think>c<think>d</thi"

@@ -39,9 +39,27 @@ def test_of_files_with_one_conversation_each_only_the_held_out_ones_are_scored(t
     tiny_run(tmp_path / "data", tmp_path / "run", routing="dense", steps=1).train()
     expected = [f"User: Who?\nAssistant: No. {number}<|endoftext|>\n" for number in (11, 31)]
     assert held_out(shutil.move(tmp_path / "run", tmp_path / "moved"), tmp_path / "data") == expected
+    (tmp_path / "data" / "10.json").unlink()
+    with pytest.raises(UsageError, match="all of the run's files"):
+        held_out(tmp_path / "moved", tmp_path / "data")
 
 
 def test_eval_scores_the_files_own_bytes(command, trained_dense, tmp_path):
     (tmp_path / "a.txt").write_text(text := "#" + " \n-a\t\t\n+e\u0301\u00a0\u2126  \n" * 3, encoding="utf-8")
     printed = command("eval", trained_dense, f"--data={tmp_path / 'a.txt'}", "--prompt-tokens=1", "--json").out
     assert json.loads(printed)["bytes"] == len(text.encode()) - 1
+
+
+def test_no_other_folder_and_no_accepted_change_makes_training_text_count_as_held_out(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (data := tmp_path / "a.txt").write_text(text := prose(900), encoding="utf-8")
+    tiny_run("a.txt", tmp_path / "run", routing="dense", steps=1).train()
+    data.write_text(text[:20000], encoding="utf-8")
+    monkeypatch.chdir(tmp_path / "run")
+    for steps in (2, 3, None):
+        with pytest.raises(UsageError, match="has changed since training"):
+            held_out(tmp_path / "run", data)
+        if steps:
+            with (tmp_path / "run" / "training" / "metrics.jsonl").open("a") as metrics:
+                metrics.write('{"step\n')  # which a resume passes over
+            tiny_run(data, tmp_path / "run", True, True, routing="dense", steps=steps).train()

@@ -148,7 +148,7 @@ def _with_nothing_dropped(
         dropped = {
             at
             for at, turn in enumerate(turns)
-            if turn["content"] and "tool_calls" not in turn and MARK(2 * at) not in found
+            if _counts(turn) and "tool_calls" not in turn and MARK(2 * at) not in found
         }
         lacks_calls = any("tool_calls" in turn and MARK(2 * at + 1) not in found for at, turn in enumerate(turns))
         if lacks_calls:
@@ -164,9 +164,14 @@ def _with_nothing_dropped(
     raise UsageError("The model's chat template drops some of the system and tool messages, in any form.")
 
 
+def _counts(turn: Message) -> bool:
+    """A tool's result answers its call even if it is empty."""
+    return bool(turn["content"]) or turn["role"] == "tool"
+
+
 def _marked(turn: Message, number: int) -> Message:
     calls = {"tool_calls": _last_marked(turn["tool_calls"], MARK(number + 1))} if "tool_calls" in turn else {}
-    return turn | {"content": turn["content"] and turn["content"] + MARK(number)} | calls
+    return turn | {"content": turn["content"] + MARK(number) * _counts(turn)} | calls
 
 
 def _last_marked(items: list[Any], mark: str) -> list[Any]:

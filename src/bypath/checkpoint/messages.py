@@ -26,9 +26,14 @@ def standard_message(message: Any) -> Message:
         key: value for key, value in message.items() if value is not None and key not in ("tool_calls", "function_call")
     }
     standard["role"] = OLDER_ROLES.get(message["role"], message["role"])
-    standard["content"] = content_text(message.get("content"))
-    if (reasoning := next((standard[name] for name in FIELDS if name in standard), None)) is not None:
-        standard = {"thinking": reasoning} | standard | {"reasoning_content": content_text(reasoning)}
+    content, thoughts = message.get("content"), []
+    if isinstance(content, list):
+        thoughts = [part for part in content if isinstance(part, dict) and part.get("type") in FIELDS]
+        content = [part for part in content if not isinstance(part, dict) or part.get("type") not in FIELDS]
+    standard["content"] = content_text(content)
+    if found := [standard[name] for name in FIELDS if name in standard] + [thoughts] * bool(thoughts):
+        reasoning = content_text(next(filter(None, found), ""))
+        standard |= {"thinking": standard.get("thinking") or reasoning, "reasoning_content": reasoning}
     older = message.get("function_call")
     if calls := message.get("tool_calls") or ([older] if older else None):
         if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
@@ -83,7 +88,7 @@ def with_tools_as_text(messages: list[Message], tools: list[Any]) -> list[Messag
 
 def _standard_call(call: dict[str, Any]) -> dict[str, Any]:
     function = call["function"] if isinstance(call.get("function"), dict) else call
-    arguments = function.get("arguments") or function.get("parameters") or {}
+    arguments = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):  # a model's own broken call stays as it wrote it
             arguments = json.loads(arguments)

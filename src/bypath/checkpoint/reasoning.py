@@ -30,13 +30,13 @@ class ReasoningSplitter:
     def __init__(self, is_open: bool) -> None:
         self.is_open, self._held = is_open, ""
 
-    def push(self, text: str, is_last: bool = False, may_open: bool = True) -> list[tuple[str, bool]]:
+    def push(self, text: str, is_last: bool = False, sees_tags: bool = True) -> list[tuple[str, bool]]:
         """Runs of text, each with whether it is reasoning. The tags count as reasoning, and are never cut."""
         rest, runs = self._held + text, []
-        while (self.is_open or may_open) and (tag := CLOSE if self.is_open else OPEN) in rest:
+        while sees_tags and (tag := CLOSE if self.is_open else OPEN) in rest:
             before, _, rest = rest.partition(tag)
             runs += [(before, self.is_open), (tag, True)]
             self.is_open = not self.is_open
-        tag = "" if is_last else CLOSE if self.is_open else OPEN * may_open
+        tag = "" if is_last or not sees_tags else CLOSE if self.is_open else OPEN
         self._held = next((tag[:size] for size in range(1, len(tag)) if rest.endswith(tag[:size])), "")
         return [run for run in (*runs, (rest.removesuffix(self._held), self.is_open)) if run[0]]

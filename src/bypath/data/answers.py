@@ -18,6 +18,7 @@ from bypath.errors import UsageError
 
 TEXT, REASONING, QUESTION = (MARK(10**9 - number) for number in (1, 2, 3))
 LOST_TEXT = "with an answer that is not trained on, since the chat template has no place for words beside a call"
+UNFINISHED = "with an answer that is not trained on, since its reasoning never ends"
 LOST_REASONING = "with reasoning that is not trained on, since the chat template's prompt turns reasoning off"
 
 
@@ -37,6 +38,8 @@ class AnswerWriter:
         reasoning = "\n".join(each.strip("\n") for each in (message.get(FIELDS[0]), inline) if each and each.strip())
         loss = LOST_REASONING if reasoning and closes_reasoning(prompt) else None
         reasoning = "" if loss else reasoning
+        if inline is not None and CLOSE not in message["content"] and "tool_calls" not in message:
+            return "", UNFINISHED
         bare = text if inline is None else text.lstrip("\n")
         marked = {key: value for key, value in message.items() if key not in FIELDS} | {"content": bare and TEXT}
         history = conversation._replace(messages=conversation.messages[:number])

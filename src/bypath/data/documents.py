@@ -181,7 +181,10 @@ def _conversation(fields: Fields, messages: list[Message]) -> Document:
 
 def _history(fields: Fields) -> list[Message]:
     """Alpaca's earlier exchanges, as pairs of a question and its answer, or as messages."""
-    value = _parsed(fields.get("history"))
+    try:
+        value = _parsed(fields.get("history"))
+    except UsageError:  # it is about something else, and is named as a column that was not read
+        return []
     if is_chat(value):
         messages = [*map(_message, value)]
     elif isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
@@ -231,7 +234,10 @@ def _message(turn: Any) -> Message:
     if calls := _parsed(fields.get("tool_calls")):
         fields["tool_calls"] = [*map(_parsed, calls)] if isinstance(calls, list) else [calls]
     fields["function_call"], fields["weight"] = _parsed(fields.get("function_call")), fields.get("weight")
-    if isinstance(content, dict) and "text" not in content:  # a tool's result, as an object
+    parts = content if isinstance(content, list) else [content]
+    is_text = all(isinstance(part, dict) and "text" in part and part.keys() <= {"type", "text"} for part in parts)
+    is_result = SHAREGPT_ROLES.get(role, role) in ("tool", "function") and isinstance(content, list | dict)
+    if (is_result and not is_text) or (isinstance(content, dict) and "text" not in content):
         content = json.dumps(content, ensure_ascii=False)
     content = content if isinstance(content, list | dict) else _text(content)
     if str(fields["weight"]) not in ("None", "1", "1.0", "True"):

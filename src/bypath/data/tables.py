@@ -24,6 +24,7 @@ class Table:
     header_line: int
     separator: str
     is_padded: bool  # the header has spaces after its separators, and so a cell's first spaces are not its own
+    is_fenced: bool
 
     def rows(self, quoted: bool) -> Iterator[tuple[int, list[str]]]:
         """Each row that is not blank, and the line on which it starts."""
@@ -38,7 +39,7 @@ class Table:
                 if any(cell.strip() for cell in row[len(self.header) :]):
                     raise csv.Error("it has more fields than the header")
                 # A table pasted from Markdown ends in a fence, whose opening was passed over as a title.
-                if "".join(row).strip() not in ("", "```"):
+                if "".join(row).strip() not in ("", "```" * self.is_fenced):
                     yield line, row
                 line = self.header_line + reader.line_num + 1
         except csv.Error as error:
@@ -94,7 +95,8 @@ def _find_table(path: Path, columns: Columns) -> Table | None:
                     f"Pick one with --column. If line {index + 1} is the header, delete the lines above it."
                 )
             is_padded = line.count(f"{separator} ") >= len(header) - 1 > 0
-            return Table(path, header, index + 1, separator if len(header) > 1 else NO_SEPARATOR, is_padded)
+            is_fenced = any(each.startswith("```") for each in top[:index])
+            return Table(path, header, index + 1, separator if len(header) > 1 else NO_SEPARATOR, is_padded, is_fenced)
     if first := next((line.strip() for line in top if line.strip()), None):
         raise NotDataError(f"{path} has no column {columns}; it starts {first[:80]!r}. Pick one with --column.")
     return None

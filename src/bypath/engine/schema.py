@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import jsonschema_rs
 
@@ -34,6 +34,8 @@ ANNOTATIONS = (
 )
 # Generators write these to name a programming language's type, or a form's widget.
 TYPE_HINTS = ("binary", "byte", "password", "path", "file-path", "directory-path", "enum", "textarea", "string")
+MOVED = re.compile(r"^#.*/(oneOf|items|additionalItems|patternProperties)(/|$)")  # a $ref through what we may rename
+COUNTED = re.compile(r"\{\d")  # a repeat, which the validator writes out
 ANYTHING: tuple[Any, ...] = (True, {})
 # Keywords that llguidance lacks: the type that each is about, and the values at which it constrains nothing.
 IDLE_VALUES: dict[str, tuple[str, tuple[Any, ...]]] = {
@@ -61,13 +63,19 @@ class Schema:
                 f"past the limit of {MOST_REFERENCE_DEPTH:,}."
             )
         root = json.loads(text)
-        for node in list(_subschemas(root)):
+        nodes = list(_subschemas(root))
+        references = [(node, _target(root, node)) for node in nodes if MOVED.search(str(node.get("$ref")))]
+        for node in nodes:
             _drop_idle_keywords(node)
             _make_numbers_exact(node)
             _make_strings_exact(node)
+        _point_again(root, references)
         self.rule = "%json " + json.dumps(root | {"x-guidance": JSON_STYLE})  # the body of a Lark rule
-        for node in list(_subschemas(root)):
+        for node in (nodes := list(_subschemas(root))):
             _make_cheap_to_check(node)
+        _point_again(root, references)
+        for node in (each for each in nodes if "$ref" in each):
+            _require(node, {"allOf": [{"x-reference": True}, {"$ref": node.pop("$ref")}]})
         self._checked = root
 
     def accepts(self, value: Any) -> bool:
@@ -119,11 +127,29 @@ def _subschemas(root: Json) -> Iterator[Json]:
             waiting += value if isinstance(value, list) else [value]
         for value in map(node.get, NAME_SCHEMAS):
             waiting += value.values() if isinstance(value, dict) else ()
-        with suppress(AttributeError, LookupError, TypeError, ValueError):  # llguidance names a bad one
-            target: Any = root
-            for step in unquote(node["$ref"]).partition("#")[2].split("/")[1:]:
-                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
-            waiting.append(target)
+        waiting.append(_target(root, node))
+
+
+def _target(root: Json, node: Json) -> Any:
+    with suppress(AttributeError, LookupError, TypeError, ValueError):  # llguidance names a bad one
+        target: Any = root
+        for step in unquote(node["$ref"]).partition("#")[2].split("/")[1:]:
+            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+        return target
+    return None
+
+
+def _point_again(root: Json, references: list[tuple[Json, Any]]) -> None:
+    """Have each of these nodes name the place where its target stands now."""
+    pointers, waiting = {}, list[tuple[str, Any]]([("#", root)] if references else [])
+    while waiting:
+        pointer, value = waiting.pop()
+        if isinstance(value, dict | list):
+            pointers[id(value)] = pointer
+            for step, each in value.items() if isinstance(value, dict) else enumerate(value):
+                waiting.append((f"{pointer}/{quote(str(step).replace('~', '~0').replace('/', '~1'), safe='$')}", each))
+    for node, target in references:
+        node["$ref"] = pointers.get(id(target), node["$ref"])
 
 
 def _drop_idle_keywords(node: Json) -> None:
@@ -141,6 +167,10 @@ def _drop_idle_keywords(node: Json) -> None:
         idle += ["if", "then", "else"]
     if not isinstance(types, list) and re.fullmatch(r"u?int\d*|float|double", str(node.get("format"))):
         idle.append("format")
+    idle += ["$id"] * str(node.get("$id")).startswith("#")  # generators of draft 7 label every property so
+    idle += ["required"] * isinstance(node.get("required"), bool)  # draft 3's, which says nothing of this value
+    if isinstance(required := node.get("required"), list) and all(isinstance(name, str) for name in required):
+        node["required"] = list(dict.fromkeys(required))
     for keyword in idle:
         node.pop(keyword, None)
     if "not" in node and node["not"] in ANYTHING:  # zod's way to write a branch that matches nothing
@@ -180,7 +210,7 @@ def _make_strings_exact(node: Json) -> None:
         checked_pattern(pattern)
     if type(node.get("minLength")) in (int, float) and node["minLength"] > MOST_FORCED_CHARACTERS:
         raise SchemaError(f"A minLength is past the limit of {MOST_FORCED_CHARACTERS:,} characters.")
-    if isinstance(node.get("format"), str) and node["format"] in FORMATS:
+    if isinstance(node.get("format"), str) and node["format"] in FORMATS and not node.keys() & {"enum", "const"}:
         _require(node, {"pattern": f"^{FORMATS[node.pop('format')]}$"})
 
 
@@ -189,8 +219,9 @@ def _make_cheap_to_check(node: Json) -> None:
     node.pop("pattern", None)
     if "oneOf" in node:
         _require(node, {"anyOf": node.pop("oneOf")})
-    if "$ref" in node:
-        _require(node, {"allOf": [{"x-reference": True}, {"$ref": node.pop("$ref")}]})
+    if isinstance(patterns := node.get("patternProperties"), dict) and any(map(COUNTED.search, patterns)):
+        node["x-patternProperties"] = node.pop("patternProperties")  # where a $ref may still find them
+        node.pop("additionalProperties", None)
 
 
 def _require(node: Json, also: Json) -> None:

@@ -24,8 +24,12 @@ ToolCall = dict[str, Any]
 OPENERS = (GRANITE_CALL, HERMES_OPEN)
 OPENER = re.compile("|".join(map(re.escape, OPENERS)))
 BEGUN_OPENERS = tuple(each[:size] for each in OPENERS for size in range(1, len(each)))
-BEGUN_CALL = re.compile(rf"(?:{OPENER.pattern})\s*[{{[]")
-PROMPT_END_TOKENS = 32
+# A call that is valid so far, and ends within one of its strings.
+_STRING = r'"(?:\\.|[^"\\])*+'
+IN_ARGUMENT = re.compile(
+    rf'(?:{OPENER.pattern})\s*[{{[](?:[\s\d{{}}[\],:.eE+-]|true|false|null|{_STRING}")*+({_STRING})\\?\Z', re.DOTALL
+)
+PROMPT_END_TOKENS, RECENT_CHARACTERS = 32, 2**14
 CLOSER = re.compile(rf"\s*{HERMES_CLOSE}")
 
 
@@ -35,8 +39,8 @@ class CallParser:
         self._is_after_call = False  # the blanks around a call are not text
 
     @property
-    def is_in_call(self) -> bool:
-        return bool(BEGUN_CALL.search(self._held))
+    def is_in_argument(self) -> bool:
+        return bool(IN_ARGUMENT.search(self._held))
 
     def push(self, text: str, is_last: bool) -> tuple[str, list[ToolCall]]:
         """Return the text that cannot be part of a call, and the calls that are now whole."""
@@ -100,6 +104,7 @@ class ToolGeneration(TextGeneration):
         self._may_reason = not self._constrained or bool(self._constrained.grammar.json_after)
         prompt_end = self._detokenizer.tokenizer.decode(self.prompt[-PROMPT_END_TOKENS:], skip_special_tokens=False)
         self._splitter = ReasoningSplitter(self._may_reason and opens_reasoning(prompt_end))
+        self._recent, self._sees_tags = "", self._may_reason
         self._hidden_tags = {OPEN, CLOSE}.intersection(self._specials.values())
 
     def take(self, logits: np.ndarray) -> str | None:
@@ -125,10 +130,15 @@ class ToolGeneration(TextGeneration):
         return super()._show(Delta(text, delta.logprobs, calls), reason)
 
     def _parse(self, text: str, is_last: bool) -> Iterator[tuple[str, list[ToolCall]]]:
-        """A tag at a time, since within a call's arguments a <think> is only text."""
+        """A tag at a time, since one in a call's argument, or in backticks, is only text."""
         for part in re.split("(?=<)", text):
-            may_open = self._may_reason and not self._parser.is_in_call
-            yield from map(self._parse_run, self._splitter.push(part, may_open=may_open))
+            if part.startswith("<") and self._splitter.is_open:
+                weighed = IN_ARGUMENT.search(self._recent)
+                self._sees_tags = not weighed or "\n" in weighed[1]  # a call that it only weighs may break off
+            elif part.startswith("<"):
+                self._sees_tags = self._may_reason and not self._parser.is_in_argument and self._recent[-1:] != "`"
+            self._recent = (self._recent + part)[-RECENT_CHARACTERS:]
+            yield from map(self._parse_run, self._splitter.push(part, sees_tags=self._sees_tags))
         if is_last:
             yield from map(self._parse_run, self._splitter.push("", is_last=True))
             yield self._parser.push("", is_last=True)

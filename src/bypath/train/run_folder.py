@@ -6,7 +6,7 @@ All that a resume needs is one file, replaced atomically. A kill at any moment l
 import json
 import os
 import platform
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -188,19 +188,34 @@ class RunFolder:
             ignored.write_text("/training/\n.draft-*\n", encoding="utf-8")
         versions = {"bypath": bypath.__version__, "python": platform.python_version()}
         versions |= {name: version(name) for name in ("torch", "transformers", "tokenizers")}
-        files = {source.name: digest for source, digest in zip(found.sources, found.file_hashes)}
-        write_json(self.record, settings.flat() | {RECORD_KEY: {"versions": versions, "file_sha256": files}})
+        names = (source.name if source.is_from_hub else str(source.path.absolute()) for source in found.sources)
+        files = dict(zip(names, found.file_hashes))
+        record = {
+            "versions": versions,
+            "file_sha256": files,
+            "accepted_sha256": self._accepted(files) * bool(clock.step),
+        }
+        write_json(self.record, settings.flat() | {RECORD_KEY: record})
         kept = [row for row in self.read_metrics() if row["step"] <= clock.step]
         with atomic_file(self.metrics) as temp_path:
             temp_path.write_text("".join(json.dumps(row) + "\n" for row in kept), encoding="utf-8")
+
+    def _accepted(self, files: dict[str, str]) -> list[str]:
+        """The hashes of files that took the place of others midway. What they hold out may have been trained on."""
+        before = read_json(self.record)[RECORD_KEY] if self._holds_record() else {}
+        then, now = set(before.get("file_sha256", {}).values()), set(files.values())
+        return sorted({*before.get("accepted_sha256", ()), *(now - then if then - now else ())})
 
     def log(self, row: dict[str, Any]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        text = self.metrics.read_text(encoding="utf-8") if self.metrics.is_file() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]  # a kill can leave half a line at the end
+        rows = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.is_file() else ():
+            with suppress(ValueError):  # a kill can leave half a line
+                rows.append(json.loads(line))
+        return [row for row in rows if isinstance(row, dict) and "step" in row]
 
     def save(
         self, stepper: Stepper, clock: Clock, hashes: dict[str, Any], tokenizer: Folder, bits_per_byte: float
