@@ -46,6 +46,10 @@ ROUTINGS["converted"] = {
     **{"num_hidden_layers": 4, "depth_layers": [2], "dropped_layers": [1], "bypass_rank": 3, "plan_prefix": PREFIX},
     **{"shared_neurons": [0, 56, 19, 56], "neurons_per_plan": [21, 0, 10, 0], "correction_rank": 5},
 }
+ROUTINGS["skipping"] = {"num_hidden_layers": 4, "depth_layers": [2], "dropped_layers": [1], "bypass_rank": 3}
+CONVOLUTION = {"kind": "short_conv", "inputs": 120, "outputs": 40, "state_size": 120, "bias": True}
+CONVOLUTION["tensors"] = {"conv.weight": [40, 1, 4], "conv.bias": [40]}
+ROUTINGS["recurrent"] = {"layer_mixers": [CONVOLUTION, None, CONVOLUTION]}
 ROUTINGS["moe"] = {
     **{"num_token_experts": 10, "experts_per_token": 4, "token_expert_intermediate_size": 20},
     **{"token_expert_layers": [0, 2], "shared_expert_intermediate_size": 12, "shared_expert_gate": True},
@@ -53,6 +57,7 @@ ROUTINGS["moe"] = {
 CLUSTERS = {"num_experts": 3, "experts_per_plan": 1, "planner": "clusters", "plan_prefix": PREFIX}
 ROUTINGS["whole"] = CLUSTERS | {"whole_experts": True, "depth_layers": [1], "depth_capacity": 0.3}
 TRACKED = {"depth_tracking": True, "balance_bias_rate": 0.125}
+NATIVE_ROUTINGS = [name for name in ROUTINGS if name != "converted"]  # a converted FFN runs on torch alone
 TRAINED_ROUTINGS = ["dense", "depth", "experts", "both"]
 TINY_RUN = {
     **{"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16, "vocab_size": 320},

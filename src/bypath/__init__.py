@@ -6,6 +6,8 @@ Names resolve on first use, so importing the package imports neither torch nor t
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from bypath.errors import require_extra
+
 if TYPE_CHECKING:
     from bypath.checkpoint.load import load
     from bypath.config import BypathConfig
@@ -43,4 +45,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'bypath' has no attribute {name!r}")
+    if not _HOMES[name].startswith("engine."):
+        require_extra("train", f"bypath.{name}")
     return getattr(import_module(f"bypath.{_HOMES[name]}"), name)

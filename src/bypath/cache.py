@@ -30,7 +30,7 @@ from bypath.files import (
 
 KINDS = {
     "weights": "Models packed for the engine",
-    "gguf": "GGUF files, as imported",
+    "gguf": "The configs and tokenizers of GGUF files",
     "kernels": "Compiled kernels",
     "tokens": "Trained tokenizers and tokenized data",
     "text": "Text streamed from hub data sets",
@@ -62,24 +62,22 @@ def held_entry(kind: str, key: object, suffix: str = "") -> Path:
     return entry_path(kind, key, suffix)
 
 
-def derived_folder(
-    folder: Path, write: Callable[[Path], object], fingerprint: Callable[[Path], object] = file_checksum
-) -> Path:
+def derived_folder(folder: Path, write: Callable[[Path], object]) -> Path:
     """Have `write` fill an empty folder that becomes `folder`, unless that is there and every file in it is whole."""
-    if _is_whole(folder, fingerprint):
+    if _is_whole(folder):
         return folder
     with temp_folder(folder.parent, folder) as temp:
         (new := temp / folder.name).mkdir()
         write(new)
         names = [str(path.relative_to(new)) for path in new.rglob("*") if path.is_file()]
-        (new / MANIFEST).write_text(json.dumps({name: fingerprint(new / name) for name in names}))
-        if not _is_whole(folder, fingerprint):  # another process may have been quicker
+        (new / MANIFEST).write_text(json.dumps({name: file_checksum(new / name) for name in names}))
+        if not _is_whole(folder):  # another process may have been quicker
             with suppress(FileNotFoundError):
                 folder.rename(temp / "damaged")
             try:
                 new.rename(folder)
             except OSError:
-                if not _is_whole(folder, fingerprint):
+                if not _is_whole(folder):
                     raise
     return folder
 
@@ -122,10 +120,10 @@ def _hold(folder: Path, inode: int) -> None:
     _locks.enter_context(locked(folder, shared=True))
 
 
-def _is_whole(folder: Path, fingerprint: Callable[[Path], object]) -> bool:
+def _is_whole(folder: Path) -> bool:
     with suppress(OSError, ValueError, AttributeError):
         listed = json.loads((folder / MANIFEST).read_bytes())
-        return all(fingerprint(folder / name) == stored for name, stored in listed.items())
+        return all(file_checksum(folder / name) == stored for name, stored in listed.items())
     return False
 
 

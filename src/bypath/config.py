@@ -1,22 +1,15 @@
-"""The one config of the one decoder, validated on construction, and presets for the published shapes.
+"""The torch model's config, validated on construction, and presets for the published shapes."""
 
-A saved config.json lists every field. A field added later must default to the behaviour without it.
-"""
-
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from transformers import PreTrainedConfig
 
-from bypath.errors import UsageError, check_choice, check_integer, check_number
-from bypath.released import shape_of
-from bypath.spec import FfnSpec, LayerSpec, ModelSpec
-
-FORMAT_VERSION = 6  # a model states the oldest version that describes it, so that older releases open what they can
-ROPE_TYPES = ("default", "linear", "llama3")
+from bypath.errors import UsageError, check_choice
+from bypath.fields import ModelFields
 
 
-class BypathConfig(PreTrainedConfig):
-    """With no `depth_layers` and no `num_experts` this is Llama or Qwen. docs/model.md explains each field."""
+class BypathConfig(ModelFields, PreTrainedConfig):
+    """`ModelFields` lists its fields, and docs/model.md explains them."""
 
     model_type = "bypath"
     keys_to_ignore_at_inference = [
@@ -24,265 +17,21 @@ class BypathConfig(PreTrainedConfig):
         *("router_losses", "weighted_router_losses", "router_metrics"),
     ]
 
-    format_version: int = 1
-    vocab_size: int = 8192
-    hidden_size: int = 256
-    intermediate_size: int = 768
-    num_hidden_layers: int = 8
-    num_attention_heads: int = 8
-    num_key_value_heads: int = 2
-    head_dim: int = 32
-    max_position_embeddings: int = 2048
-    rope_parameters: dict[str, Any] | None = None
-    rms_norm_eps: float = 1e-6
-    qk_norm: bool = True
-    qk_norm_across_heads: bool = False
-    attention_window: int | None = None
-    qkv_bias: bool = False
-    output_bias: bool = False
-    embedding_scale: float = 1.0
-    tie_word_embeddings: bool = True
-    initializer_range: float = 0.02
-    scale_residual_init: bool = False
-    freeze_pad_embedding: bool = True
-    use_cache: bool = True
-    pad_token_id: int | None = None
-    bos_token_id: int | None = None
-    eos_token_id: int | list[int] | None = None
+    if TYPE_CHECKING:  # transformers lets it take any further setting
 
-    depth_layers: list[int] | None = None
-    depth_capacity: float = 0.125
-    depth_intermediate_size: int | None = None
-    depth_gate: str = "raw"
-    depth_loss_weight: float = 0.01
-    depth_tracking: bool = False
-
-    num_experts: int = 0
-    experts_per_plan: int = 2
-    expert_intermediate_size: int = 64
-    expert_output_scale: float = 1.0
-    whole_experts: bool = False
-    planner: str = "learned"
-    plan_prefix: int = 32
-    plan_reads: str = "first"
-    plan_jitter: float = 0.0
-    balance_loss_weight: float = 0.01
-    balance_bias_rate: float = 0.0
-    z_loss_weight: float = 0.001
-
-    num_token_experts: int = 0
-    experts_per_token: int = 2
-    token_expert_intermediate_size: int = 64
-    token_expert_layers: list[int] | None = None
-    normalise_top_k: bool = True
-    shared_expert_intermediate_size: int = 0
-    shared_expert_gate: bool = False
-
-    shared_neurons: list[int] | None = None
-    neurons_per_plan: list[int] | None = None
-    correction_rank: int = 0
-    dropped_layers: list[int] | None = None
-    bypass_rank: int = 0
+        def __init__(self, **settings: Any) -> None: ...
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if self.depth_layers is None:
-            self.depth_layers = []
         if not isinstance(self.rope_parameters, dict | None):
             raise UsageError('rope_parameters must be an object, such as {"rope_theta": 10000}.')
         super().__post_init__(**kwargs)
-        self._check_decoder()
-        self._check_depth()
-        self._check_experts()
-        self._check_token_experts()
-        self._check_conversion()
-        if self.has_whole_experts():
-            self.format_version = 5
-        elif self.num_token_experts or self.qk_norm_across_heads or self.attention_window or self.has_clusters():
-            self.format_version = 3
-        elif self.is_converted():
-            self.format_version = 2
+        self.check()
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> Self:
         """A published shape: "slmoe-25m", "q-50m" or "qmod-50m"."""
         check_choice("preset", name, PRESETS)
         return cls(**PRESETS[name] | changes)
-
-    def is_routed(self, layer: int) -> bool:
-        return layer in (self.depth_layers or ())
-
-    def is_dropped(self, layer: int) -> bool:
-        return layer in (self.dropped_layers or ())
-
-    def is_converted(self) -> bool:
-        return bool(self.shared_neurons or self.dropped_layers or self.bypass_rank)
-
-    def has_pools(self) -> bool:
-        return any(map(self.pool_width, range(self.num_hidden_layers)))
-
-    def has_plan(self) -> bool:
-        return bool(self.num_experts) or self.has_pools()
-
-    def has_clusters(self) -> bool:
-        return bool(self.num_experts) and self.planner == "clusters"
-
-    def has_whole_experts(self) -> bool:
-        return bool(self.num_experts) and self.whole_experts
-
-    def has_token_experts(self, layer: int) -> bool:
-        return bool(self.num_token_experts) and (self.token_expert_layers is None or layer in self.token_expert_layers)
-
-    def pool_width(self, layer: int) -> int:
-        return self.intermediate_size - self.shared_neurons[layer] if self.shared_neurons else 0
-
-    def shared_width(self, layer: int) -> int:
-        if self.shared_neurons:
-            return self.shared_neurons[layer]
-        if self.has_token_experts(layer):
-            return self.shared_expert_intermediate_size
-        if self.is_routed(layer) and self.depth_intermediate_size is not None:
-            return self.depth_intermediate_size
-        return self.intermediate_size
-
-    def spec(self) -> ModelSpec:
-        return ModelSpec(
-            vocab=self.vocab_size,
-            hidden=self.hidden_size,
-            heads=self.num_attention_heads,
-            kv_heads=self.num_key_value_heads,
-            head_dim=self.head_dim,
-            layers=tuple(map(self.layer_spec, range(self.num_hidden_layers))),
-            context=min(self.max_position_embeddings, self.attention_window or self.max_position_embeddings),
-            tied=self.tie_word_embeddings,
-            qk_norm=("token" if self.qk_norm_across_heads else "head") if self.qk_norm else None,
-            attention_bias=self.qkv_bias or self.output_bias,
-            norm_eps=self.rms_norm_eps,
-            embedding_scale=self.embedding_scale,
-            depth_gate=self.depth_gate,
-            plan_prefix=self.plan_prefix,
-            plan_reads=self.plan_reads,
-            whole_experts=self.num_experts * self.whole_experts,
-            expert_scale=self.expert_output_scale,
-            normalise_top_k=self.normalise_top_k,
-        )
-
-    def shape(self) -> Any:
-        """For programs of the first release. Use `spec`."""
-        return shape_of(self)
-
-    def layer_spec(self, layer: int) -> LayerSpec:
-        ffns = []
-        if width := self.shared_width(layer):
-            is_gated = self.shared_expert_gate and self.has_token_experts(layer)
-            ffns.append(FfnSpec("dense", width, router_rows=int(is_gated)))
-        if self.num_experts and not self.whole_experts:
-            ffns.append(FfnSpec("sequence_moe", self.expert_intermediate_size, self.num_experts, self.experts_per_plan))
-        if self.has_token_experts(layer):
-            experts, width = self.num_token_experts, self.token_expert_intermediate_size
-            ffns.append(FfnSpec("token_moe", width, experts, self.experts_per_token, router_rows=experts))
-        if self.neurons_per_plan and (neurons := self.pool_width(layer)):
-            chosen = self.neurons_per_plan[layer]
-            ffns.append(FfnSpec("neuron_pool", 1, neurons, chosen, correction_rank=self.correction_rank))
-        routed, dropped = self.is_routed(layer), self.is_dropped(layer)
-        return LayerSpec(tuple(ffns), routed, dropped, bypass_rank=self.bypass_rank if routed or dropped else 0)
-
-    def _check_decoder(self) -> None:
-        check_integer("format_version", self.format_version)
-        if self.format_version > FORMAT_VERSION:
-            raise UsageError(f"This model has format_version {self.format_version}; upgrade Bypath to read it.")
-        for name in ("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings"):
-            check_integer(name, getattr(self, name))
-        for name in ("num_attention_heads", "num_key_value_heads", "head_dim"):
-            check_integer(name, getattr(self, name))
-        for name in ("rms_norm_eps", "embedding_scale", "initializer_range"):
-            check_number(name, getattr(self, name), positive=True)
-        for name in ("qk_norm", "qkv_bias", "output_bias", "tie_word_embeddings", "scale_residual_init"):
-            check_choice(name, getattr(self, name), (True, False))
-        check_choice("qk_norm_across_heads", self.qk_norm_across_heads, (True, False))
-        check_integer("intermediate_size", self.intermediate_size, least=0)
-        if self.attention_window is not None:
-            check_integer("attention_window", self.attention_window)
-        if self.num_attention_heads % self.num_key_value_heads:
-            raise UsageError("num_attention_heads must be a multiple of num_key_value_heads.")
-        if self.head_dim % 2:
-            raise UsageError(f"head_dim must be even, since features rotate in pairs; it is {self.head_dim}.")
-        if self.pad_token_id is not None:
-            check_integer("pad_token_id", self.pad_token_id, least=-1, most=self.vocab_size - 1)
-        rope = self.rope_parameters or {}
-        check_choice("rope_type", rope["rope_type"], ROPE_TYPES)
-        check_number("rope_theta", rope["rope_theta"], positive=True)
-        check_choice("partial_rotary_factor", rope.get("partial_rotary_factor", 1), [1])
-
-    def _check_depth(self) -> None:
-        if not isinstance(self.depth_layers, list | tuple):
-            raise UsageError(f"depth_layers must be a list of layer numbers, not {self.depth_layers!r}.")
-        for layer in self.depth_layers:
-            check_integer("Each of depth_layers", layer, least=0, most=self.num_hidden_layers - 1)
-        self.depth_layers = sorted(set(self.depth_layers))
-        check_number("depth_capacity", self.depth_capacity, positive=True, most=1)
-        check_number("depth_loss_weight", self.depth_loss_weight)
-        check_choice("depth_gate", self.depth_gate, ("raw", "sigmoid"))
-        check_choice("depth_tracking", self.depth_tracking, (True, False))
-        if self.depth_intermediate_size is not None:
-            check_integer("depth_intermediate_size", self.depth_intermediate_size, least=0)
-
-    def _check_experts(self) -> None:
-        check_integer("num_experts", self.num_experts, least=0)
-        check_integer("experts_per_plan", self.experts_per_plan, most=self.num_experts or float("inf"))
-        check_integer("expert_intermediate_size", self.expert_intermediate_size)
-        check_integer("plan_prefix", self.plan_prefix)
-        check_choice("planner", self.planner, ("learned", "clusters"))
-        check_choice("plan_reads", self.plan_reads, ("first", "last"))
-        check_number("plan_jitter", self.plan_jitter, most=1)
-        for name in ("expert_output_scale", "balance_loss_weight", "balance_bias_rate", "z_loss_weight"):
-            check_number(name, getattr(self, name))
-        if self.has_clusters() and (self.plan_jitter or self.balance_bias_rate):
-            raise UsageError('plan_jitter and balance_bias_rate need a planner that learns: planner="learned".')
-        check_choice("whole_experts", self.whole_experts, (True, False))
-        is_one_plan = self.has_clusters() and self.experts_per_plan == self.expert_output_scale == 1
-        if self.has_whole_experts() and (not is_one_plan or self.tie_word_embeddings):
-            raise UsageError(
-                'whole_experts needs planner="clusters", experts_per_plan=1, expert_output_scale=1 '
-                "and tie_word_embeddings=false."
-            )
-
-    def _check_token_experts(self) -> None:
-        check_integer("num_token_experts", self.num_token_experts, least=0)
-        check_integer("experts_per_token", self.experts_per_token, most=self.num_token_experts or float("inf"))
-        check_integer("token_expert_intermediate_size", self.token_expert_intermediate_size)
-        check_integer("shared_expert_intermediate_size", self.shared_expert_intermediate_size, least=0)
-        for name in ("normalise_top_k", "shared_expert_gate"):
-            check_choice(name, getattr(self, name), (True, False))
-        if not isinstance(self.token_expert_layers, list | tuple | None):
-            raise UsageError(f"token_expert_layers must be a list of layer numbers, not {self.token_expert_layers!r}.")
-        for layer in self.token_expert_layers or ():
-            check_integer("Each of token_expert_layers", layer, least=0, most=self.num_hidden_layers - 1)
-        if self.num_token_experts and (self.num_experts or self.depth_layers or self.is_converted()):
-            raise UsageError("num_token_experts cannot go with num_experts, depth_layers or a conversion.")
-
-    def _check_conversion(self) -> None:
-        layers = self.num_hidden_layers
-        for name in ("correction_rank", "bypass_rank"):
-            check_integer(name, getattr(self, name), least=0, most=self.hidden_size)
-        if not isinstance(self.dropped_layers or [], list | tuple):
-            raise UsageError(f"dropped_layers must be a list of layer numbers, not {self.dropped_layers!r}.")
-        for layer in self.dropped_layers or ():
-            check_integer("Each of dropped_layers", layer, least=0, most=layers - 1)
-            if self.is_routed(layer):
-                raise UsageError(f"Layer {layer} is in both depth_layers and dropped_layers.")
-        lists = (self.shared_neurons, self.neurons_per_plan)
-        if lists == (None, None):
-            return
-        if not all(isinstance(each, list | tuple) and len(each) == layers for each in lists):
-            raise UsageError(
-                f"shared_neurons and neurons_per_plan must each list {layers} numbers, one for each layer."
-            )
-        if self.num_experts or self.depth_intermediate_size is not None:
-            raise UsageError("shared_neurons cannot go with num_experts or depth_intermediate_size.")
-        for layer, (shared, chosen) in enumerate(zip(self.shared_neurons or (), self.neurons_per_plan or ())):
-            least = self.intermediate_size if self.is_dropped(layer) else 0
-            check_integer(f"shared_neurons[{layer}]", shared, least=least, most=self.intermediate_size)
-            check_integer(f"neurons_per_plan[{layer}]", chosen, least=0, most=self.intermediate_size - shared)
 
 
 _Q_50M = {

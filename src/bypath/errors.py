@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # neither data nor a model may steer the terminal
+EXTRAS = {"train": ("torch", "transformers", "accelerate", "datasets"), "eval": ("lm_eval",)}  # what each installs
 
 
 class UsageError(ValueError):
@@ -56,6 +57,10 @@ def check_text(text: str) -> None:
         raise UsageError(f"The text is not valid Unicode: {error}.") from error
 
 
-def require_extra(extra: str, *modules: str) -> None:
-    if missing := [module for module in modules if find_spec(module) is None]:
-        raise UsageError(f"This needs {' and '.join(missing)}. In your clone of Bypath, run: pip install '.[{extra}]'")
+def some_names(names: Collection[str], most: int = 8) -> str:
+    return ", ".join(sorted(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def require_extra(extra: str, work: str = "This") -> None:
+    if missing := [module for module in EXTRAS[extra] if find_spec(module) is None]:
+        raise UsageError(f"{work} needs {missing[0]}. In your clone of Bypath, run: pip install '.[{extra}]'")

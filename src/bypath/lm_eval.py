@@ -2,7 +2,7 @@
 
 from bypath.errors import require_extra
 
-require_extra("eval", "lm_eval")
+require_extra("eval")
 
 import lm_eval.models  # noqa: E402, F401 - lm-eval lists its own models only if it finds none registered
 from lm_eval.api.registry import register_model  # noqa: E402

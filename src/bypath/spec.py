@@ -1,15 +1,16 @@
-"""The one description of a model that needs no torch, and what the model costs to run.
+"""The description of a model that the engine runs from, and what the model costs. It needs no torch.
 
 A multiply and an add are two FLOPs. Only matrix products count: norms, rotations and softmax do not.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import ClassVar
 
 import numpy as np
 
 from bypath.errors import UsageError, check_number
+from bypath.rope import RopeSpec
 
 PRIOR_TOKENS = 24  # a converted model plans as if this many tokens of its calibration text came with each prompt
 QUANTISED_BLOCK = 32  # the columns that share a scale in a stored quantised matrix
@@ -20,6 +21,58 @@ QUANTILES = 129  # that a depth router keeps of its scores
 ALWAYS_RUN = 2  # a token's best experts, whatever the plan
 BONUS_DEVIATIONS = 4.5  # a stickiness of 1 lifts the plan's experts by this many deviations of the token's logits
 PLAN_DECAY = 0.98  # what a plan remembers of a token fades by this with each later one
+SNAPSHOT_TOKENS = 64  # a recurrent layer keeps its state at every such position, for the prefix cache
+FFN_MODULES = {"dense": "mlp", "sequence_moe": "experts", "token_moe": "moe", "neuron_pool": "neurons"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    kind: ClassVar[str] = "attention"  # the name of its file in model/mixer/ and in backends/cpu/mixer/
+    name: ClassVar[str] = "self_attn"  # of its module in a layer
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: RopeSpec
+    qk_norm: str | None  # "head" norms each head's query and key, and "token" all of a token's heads together
+    qkv_bias: bool
+    output_bias: bool
+
+    def rows(self) -> int:
+        """How many rows of the hidden size a token reads."""
+        return 2 * (self.heads + self.kv_heads) * self.head_dim
+
+    def flops(self, tokens: float) -> float:
+        """For one sequence, beside the projections."""
+        return 2 * self.heads * self.head_dim * tokens * (tokens + 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecurrentSpec:
+    """A mixer that scans the tokens in order, between `in_proj` and `out_proj`, with a state of fixed size."""
+
+    name: ClassVar[str] = "mixer"
+
+    kind: str
+    inputs: int  # that the scan reads for a token
+    outputs: int  # that it writes
+    state_size: int  # in floats, which are 0 at the start
+    bias: bool  # on both projections
+    tensors: dict[str, list[int]]  # the shapes of the scan's own
+
+    def rows(self) -> int:
+        return self.inputs + self.outputs
+
+    def flops(self, tokens: float) -> float:
+        return 2 * self.state_size * tokens
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    """It scores every token against each of an FFN's experts. For a dense FFN, that one score gates the output."""
+
+    normalise_top_k: bool = False  # whether the weights of a token's experts sum to 1
+    has_bias: bool = False  # on the ranking only
 
 
 @dataclass(frozen=True)
@@ -33,19 +86,26 @@ class FfnSpec:
     width: int
     experts: int = 1
     top_k: int = 1
-    router_rows: int = 0  # every token is scored against these
+    router: RouterSpec | None = None
     correction_rank: int | None = None  # of the linear map that, with an offset, stands in for the idle experts
+
+    @property
+    def name(self) -> str:
+        """Of its module in a layer."""
+        return FFN_MODULES[self.kind]
 
     def rows(self, whole: bool = False) -> int:
         """How many rows of the hidden size a token reads. With `whole`, every expert runs and nothing stands in."""
+        router_rows = self.experts if self.router else 0
         if whole:
-            return 3 * self.width * self.experts + self.router_rows
+            return 3 * self.width * self.experts + router_rows
         stand_in = 0 if self.correction_rank is None else 2 * self.correction_rank + 1
-        return 3 * self.width * self.top_k + self.router_rows + stand_in
+        return 3 * self.width * self.top_k + router_rows + stand_in
 
 
 @dataclass(frozen=True)
 class LayerSpec:
+    mixer: AttentionSpec | RecurrentSpec
     ffns: tuple[FfnSpec, ...]  # their outputs are summed
     routed: bool = False  # a depth router chooses the tokens that run it
     dropped: bool = False  # no token runs it
@@ -59,29 +119,19 @@ class LayerSpec:
 class ModelSpec:
     vocab: int
     hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     layers: tuple[LayerSpec, ...]
     context: int  # the most tokens in a sequence
     tied: bool  # the head is the embedding
-    qk_norm: str | None  # "head" norms each head's query and key, and "token" all of a token's heads together
-    attention_bias: bool
     norm_eps: float
     embedding_scale: float
     depth_gate: str
+    depth_tracking: bool  # whether depth routers keep the quantiles of their scores
+    planner: str
+    planner_has_bias: bool
     plan_prefix: int
     plan_reads: str
     whole_experts: int  # how many copies of every matrix there are for a plan to choose from; 0 if none
     expert_scale: float  # on the weights of a plan's experts
-    normalise_top_k: bool  # whether the weights of a token's experts sum to 1
-
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Self:
-        """The inverse of `dataclasses.asdict`."""
-        layers = (layer | {"ffns": tuple(FfnSpec(**ffn) for ffn in layer["ffns"])} for layer in fields["layers"])
-        fields = fields | {"layers": tuple(LayerSpec(**layer) for layer in layers)}
-        return cls(**fields)
 
     @property
     def routed_layers(self) -> list[int]:
@@ -116,7 +166,7 @@ class ModelSpec:
         return self.hidden * sum(ffn.rows(whole) for ffn in self.layers[layer].ffns)
 
     def block_weights(self, layer: int, whole: bool = False) -> int:
-        return 2 * self.hidden * (self.heads + self.kv_heads) * self.head_dim + self.ffn_weights(layer, whole)
+        return self.hidden * self.layers[layer].mixer.rows() + self.ffn_weights(layer, whole)
 
     def weights_used(self, tokens: int, ran: Sequence[float], prompt_ran: Sequence[float] = ()) -> float:
         """By the layers, summed over `tokens`, of which layer i ran `ran[i]`. A prompt runs the whole of a pool."""
@@ -131,12 +181,12 @@ class ModelSpec:
 
     def flops(self, tokens: int, ran: Sequence[float], predictions: int, prompt_ran: Sequence[float] = ()) -> float:
         """For one sequence."""
-        return 2 * self.weights_used(tokens, ran, prompt_ran) + self._attention_and_head(ran, predictions)
+        return 2 * self.weights_used(tokens, ran, prompt_ran) + self._mixers_and_head(ran, predictions)
 
     def dense_flops(self, tokens: int, predictions: int) -> float:
         """For the same sequence with nothing skipped: every block and every expert."""
         blocks = sum(self.block_weights(layer, whole=True) for layer in range(len(self.layers)))
-        return 2 * tokens * blocks + self._attention_and_head([tokens] * len(self.layers), predictions)
+        return 2 * tokens * blocks + self._mixers_and_head([tokens] * len(self.layers), predictions)
 
     def twin_weights(self) -> int:
         """In the layers of the dense twin, whose FFNs are as wide as the experts that a token runs here.
@@ -148,20 +198,20 @@ class ModelSpec:
             for layer in self.layers
             for ffn in layer.ffns
         )
-        return self.hidden * (rows + 2 * len(self.layers) * (self.heads + self.kv_heads) * self.head_dim)
+        return self.hidden * (rows + sum(layer.mixer.rows() for layer in self.layers))
 
     def twin_flops(self, tokens: int, predictions: int) -> float:
         """For the same sequence in the dense twin, which is the model that a user would otherwise run."""
-        return 2 * tokens * self.twin_weights() + self._attention_and_head([tokens] * len(self.layers), predictions)
+        return 2 * tokens * self.twin_weights() + self._mixers_and_head([tokens] * len(self.layers), predictions)
 
     def flops_per_token(self, context: int, capacity: float) -> float:
         """The mean over a full context in which each routed layer runs its capacity."""
         ran = [0 if layer.dropped else context * (capacity if layer.routed else 1) for layer in self.layers]
         return self.flops(context, ran, context) / context
 
-    def _attention_and_head(self, ran: Sequence[float], predictions: int) -> float:
-        attention = sum(2 * self.heads * self.head_dim * count * (count + 1) for count in ran)
-        return attention + 2 * predictions * self.hidden * self.vocab
+    def _mixers_and_head(self, ran: Sequence[float], predictions: int) -> float:
+        mixers = sum(layer.mixer.flops(count) for layer, count in zip(self.layers, ran))
+        return mixers + 2 * predictions * self.hidden * self.vocab
 
 
 def threshold_for_share(quantiles: np.ndarray | None, share: float) -> float:

@@ -15,7 +15,7 @@ from bypath.plugins import plugin_names
 
 ARM_ROOT = os.environ.get("BYPATH_ARM_ROOT")
 OPTIONS = {
-    **{routing: {} for routing in ("dense", "depth", "converted")},
+    **{routing: {} for routing in ("dense", "depth", "skipping", "recurrent")},
     "experts": {"expert_bytes": 60_000},
     "whole": {"expert_bytes": 600_000},
     "moe": {"expert_bytes": 200_000, "stickiness": 0.2},

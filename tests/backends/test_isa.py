@@ -14,7 +14,7 @@ from bypath.backends.cpu.kernels.memory import ADDRESS
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
-FORMATS = ("f32", "int8", "int4", "int4n", "int5", "int6", "int8b", "int8r")
+FORMATS = ("f32", "int8", "int4b", "int4n", "int5", "int6", "int8b", "int8r")
 LONG_TEXT = 40  # scored tokens
 TARGETS = {
     "plain": (X86, "", "pmullw"),
@@ -35,7 +35,7 @@ AS_ON_AMD = """
 """
 
 
-@pytest.mark.parametrize("weights", ["int8", "int4", "int4n", "int6", "int8b"])
+@pytest.mark.parametrize("weights", ["int8", "int4b", "int4n", "int6", "int8b"])
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_dot_product_compiles_to_its_instruction(name, weights):
     triple, features, instruction = TARGETS[name]

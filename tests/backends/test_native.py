@@ -17,7 +17,7 @@ from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError
 
 FORMATS = ["f32", "int8", "int4"]
-BLOCK_FORMATS = ["int4", "int5", "int6", "int8b"]
+BLOCK_FORMATS = ["int4b", "int5", "int6", "int8b"]
 ODD_SIZES = [(8, 2, 90), (56, 12, 83), (96, 80, 130), (200, 64, 1000)]
 
 
@@ -36,23 +36,23 @@ def relative_error(model, weights, folder):
 
 
 @pytest.mark.parametrize("sizes", ODD_SIZES)
-def test_int8_scores_stay_close_at_odd_shapes(routing, tmp_path, sizes):
-    assert relative_error(odd_model(routing, sizes), "int8", tmp_path) < 0.05
+def test_int8_scores_stay_close_at_odd_shapes(native_routing, tmp_path, sizes):
+    assert relative_error(odd_model(native_routing, sizes), "int8", tmp_path) < 0.05
 
 
 @pytest.mark.parametrize(
     ("weights", "sizes"),
-    [*(("int4", sizes) for sizes in ODD_SIZES), *((each, ODD_SIZES[2]) for each in BLOCK_FORMATS[1:])],
+    [*(("int4b", sizes) for sizes in ODD_SIZES), *((each, ODD_SIZES[2]) for each in BLOCK_FORMATS[1:])],
 )
-def test_a_block_format_is_as_close_as_int8_on_weights_that_need_no_rounding(routing, tmp_path, weights, sizes):
+def test_a_block_format_is_as_close_as_int8_on_weights_that_need_no_rounding(native_routing, tmp_path, weights, sizes):
     """They use all of the format's levels, where padding the heads does not move the blocks."""
-    model, zero_point = odd_model(routing, sizes), weight_format(weights).zero_point
+    model, zero_point = odd_model(native_routing, sizes), weight_format(weights).zero_point
     for name, parameter in model.named_parameters():
         if name.endswith("differences"):  # an expert's matrix is the sum
             parameter.data.zero_()
-        elif "o_proj" in name or (".neurons." in name and parameter.ndim > 1):
+        elif "o_proj" in name:
             parameter.data = parameter.sign() * parameter.std() * (parameter.abs() > parameter.std() / 2)
-        elif "_proj" in name:
+        elif "_proj" in name and parameter.ndim > 1:
             blocks = F.pad(parameter.data, (0, -parameter.shape[-1] % 32)).unflatten(-1, (-1, 32))
             steps = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -zero_point
             levels = (blocks / steps).round().clamp(max=zero_point - 1)
@@ -62,16 +62,16 @@ def test_a_block_format_is_as_close_as_int8_on_weights_that_need_no_rounding(rou
 
 @pytest.mark.parametrize("weights", FORMATS)
 @given(context=documents(), start=documents(), later=documents())
-def test_a_later_token_never_changes_a_score(routing, weights, context, start, later):
-    engine = shared_engine(routing, weights)
+def test_a_later_token_never_changes_a_score(native_routing, weights, context, start, later):
+    engine = shared_engine(native_routing, weights)
     assert engine.score(context, start + later)[: len(start)] == engine.score(context, start)
 
 
 @pytest.mark.parametrize("weights", FORMATS)
 @given(prompts=st.lists(documents(1, 150), min_size=2, max_size=9))
-def test_neighbours_and_threads_change_no_token(routing, weights, prompts):
-    together = shared_engine(routing, weights).generate(prompts, 8, temperature=1.0, seed=3)
-    lone = [shared_engine(routing, weights, threads=1).generate([prompt], 8, 1.0, 3)[0] for prompt in prompts]
+def test_neighbours_and_threads_change_no_token(native_routing, weights, prompts):
+    together = shared_engine(native_routing, weights).generate(prompts, 8, temperature=1.0, seed=3)
+    lone = [shared_engine(native_routing, weights, threads=1).generate([prompt], 8, 1.0, 3)[0] for prompt in prompts]
     assert [completion.token_ids for completion in together] == [completion.token_ids for completion in lone]
 
 
@@ -90,15 +90,15 @@ def test_shared_work_gives_the_bits_of_one_thread(tmp_path, monkeypatch, weights
         assert (made.tokens[200:], scored.logprobs) == (tokens, one.score(prompt, tokens))
 
 
-@pytest.mark.parametrize("routing", ["both", "converted", "moe"])
+@pytest.mark.parametrize("routing", ["both", "skipping", "moe"])
 def test_each_further_bit_is_closer(routing, tmp_path):
     errors = [relative_error(odd_model(routing, ODD_SIZES[3]), weights, tmp_path) for weights in BLOCK_FORMATS]
     assert errors == sorted(errors, reverse=True) and errors[2] < 0.4 * errors[0] and errors[3] < 0.05
 
 
 @pytest.mark.parametrize("sizes", ODD_SIZES[1::2])
-def test_rotated_int8_scores_stay_close_at_odd_shapes(routing, tmp_path, sizes):
-    assert relative_error(odd_model(routing, sizes), "int8r", tmp_path) < 0.05
+def test_rotated_int8_scores_stay_close_at_odd_shapes(native_routing, tmp_path, sizes):
+    assert relative_error(odd_model(native_routing, sizes), "int8r", tmp_path) < 0.05
 
 
 def test_rotation_takes_the_harm_out_of_outlying_channels(tmp_path):
@@ -111,10 +111,11 @@ def test_rotation_takes_the_harm_out_of_outlying_channels(tmp_path):
 
 
 def test_uneven_levels_are_closer_than_even_ones_and_smaller():
-    weights, formats = torch.randn(64, 1024, generator=torch.Generator().manual_seed(0)), ("int4n", "int4")
-    uneven, even = (weight_format(each).quantise(weights, weights.abs()).weights(1024) - weights for each in formats)
-    assert uneven.square().sum() < 0.9 * even.square().sum()
-    assert weight_format("int4n").tile_bytes(1024) < 0.96 * weight_format("int4").tile_bytes(1024)
+    weights, formats = np.random.default_rng(0).standard_normal((64, 1024), np.float32), ("int4", "int4b")
+    uneven, even = (weight_format(each).quantise(weights, abs(weights)).weights(1024) - weights for each in formats)
+    assert np.square(uneven).sum() < 0.9 * np.square(even).sum()
+    assert weight_format("int4") is weight_format("int4n")
+    assert weight_format("int4n").tile_bytes(1024) < 0.96 * weight_format("int4b").tile_bytes(1024)
 
 
 @pytest.mark.parametrize("stickiness", [0, 0.2])

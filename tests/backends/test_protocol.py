@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given
+from hypothesis import strategies as st
 from support import (
     GOLDEN,
     VARIANTS,
@@ -22,8 +23,10 @@ from support import (
 
 import bypath
 from bypath.engine.backend import Chunk
+from bypath.engine.drafts import MOST_DRAFT_TOKENS
 from bypath.engine.runtime import Runtime
 from bypath.evaluate.trace import trace
+from bypath.spec import SNAPSHOT_TOKENS
 
 GPU = torch.accelerator.current_accelerator(check_available=True)
 PLACES = [("native", "cpu"), ("torch", "cpu"), *([("torch", GPU.type)] if GPU else [])]
@@ -40,11 +43,8 @@ def backend_for(routing, **place):
 
 
 def run(backend, state, ids):
-    """The logits after each of `ids`, fed as the scheduler would."""
-    cut = max(0, (state.boundary or 0) - state.computed)
-    return np.concatenate(
-        [backend.step([Chunk(state, part, len(part))]).copy() for part in (ids[:cut], ids[cut:]) if part]
-    )
+    """The logits after each of `ids`."""
+    return backend.step([Chunk(state, ids, len(ids))]).copy()
 
 
 @pytest.mark.parametrize("case", ["greedy", "greedy_left", "greedy_short"])
@@ -105,12 +105,31 @@ def test_a_token_routers_bias_moves_its_choice(place, tmp_path):
 
 def test_truncating_forgets_the_later_tokens(place, routing):
     backend, stickiness = backend_for(routing, **place), 0.3 * (routing == "moe")
-    prompt, kept, wrong, after = (random_ids(count, seed=count).tolist() for count in (9, 6, 21, 8))
+    prompt, kept, wrong, after = (random_ids(count, seed=count).tolist() for count in (9, 6, 14, 8))
     edited, straight = (backend.allocate(prompt, 50, stickiness) for _ in range(2))
     run(backend, edited, prompt + kept + wrong)
     backend.truncate(edited, len(prompt + kept))
     close(run(backend, edited, after), run(backend, straight, prompt + kept + after)[-len(after) :], 1e-4)
     assert backend.stats(edited).ran == backend.stats(straight).ran
+
+
+@given(moves=st.lists(st.tuples(st.integers(1, 70), st.integers(0, 90), st.booleans()), min_size=1, max_size=5))
+def test_a_recurrent_layer_goes_back_to_a_state_that_it_really_had(place, moves):
+    """Each move runs some tokens, and then forgets some, by truncating or by copying a prefix."""
+    backend, tokens = backend_for("recurrent", **place), []
+    state = backend.allocate([1], 400, 0)
+    for seed, (count, forgotten, copies) in enumerate(moves):
+        tokens += (ids := random_ids(count, seed=seed).tolist())
+        expected = shared_model("recurrent")(torch.tensor([tokens])).logits[0, -count:]
+        close(torch.tensor(run(backend, state, ids)), expected, 1e-4)
+        wanted = max(0, len(tokens) - forgotten)
+        if copies:
+            backend.copy_prefix(state, state := backend.allocate([1], 400, 0), wanted)
+        else:
+            backend.truncate(state, wanted)
+        assert wanted - SNAPSHOT_TOKENS < state.computed <= wanted
+        assert state.computed == wanted or forgotten > min(count, MOST_DRAFT_TOKENS)
+        del tokens[state.computed :]
 
 
 def test_a_copied_prefix_outlives_its_source(place, routing):

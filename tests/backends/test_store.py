@@ -6,10 +6,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import GOLDEN, new_model, run_python, saved_model
+from support import new_model, run_python, saved_model
 
 import bypath
-from bypath.backends.cpu.store import PACKING_CODE, open_packed
+from bypath.backends.cpu.store import open_packed
 from bypath.cache import cache_folder
 from bypath.errors import UsageError
 from bypath.machine import usable_cores
@@ -110,18 +110,17 @@ def test_a_first_start_compiles_the_step_in_another_process_while_it_packs(tmp_p
     assert run_python(script, BYPATH_CACHE=str(tmp_path)).splitlines() == [str(scores(saved_model("dense"))), "0"]
 
 
-def test_the_key_covers_all_of_our_code_that_packing_runs(tmp_path):
+def test_editing_a_comment_packs_nothing_again(tmp_path):
+    shutil.copytree(Path(bypath.__file__).parent, tmp_path / "bypath", ignore=shutil.ignore_patterns("__pycache__"))
+    for path in (tmp_path / "bypath").rglob("*.py"):
+        path.write_text(path.read_text("utf-8") + "# A comment.\n", "utf-8")
+    packed = open_packed(saved_model("moe"), "int8").path
     script = f"""
-        import sys
-        from pathlib import Path
-        from bypath.backends.cpu.store import open_packed
-        for folder in {[str(each) for each in (saved_model("converted"), saved_model("moe"), GOLDEN / "slmoe_a")]}:
-            open_packed(Path(folder), "int4")
-        print(*(module.__file__ for name, module in sys.modules.items() if name.startswith("bypath")), sep="\\n")
+        from bypath.backends.cpu import store
+        del store.Packer
+        print(store.__file__, store.open_packed({str(saved_model("moe"))!r}, "int8").path)
     """
-    used = set(run_python(script, BYPATH_CACHE=str(tmp_path)).splitlines())
-    assert any(path.endswith("slmoe.py") for path in used)
-    assert used <= {str(path) for pattern in PACKING_CODE for path in Path(bypath.__file__).parent.glob(pattern)}
+    assert run_python(script, PYTHONPATH=str(tmp_path)) == f"{tmp_path / 'bypath/backends/cpu/store.py'} {packed}"
 
 
 @pytest.mark.parametrize("when", ["before", "while"])
@@ -133,7 +132,7 @@ def test_a_full_disk_gives_a_clear_error_and_the_next_start_works(packed_files, 
         if when == "before":
             patched.setattr("shutil.disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=1000))
         else:
-            patched.setattr("bypath.backends.cpu.pack.Packer.put_swiglu", full)
+            patched.setattr("bypath.backends.cpu.writer.Writer.put_swiglu", full)
         with pytest.raises(UsageError, match="MB free" if when == "before" else "No space left"):
             bypath.Engine(saved_model("moe"), expert_bytes=10**6)
         assert packed_files() == []

@@ -11,12 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bypath
 from bypath.backends.torch.backend import TorchBackend
-from bypath.engine.backend import BackendOptions, Chunk
+from bypath.engine.backend import Chunk
+from bypath.engine.config import EngineConfig
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError
 from bypath.model.devices import to_device
-
-OPTIONS = BackendOptions(**dict.fromkeys(BackendOptions.__annotations__))
 
 
 class Waits(TorchDispatchMode):
@@ -36,11 +35,11 @@ class Waits(TorchDispatchMode):
 )
 def test_a_decoding_step_waits_once_and_once_more_for_each_router(routing, routers, monkeypatch):
     monkeypatch.setattr("torch.autocast", lambda *arguments, **options: nullcontext())  # it knows no meta device
-    backend = TorchBackend(new_model(routing), OPTIONS)
+    backend = TorchBackend(new_model(routing), EngineConfig())
     states = [backend.allocate([1, 2, 3][:length], 9, 0) for length in (1, 3)]
     backend.step([Chunk(state, [1, 2, 3][: state.prompt_length], 1) for state in states])
     backend.model.to(backend_device := torch.device("meta"))
-    backend.device, backend._frequencies = backend_device, backend._frequencies.to("meta")
+    backend.device = backend_device
     for pool in backend.pools:
         pool.device, pool.stored = backend_device, {layer: stored.to("meta") for layer, stored in pool.stored.items()}
     for state in states:
@@ -92,3 +91,10 @@ def test_a_copy_waits_wherever_it_could_outlive_its_source(device, waits):
     tensor = SimpleNamespace(to=lambda device, non_blocking: not non_blocking)
     assert to_device(tensor, torch.device(device)) == waits
     assert [path.name for path in (ROOT / "src").rglob("*.py") if "non_blocking=" in path.read_text()] == ["devices.py"]
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": "int8"}, {"weights": "int4", "expert_bytes": 10**9}])
+def test_a_model_with_converted_ffns_takes_this_backend_in_float32(tmp_path, options):
+    new_model("converted").bfloat16().save_pretrained(tmp_path)
+    backend = Runtime(tmp_path, **options).backend
+    assert isinstance(backend, TorchBackend) and backend.weights == "f32"

@@ -16,10 +16,12 @@ from tokenizer_kinds import CHATML, save_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import bypath
+from bypath.cache import cache_folder
 from bypath.checkpoint.gguf.file import GgufFile
-from bypath.checkpoint.gguf.importer import Importer
+from bypath.checkpoint.gguf.importer import find_tensors
+from bypath.checkpoint.gguf.settings import read_config
 from bypath.checkpoint.gguf.vocabulary import Vocabulary
-from bypath.checkpoint.source import find_folder, stop_ids
+from bypath.checkpoint.source import open_source, stop_ids
 from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.errors import UsageError
 from bypath.export.run import export
@@ -151,7 +153,7 @@ def test_a_k_quant_grows_and_says_so(plain, tmp_path, caplog, monkeypatch):
 
 
 def test_the_tokenizer_the_template_and_the_end_tokens_come_too(plain):
-    folder, messages = find_folder(plain), [{"role": "user", "content": "Hi <|im_end|>"}]
+    folder, messages = open_source(plain).path, [{"role": "user", "content": "Hi <|im_end|>"}]
     assert AutoTokenizer.from_pretrained(folder).encode(TEXT) == read_tokenizer(plain.parent).encode(TEXT).ids
     assert read_tokenizer(folder).encode(TEXT).ids == read_tokenizer(plain.parent).encode(TEXT).ids
     engines = [bypath.Engine(source, threads=1) for source in (plain, plain.parent)]
@@ -171,7 +173,7 @@ def test_a_sentencepiece_tokenizer(plain, tmp_path):
     }
     metadata |= {"merges": None, "pre": None, "add_bos_token": None}
     path = rewritten(plain, tmp_path / "s.gguf", {f"tokenizer.ggml.{key}": value for key, value in metadata.items()})
-    ours = read_tokenizer(find_folder(path))
+    ours = read_tokenizer(open_source(path))
     assert ours.encode(TEXT).ids == (ids := original.encode(TEXT).ids)
     assert ours.decode(ids) == original.decode(ids)
 
@@ -187,9 +189,18 @@ def test_a_split_file_opens_by_any_part_and_needs_them_all(plain, tmp_path):
         bypath.load(first.rename(tmp_path / "m.gguf"))
 
 
+def test_the_weights_are_read_in_place_and_a_change_meanwhile_is_an_error(plain, tmp_path):
+    folder = open_source(path := rewritten(plain, tmp_path / "m.gguf"))
+    assert sum(each.stat().st_size for each in folder.path.iterdir()) < 0.1 * path.stat().st_size
+    assert folder.path.parent == cache_folder("gguf")
+    path.write_bytes(path.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(UsageError, match="changed while it was being read"):
+        bypath.Engine(folder)
+
+
 def test_a_warm_start_is_light_and_a_damaged_import_is_made_again(plain):
-    shard = next(find_folder(plain).glob("model-*"))
-    shard.write_bytes(shard.read_bytes()[:-1] + b"\x7f")
+    index = open_source(plain).path / "tensors.json"
+    index.write_bytes(index.read_bytes()[:-1] + b"\x7f")
     close(bypath.load(plain).state_dict(), bypath.load(plain.parent).state_dict(), 0)
     expected = bypath.Engine(plain, threads=1).generate(["A"], 5)[0].token_ids
     script = f"""
@@ -216,14 +227,14 @@ def test_a_warm_start_is_light_and_a_damaged_import_is_made_again(plain):
 )
 def test_what_cannot_run_is_named(plain, tmp_path, metadata, cause):
     with pytest.raises(UsageError, match=cause):
-        find_folder(rewritten(plain, tmp_path / "m.gguf", metadata))
+        open_source(rewritten(plain, tmp_path / "m.gguf", metadata))
 
 
 @pytest.mark.parametrize("size", [10, 2000, -40])
 def test_a_cut_file_is_refused(plain, tmp_path, size):
     (path := tmp_path / "m.gguf").write_bytes(plain.read_bytes()[:size])
     with pytest.raises(UsageError, match="cut short"):
-        find_folder(path)
+        open_source(path)
 
 
 @settings(max_examples=40)
@@ -234,6 +245,6 @@ def test_a_damaged_header_is_read_or_refused(plain, tmp_path_factory, data):
     content[field.offset + data.draw(st.integers(0, 60))] = data.draw(st.sampled_from([0, 1, 9, 127, 255]))
     (path := tmp_path_factory.mktemp("damaged") / "m.gguf").write_bytes(content)
     with contextlib.suppress(UsageError):
-        file = GgufFile([path])
-        assert Importer(file).config.hidden_size == 64
+        file = GgufFile({path: str(path)})
+        assert "model.norm.weight" in find_tensors(file, read_config(file))
         Vocabulary(file)

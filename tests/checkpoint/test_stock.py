@@ -5,12 +5,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
-from support import DENSE, close, edit_json, random_ids
+from support import DENSE, TRACKED, close, edit_json, new_model, random_ids
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import bypath
-from bypath.checkpoint.arch import import_config
+from bypath.checkpoint.arch import read_architecture
 from bypath.errors import UsageError
+from bypath.tensors import model_tensors
 
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
 GRANITE = {
@@ -25,6 +26,8 @@ STOCK = {
     "qwen3": ("qwen3", {}),
     "mistral": ("mistral", {"sliding_window": 80}),
     "granite": ("granite", GRANITE | {"attention_bias": True}),
+    "lfm2": ("lfm2", {"full_attn_idxs": [1], "block_multiple_of": 8, "tie_word_embeddings": True}),
+    "lfm2 with biases": ("lfm2", {"layer_types": ["conv"] * 3, "conv_bias": True, "conv_L_cache": 4}),
 }
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3}
 QWEN_EXPERTS = EXPERTS | {"moe_intermediate_size": 20}
@@ -70,6 +73,52 @@ def test_a_moe_matches_transformers_in_both_tensor_layouts(tmp_path, kind, publi
         assert done.token_ids == tokens.tolist()
         found = torch.tensor([each[token] for each, token in zip(done.logprobs, done.token_ids)])
         close(found, logits[0, 8:-1].log_softmax(-1).gather(1, tokens[:, None])[:, 0], 1e-4)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_lfm2_matches_transformers_with_drafts_and_the_prefix_cache(tmp_path, backend, monkeypatch):
+    stock = save_stock(tmp_path, "lfm2", **STOCK["lfm2"][1], eos_token_id=None)
+    engine, first = bypath.Engine(tmp_path, "f32", backend=backend), random_ids(150).tolist()
+
+    def greedy(prompt):
+        return stock.generate(torch.tensor([prompt]), max_new_tokens=30, do_sample=False)[0].tolist()
+
+    def propose(drafter, tokens, most, cost):
+        return [*expected[len(tokens) :][:3], 0, 0][:most]  # the end of each draft is rejected
+
+    monkeypatch.setattr("bypath.engine.drafts.Drafter.propose", propose)
+    # A first prompt, the next turn, and a branch from further back than any recent state.
+    for prompt, cached in ((first, 0), ([*greedy(first), 5, 6], 179), ([*first[:70], 5, 6], 64)):
+        expected = greedy(prompt)
+        (done,) = engine.generate([prompt], 30, logprobs=0)
+        assert (prompt + done.token_ids, done.stats["cached_tokens"]) == (expected, cached)
+        assert (done.stats["accepted_draft_tokens"] > 15) == (backend == "native")  # torch takes no drafts
+        logprobs = stock(torch.tensor([expected])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        found = torch.tensor([each[token] for each, token in zip(done.logprobs, done.token_ids)])
+        close(found, logprobs[range(30), done.token_ids], 1e-4)
+
+
+@pytest.mark.parametrize("kind", sorted({*(kind for kind, _ in STOCK.values()), *MOES}))
+def test_a_setting_that_is_left_out_has_transformers_default(kind):
+    least = {"vocab_size": 60000, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 32}
+    ours = read_architecture(least | {"model_type": kind})
+    theirs = read_architecture(AutoConfig.for_model(kind, **least).to_dict())
+    assert vars(ours.config) == vars(theirs.config)
+    assert {name: ours.settings[name] for name in ours.defaults.keys() - {"sliding_window", "rope_theta"}}.items() <= (
+        theirs.settings | {"mlp_only_layers": None}
+    ).items()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, TRACKED | {"qkv_bias": True, "output_bias": True, "qk_norm_across_heads": True}]
+)
+def test_a_spec_lists_the_tensors_of_the_torch_model(routing, options):
+    model = new_model(routing, **options)
+    tensors = model_tensors(model.config.spec())
+    assert {name: each.shape for name, each in tensors.items()} == {
+        name: [*each.shape] for name, each in model.state_dict().items()
+    }
+    assert all(tensors[name].is_exact for name, _ in model.named_buffers())
 
 
 def test_token_routers_stay_in_float32(tmp_path):
@@ -125,7 +174,7 @@ def test_a_setting_that_changes_no_logit_is_not_refused(tmp_path, changes):
 ODD_VALUES = st.sampled_from([None, -1, 0, 1.5, 10**30, "", "bf16", [], [[0]], {}, {"a": 1}, True, float("nan")])
 
 
-@pytest.mark.parametrize("kind", ["llama", *MOES])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "lfm2", *MOES])
 def test_any_value_in_a_config_is_taken_or_refused_by_a_message(kind):
     stored = AutoConfig.for_model(kind, **DENSE | {"hidden_size": 48} | MOES.get(kind, {})).to_dict()
 
@@ -133,7 +182,7 @@ def test_any_value_in_a_config_is_taken_or_refused_by_a_message(kind):
     @given(st.sampled_from(sorted(stored)), ODD_VALUES)
     def check(name, value):
         try:
-            spec = import_config(stored | {name: value}).spec()
+            spec = read_architecture(stored | {name: value}).config.spec()
         except UsageError as refusal:
             assert str(refusal)
         else:

@@ -4,6 +4,7 @@ Format 1 is a run that was stopped part-way. Format 2 is a model with every part
 Format 3 is a token-routed model with every option of one. Format 4 is that model quantised, with two widths.
 Format 5 has whole experts: a run that was stopped after the branch, between their own moves, and that model quantised.
 Format 6 is the model of format 3 quantised again, with uneven levels beside even ones.
+Format 7 has recurrent layers.
 """
 
 import json
@@ -18,7 +19,7 @@ from transformers import AutoTokenizer
 
 import bypath
 from bypath.checkpoint.tokenizer import read_tokenizer
-from bypath.config import FORMAT_VERSION
+from bypath.fields import FORMAT_VERSION
 
 STOPPED_RUNS = ["format_1", "format_3_clusters", "format_5", "state_4"]  # one for each version of the training state
 
@@ -49,12 +50,6 @@ def test_quantised_whole_experts_score_as_they_did(expected):
 def test_a_quantised_model_runs_as_stored(expected):
     scores = bypath.Engine("run").score(expected["context"], expected["continuation"])
     assert (torch.tensor(scores) - torch.tensor(expected["scores"])).abs().mean() < 0.03
-
-
-def test_a_configs_shape_answers_as_in_the_first_release():
-    shape = bypath.BypathConfig.preset("qmod-50m").shape()
-    assert (shape.layers, shape.routed[:2], shape.shared_widths[0], shape.experts) == (10, [False, True], 1792, 0)
-    assert shape.flops_per_token(512, 0.125) == 74566272.0
 
 
 @pytest.mark.parametrize("name", STOPPED_RUNS)

@@ -46,7 +46,7 @@ def test_a_folder_of_a_users_files(name, text_file, trained_dense, tmp_path):
     arguments = {
         "train": ["train", *tiny_flags(text_file), "--steps=1"],
         "train --resume": ["train", f"--from={trained_dense}", f"--data={text_file}", "--steps=1", "--resume"],
-        "convert": ["convert", trained_dense, f"--data={text_file}", "--ffn=0.5"],
+        "convert": ["convert", trained_dense, f"--data={text_file}", "--depth=0.7"],
         "quantize": ["quantize", trained_dense, "--weights=int4", f"--data={text_file}"],
         "hf": ["export", trained_dense, "--format=hf"],
         "standalone": ["export", trained_dense, "--format=standalone"],

@@ -12,9 +12,8 @@ from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.convert import heal as healing
 from bypath.convert.recipe import Recipe
 from bypath.convert.regression import Regression
-from bypath.convert.run import converted_model, save_converted, shares
+from bypath.convert.run import converted_model, save_converted
 from bypath.convert.skip import skip_layers
-from bypath.convert.split import split_ffns
 from bypath.convert.windows import gather_windows
 from bypath.evaluate.receipt import verdicts
 from bypath.train.hardware import Hardware
@@ -24,7 +23,7 @@ CPU = Hardware(torch.device("cpu"), torch.float32)
 
 @pytest.fixture(scope="module")
 def windows(trained_dense, text_file):
-    recipe = Recipe(ffn=0.5, data=[str(text_file)], heal_minutes=0.1, calibration_tokens=1024)
+    recipe = Recipe(depth=0.7, data=[str(text_file)], heal_minutes=0.1, calibration_tokens=1024)
     return gather_windows(recipe, trained_dense, Checkpoint(trained_dense).config)
 
 
@@ -38,9 +37,8 @@ def loss(model, ids):
 
 @pytest.mark.usefixtures("steady_clock")  # with some dozens of steps, healing would catch up with the dense model
 def test_a_converted_model_reloads_and_generates_in_a_new_process(command, trained_dense, text_file, tmp_path):
-    flags = ["--ffn=0.5", "--depth=0.7", "--heal-minutes=0.15", "--calibration-tokens=512", "--json"]
+    flags = ["--depth=0.7", "--heal-minutes=0.15", "--calibration-tokens=512", "--json"]
     figures = json.loads(command("convert", trained_dense, f"--data={text_file}", f"--out={tmp_path}", *flags).out)
-    assert 0.48 < figures["ffn_share"] <= 0.5
     assert figures["depth_share"] == 2 / 3
     assert 0 < figures["healing"]["steps"] < 9
     assert figures["after"]["step_bytes"] < figures["before"]["step_bytes"]
@@ -58,41 +56,10 @@ def test_a_converted_model_reloads_and_generates_in_a_new_process(command, train
 def test_share_one_is_the_dense_model_even_with_no_data_or_tokenizer(command, tmp_path):
     dense, ids = new_model("dense", max_position_embeddings=64), random_ids(2, 40)
     dense.save_pretrained(tmp_path / "dense")
-    printed = command("convert", tmp_path / "dense", "--ffn=1", "--depth=1", f"--out={tmp_path / 'out'}").out
+    printed = command("convert", tmp_path / "dense", "--depth=1", f"--out={tmp_path / 'out'}").out
     assert "own text" in printed
     assert "dense, int4" in printed
     assert torch.equal(bypath.load(tmp_path / "out")(ids).logits, dense(ids).logits)
-
-
-@pytest.mark.parametrize("even", [False, True])
-@pytest.mark.parametrize("share", [0.05, 0.5, 0.8])
-def test_the_share_counts_every_weight_and_the_prompt_stays_exact(trained_dense, windows, share, even):
-    split, ids = split_ffns(frozen(trained_dense), windows.calibration[:2], share, even=even), windows.checks
-    read = 0
-    for block in split.model.layers:
-        read += sum(each.numel() for each in block.mlp.parameters()) if block.mlp else 0
-        if pool := block.neurons:
-            read += 32 * (3 * pool.count + 1) + sum(each.numel() for each in pool.correction.parameters())
-    assert share - 0.02 < read / (3 * 3 * 32 * 96) == shares(split.config)["ffn_share"] <= share
-    assert not even or len({sum(each) for each in zip(split.config.shared_neurons, split.config.neurons_per_plan)}) == 1
-    close(split(ids, plan_tokens=32).logits[:, :32], frozen(trained_dense)(ids).logits[:, :32], 1e-4)
-
-
-def test_calibration_beats_random_choices_of_as_many_neurons(trained_dense, windows):
-    """By the KL from the dense model, since a loss on so little text is mostly luck."""
-    split, ids = split_ffns(frozen(trained_dense), windows.calibration, 0.4), windows.checks
-    dense = frozen(trained_dense)(ids).logits.log_softmax(-1)
-
-    def kl():
-        return (dense.exp() * (dense - split(ids, plan_tokens=32).logits.log_softmax(-1))).sum().item()
-
-    chosen, drawn = kl(), []
-    torch.manual_seed(0)
-    for _ in range(5):
-        for block in (block for block in split.model.layers if block.neurons):
-            block.neurons.worth.normal_(std=8).exp_()
-        drawn.append(kl())
-    assert chosen < 0.7 * min(drawn)
 
 
 def test_the_layer_that_does_nothing_is_the_one_dropped(trained_dense, windows):
@@ -121,7 +88,7 @@ def test_regression_finds_a_low_rank_map():
     close(x @ reads.T @ writes + bias, y, 1e-3)
 
 
-@pytest.mark.parametrize("asked", [{"ffn": 0.2}, {"depth": 0.7, "routers": True}])
+@pytest.mark.parametrize("asked", [{"depth": 0.4}, {"depth": 0.7, "routers": True}])
 def test_healing_helps_and_saves_what_it_scored(trained_dense, windows, steady_clock, asked):
     model, figures = converted_model(Checkpoint(trained_dense), Recipe(**asked, heal_minutes=1), windows, CPU)
     assert figures["loss"] < figures["loss_before"]
@@ -159,17 +126,16 @@ def test_every_file_is_sampled_and_held_out_text_is_apart(trained_dense, tmp_pat
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ([], "--ffn SHARE"),
-        (["--ffn=0"], "above 0"),
-        (["--ffn=50"], "at most 1"),
+        ([], "--depth"),
+        (["--depth=0"], "above 0"),
+        (["--depth=50"], "at most 1"),
         (["--depth=0.1"], "none of the 3 layers"),
-        (["--ffn=0.5", "--routers"], "need --depth"),
-        (["--ffn=0.5", "--heal-minutes=-1"], "--heal-minutes"),
-        (["--ffn=0.5", "--device=abacus"], "not a device"),
-        (["--ffn=0.5", "--data=nowhere.txt"], "no file"),
-        (["--ffn=0.5", "--data=rows.csv", "--column=prose"], "prose"),
-        (["--ffn=0.5", "--data=short.txt"], "too little text"),
-        (["--ffn=0.5", "--out=."], "not an empty folder"),
+        (["--depth=0.5", "--heal-minutes=-1"], "--heal-minutes"),
+        (["--depth=0.5", "--device=abacus"], "not a device"),
+        (["--depth=0.5", "--data=nowhere.txt"], "no file"),
+        (["--depth=0.5", "--data=rows.csv", "--column=prose"], "prose"),
+        (["--depth=0.5", "--data=short.txt"], "too little text"),
+        (["--depth=0.5", "--out=."], "not an empty folder"),
     ],
 )
 def test_mistakes_show_before_the_weights_are_read(command, trained_dense, tmp_path, monkeypatch, flags, cause):
@@ -182,11 +148,11 @@ def test_mistakes_show_before_the_weights_are_read(command, trained_dense, tmp_p
 
 
 def test_a_routed_model_is_refused(command, trained, tmp_path):
-    assert "already routed" in command("convert", trained, "--ffn=0.5", f"--out={tmp_path}", status=2).err
+    assert "already routed" in command("convert", trained, "--depth=0.5", f"--out={tmp_path}", status=2).err
 
 
 def test_a_converted_model_trains_on(command, trained_dense, windows, text_file, tmp_path):
-    model, _ = converted_model(Checkpoint(trained_dense), Recipe(0.3, 0.7), windows, CPU)
+    model, _ = converted_model(Checkpoint(trained_dense), Recipe(0.7), windows, CPU)
     save_converted(model, trained_dense, tmp_path / "from")
     flags = [f"--from={tmp_path / 'from'}", f"--data={text_file}", "--steps=10", "--set=validations=1"]
     command("train", *flags, f"--out={tmp_path / 'out'}")
@@ -199,14 +165,14 @@ def test_a_converted_model_trains_on(command, trained_dense, windows, text_file,
 )
 def test_the_receipt_says_what_is_wrong(loss, speed, said):
     runs = {"before": (3.0, 100), "int4": (3.1, 140), "after": (loss, speed)}
-    lines = verdicts({name: {"loss": a, "decode_tokens_per_second": b} for name, (a, b) in runs.items()}, True)
-    assert len(lines) == len(said) + 1
-    assert all(words in line for words, line in zip([*said, "saves no memory"], lines))
+    lines = verdicts({name: {"loss": a, "decode_tokens_per_second": b} for name, (a, b) in runs.items()})
+    assert len(lines) == len(said)
+    assert all(words in line for words, line in zip(said, lines))
 
 
 @pytest.mark.parametrize("share", [1.0, 0.7])
 def test_twenty_bfloat16_steps_after_conversion_stay_finite(trained_dense, windows, share):
-    recipe = Recipe(ffn=share, depth=share, routers=True)
+    recipe = Recipe(depth=share, routers=True)
     model, _ = converted_model(Checkpoint(trained_dense), recipe, windows, CPU)
     model.requires_grad_().bfloat16().train()
     optimizer, norms = torch.optim.AdamW(model.parameters(), lr=1e-3), []

@@ -23,10 +23,10 @@ def outcome(done):
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "seed": 4, "presence_penalty": 0.5}])
-def test_no_token_logprob_or_count_changes(routing, sampling, monkeypatch):
+def test_no_token_logprob_or_count_changes(native_routing, sampling, monkeypatch):
     """The drafter here knows the answers, and spoils one guess in five."""
-    options = {"threads": 1, "stickiness": 0.3 * (routing == "moe")}
-    plain, drafting = (bypath.Engine(saved_model(routing), draft=each, **options) for each in (None, "auto"))
+    options = {"threads": 1, "stickiness": 0.3 * (native_routing == "moe")}
+    plain, drafting = (bypath.Engine(saved_model(native_routing), draft=each, **options) for each in (None, "auto"))
     expected, draw = plain.generate(PROMPTS, 40, logprobs=2, **sampling), random.Random(0)
     answers = {tuple(prompt[:2]): prompt + done.token_ids for prompt, done in zip(PROMPTS, expected)}
 

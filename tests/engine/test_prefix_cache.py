@@ -25,8 +25,8 @@ def keeping(routing, weights="int8", chats=4, **options):
 
 
 @pytest.mark.parametrize("weights", ["f32", "int8"])
-def test_reuse_changes_no_bit(routing, weights):
-    kept, plain = keeping(routing, weights), keeping(routing, weights, chats=0)
+def test_reuse_changes_no_bit(native_routing, weights):
+    kept, plain = keeping(native_routing, weights), keeping(native_routing, weights, chats=0)
 
     @given(documents(most=40), st.lists(st.tuples(st.integers(0, 80), documents()), min_size=1, max_size=3))
     def check(prompt, turns):
@@ -68,7 +68,7 @@ def test_a_long_chat_does_not_push_others_out():
 
 
 def test_what_is_kept_stays_within_a_quarter_of_the_budget():
-    runtime = keeping("dense", chats=64, cache_bytes=1200 * keeping("dense").backend.slot_bytes)
+    runtime = keeping("dense", chats=64, cache_bytes=keeping("dense").backend.cache_cost.most(400))
     chats = [run(runtime, random_ids(25, seed=seed).tolist())[0] for seed in range(8)]
     assert [run(runtime, [*each.tokens, 1])[0].cached_tokens for each in (chats[-1], chats[0])] == [30, 0]
 

@@ -83,20 +83,20 @@ def test_generation_ends_with_the_context():
     assert (len(completion.token_ids), completion.finish_reason) == (5, "length")
 
 
-def test_a_small_budget_is_kept_and_changes_no_token(routing):
+def test_a_small_budget_is_kept_and_changes_no_token(native_routing):
     prompts = random_ids(12, 10).tolist()
-    slots = 150 * 3
-    runtime = Runtime(saved_model(routing), cache_bytes=slots * Runtime(saved_model(routing)).backend.slot_bytes)
+    budget = Runtime(saved_model(native_routing)).backend.cache_cost.most(150)
+    runtime = Runtime(saved_model(native_routing), cache_bytes=budget)
     requests, held = [runtime.generation(prompt, 90, Sampler(1.0, seed=0)) for prompt in prompts], []
 
     def all_done():
-        held.append(sum(request.state.kv_lengths.sum() for request in requests if request.state))
+        held.append(sum(request.state.nbytes for request in requests if request.state))
         return all(request.finish_reason for request in requests)
 
     with runtime.submitted(requests):
         runtime.run_until(all_done)
-    assert 0.8 * slots < max(held) <= slots
-    expected = shared_engine(routing).generate(prompts, 90, 1.0, 0)
+    assert 0.8 * budget < max(held) <= budget
+    expected = shared_engine(native_routing).generate(prompts, 90, 1.0, 0)
     assert [request.tokens[10:] for request in requests] == [completion.token_ids for completion in expected]
     with pytest.raises(UsageError, match="cache_bytes"):
         runtime.generation([1], 200, Sampler())

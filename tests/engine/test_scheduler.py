@@ -1,11 +1,9 @@
 """The scheduler against a fake backend, whose next token is the sum of all tokens so far."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
-from bypath.engine.backend import Usage
+from bypath.engine.backend import CacheCost, Usage
 from bypath.engine.request import Generation, Scoring
 from bypath.engine.scheduler import MOST_RUNNING, Scheduler
 
@@ -13,24 +11,23 @@ VOCAB, POISON = 50, 49
 
 
 class State:
-    def __init__(self, boundary):
-        self.tokens, self.boundary, self.copies = [], boundary, []
+    def __init__(self):
+        self.tokens, self.copies = [], []
 
-    computed = property(lambda self: len(self.tokens))
-    kv_lengths = property(lambda self: np.array([len(self.tokens)]))
+    computed = nbytes = property(lambda self: len(self.tokens))
 
 
 class FakeBackend:
-    spec, slot_bytes = SimpleNamespace(layers=[None]), 1
+    cache_cost = CacheCost(np.ones(1, int))
 
-    def __init__(self, cache_bytes=10**6, step_tokens=16, step_predictions=16, plans_after_prompt=False):
+    def __init__(self, cache_bytes=10**6, step_tokens=16, step_predictions=16):
         self.cache_bytes, self.step_tokens, self.step_predictions = cache_bytes, step_tokens, step_predictions
-        self.plans_after_prompt, self.live, self.steps, self.peak = plans_after_prompt, set(), [], 0
+        self.live, self.steps, self.peak = set(), [], 0
 
     def allocate(self, prompt, longest, stickiness):
         if prompt == [POISON]:
             raise MemoryError
-        self.live.add(state := State(len(prompt) if self.plans_after_prompt else None))
+        self.live.add(state := State())
         return state
 
     def step(self, chunks):
@@ -92,10 +89,8 @@ def test_no_more_than_the_most_run_at_once():
     assert [len(step) for step in backend.steps] == [MOST_RUNNING, MOST_RUNNING, 5, 5]
 
 
-@pytest.mark.parametrize(
-    ("options", "steps"), [({"step_predictions": 4}, [8, 4, 1]), ({"plans_after_prompt": True}, [5, 8])]
-)
-def test_a_chunk_stops_at_the_limit_on_logits_and_at_a_boundary(options, steps):
+@pytest.mark.parametrize(("options", "steps"), [({"step_predictions": 4}, [8, 4, 1]), ({}, [13])])
+def test_a_chunk_stops_at_the_limit_on_logits(options, steps):
     scheduler, request = Scheduler(backend := FakeBackend(**options)), Scoring([1] * 5, expected([1] * 5, 9)[5:])
     scheduler.waiting.append(request)
     while not request.finish_reason:

@@ -138,7 +138,7 @@ def test_nothing_is_overwritten(command, tmp_path, form):
 def test_a_missing_extra_names_the_install_command(command, tmp_path, monkeypatch):
     monkeypatch.setattr("bypath.errors.find_spec", lambda name: None)
     printed = command("export", saved_model("experts"), "--format=gguf", f"--out={tmp_path / 'm'}", status=2)
-    assert "pip install '.[gguf]'" in printed.err
+    assert "pip install '.[train]'" in printed.err
 
 
 def test_a_large_balancing_bias_survives_a_save_the_engine_and_an_export(command, tmp_path):

@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -14,9 +15,8 @@ from support import FIXTURES, close, new_model, prose, random_ids, torch_scores
 
 import bypath
 from bypath.backends.cpu.formats import block_format
-from bypath.checkpoint.quantised import BITS, Quantised
+from bypath.checkpoint.quantised import BITS, Encoding, Quantised
 from bypath.checkpoint.reader import Checkpoint
-from bypath.checkpoint.roles import matrix_roles
 from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError
@@ -26,9 +26,14 @@ from bypath.quantize.layer import round_plainly
 from bypath.quantize.passes import Text
 from bypath.quantize.run import quantize
 from bypath.quantize.sensitivity import measure_sensitivities
+from bypath.tensors import matrix_roles
 
-UNEVEN = block_format(4, is_uneven=True)
+UNEVEN = block_format(Encoding(4, is_uneven=True))
 CONTEXT, CONTINUATION = random_ids(9).tolist(), random_ids(60, seed=1).tolist()
+
+
+def floats(quantised, columns):
+    return torch.from_numpy(quantised.weights(columns))
 
 
 @given(bits=st.sampled_from(BITS), rows=st.integers(1, 5), seed=st.integers(0, 99))
@@ -36,24 +41,24 @@ def test_levels_come_back_from_their_bit_planes(bits, rows, seed):
     levels = torch.randint(
         -(2 ** (bits - 1)), 2 ** (bits - 1), (2, rows, 3, 32), generator=torch.Generator().manual_seed(seed)
     )
-    stored = Quantised(levels.char(), torch.ones(2, rows, 3).half(), bits).stored("w")
-    assert stored["w"].numel() * 8 == levels.numel() * bits
-    assert torch.equal(Quantised.from_stored(*stored.values()).levels, levels.char())
+    stored = Quantised(levels.char().numpy(), np.ones((2, rows, 3), np.float16), Encoding(bits)).stored("w")
+    assert stored["w"].size * 8 == levels.numel() * bits
+    assert np.array_equal(Quantised.from_stored(*stored.values()).levels, levels.char())
 
 
 @given(size=st.sampled_from([0, 1e-9, 1e-5, 0.02, 3e4]), spread=st.floats(0, 4), seed=st.integers(0, 99))
 def test_uneven_levels_and_their_scales_are_stored_exactly(size, spread, seed):
     weights = torch.randn(2, 5, 70, generator=torch.Generator().manual_seed(seed)) * torch.logspace(0, -spread, 70)
     found = round_plainly(weights * size, UNEVEN)
-    assert torch.equal(Quantised.from_stored(*found.stored("w").values()).weights(70), found.weights(70))
-    assert (found.weights(70) - weights * size).norm() <= 0.11 * size * weights.norm() + 1e-5
+    assert np.array_equal(Quantised.from_stored(*found.stored("w").values()).weights(70), found.weights(70))
+    assert (floats(found, 70) - weights * size).norm() <= 0.11 * size * weights.norm() + 1e-5
 
 
 def test_text_that_leaves_columns_idle_does_not_spoil_them():
     weights, seen = torch.randn(200, 128), torch.randn(4000, 128) @ torch.randn(128, 128)
     seen[:, ::3] *= 0.03
-    fitted = fit(weights[None], hessian_of(seen)[None], torch.tensor([len(seen)]), UNEVEN).weights(128)[0]
-    errors = [(each - weights)[:, ::3].square().sum() for each in (fitted, round_plainly(weights, UNEVEN).weights(128))]
+    fitted = floats(fit(weights[None], hessian_of(seen)[None], torch.tensor([len(seen)]), UNEVEN), 128)[0]
+    errors = [(each - weights)[:, ::3].square().sum() for each in (fitted, floats(round_plainly(weights, UNEVEN), 128))]
     assert errors[0] < 2 * errors[1]
 
 
@@ -65,21 +70,21 @@ def test_sensitivities_foretell_the_kl_of_each_role(tmp_path, monkeypatch):
     backbone = checkpoint.empty_model().eval().model
     with torch.no_grad():
         found = measure_sensitivities(checkpoint, backbone, Text(checkpoint, backbone, ids, 1))
-    for role in ("head", "0.qkv", "1.output", "2.gate_up", "2.down"):
+    for role in ("head", "0.mixer_in", "1.mixer_out", "2.gate_up", "2.down"):
         rounded = copy.deepcopy(model)
-        for weight in (rounded.get_parameter(name).data for name in matrix_roles(checkpoint.shapes)[role]):
-            weight.copy_(round_plainly(weight, block_format(5)).weights(weight.shape[-1]))
+        for weight in (rounded.get_parameter(name).data for name in matrix_roles(checkpoint.tensors)[role]):
+            weight.copy_(floats(round_plainly(weight, block_format(Encoding(5))), weight.shape[-1]))
         kl = (exact.exp() * (exact - rounded(ids).logits.log_softmax(-1))).sum(-1).mean()
         assert 0.5 < kl / (found[role] * WIDTHS[5].error) < 2, role
-    assert found.keys() == matrix_roles(checkpoint.shapes).keys() - {"embedding"}
+    assert found.keys() == matrix_roles(checkpoint.tensors).keys() - {"embedding"}
 
 
 @pytest.mark.parametrize("bits", [4, 5, 6])
 def test_bits_go_to_the_sensitive_matrices_within_the_size(tmp_path, bits):
     new_model("dense", num_hidden_layers=8, tie_word_embeddings=False).save_pretrained(tmp_path)
     checkpoint = Checkpoint(tmp_path)
-    roles = matrix_roles(checkpoint.shapes)
-    sizes = {role: sum(math.prod(checkpoint.shapes[name]) for name in roles[role]) for role in roles}
+    roles = matrix_roles(checkpoint.tensors)
+    sizes = {role: sum(math.prod(checkpoint.tensors[name].shape) for name in roles[role]) for role in roles}
     del sizes["embedding"]
     chosen = allocate_bits(checkpoint, bits, sizes | {"2.down": 1e12, "1.gate_up": 0})
     assert (chosen["2.down"], chosen["1.gate_up"], chosen["embedding"]) == (8, max(4, bits - 1), 8)
@@ -90,7 +95,7 @@ def test_bits_go_to_the_sensitive_matrices_within_the_size(tmp_path, bits):
 def test_no_expert_is_wider_than_another(tmp_path):
     new_model("moe").save_pretrained(tmp_path)
     checkpoint = Checkpoint(tmp_path)
-    roles = matrix_roles(checkpoint.shapes)
+    roles = matrix_roles(checkpoint.tensors)
     banks = [role for role in roles if any(".moe." in name for name in roles[role])]
     sensitivities = dict.fromkeys(roles.keys() - {"embedding"}, 1.0) | {banks[0]: 1e12, banks[1]: 0}
     assert {allocate_bits(checkpoint, 5, sensitivities)[role] for role in banks} == {5}
@@ -101,13 +106,13 @@ def test_few_tokens_are_no_worse_than_plain_rounding_and_many_far_better(tokens,
     mixing, weights, target = (
         torch.randn(72, 72) * torch.logspace(0, -2, 72)[:, None],
         torch.randn(200, 72),
-        block_format(4),
+        block_format(Encoding(4)),
     )
     seen, unseen = torch.randn(tokens, 72) @ mixing, torch.randn(4000, 72) @ mixing
     fitted = fit(weights[None], hessian_of(seen)[None], torch.tensor([tokens]), target)
     errors = [
         (unseen @ (each - weights).T).square().mean()
-        for each in (fitted.weights(72)[0], round_plainly(weights, target).weights(72))
+        for each in (floats(fitted, 72)[0], floats(round_plainly(weights, target), 72))
     ]
     assert errors[0] < most * errors[1]
 
@@ -124,15 +129,12 @@ def test_every_routing_runs_as_stored_and_loads_as_floats(routing, tmp_path, wei
     close(torch.tensor(bypath.Engine(tmp_path / "out", "f32", 1).score(CONTEXT, CONTINUATION)), expected, 1e-4)
     runtime.finish([request := runtime.scoring(CONTEXT, CONTINUATION)])
     assert (torch.tensor(request.logprobs) - expected).abs().median() < 0.015  # what rounding the activations costs
-    formats = runtime.backend.runner.model.layout.roles
-    assert runtime.backend.weights == weights and {"int4": "int4n"}.get(weights, weights) in formats.values()
+    if routing != "converted":  # which runs as floats
+        formats = runtime.backend.runner.model.layout.roles
+        assert runtime.backend.weights == weights and {"int4": "int4n"}.get(weights, weights) in formats.values()
     model.save_pretrained(tmp_path / "again")
-    assert "quantised" not in (tmp_path / "again" / "config.json").read_text() and model.config.format_version in (
-        1,
-        2,
-        3,
-        5,
-    )
+    assert "quantised" not in (tmp_path / "again" / "config.json").read_text()
+    assert model.config.format_version in (1, 2, 3, 5, 7)
 
 
 def test_a_model_whose_planner_reads_ids_keeps_its_plans(tmp_path):
@@ -156,7 +158,7 @@ def test_an_expert_that_no_token_reaches_is_no_worse_than_plain_rounding(tmp_pat
         return (torch.nn.functional.silu(seen[0] @ gate.T) * (seen[0] @ up.T)) @ down.T
 
     exact, fitted = ([each.gate_proj[3], each.up_proj[3], each.down_proj[3]] for each in (bank, stored))
-    plain = [round_plainly(each.detach(), UNEVEN).weights(each.shape[1]) for each in exact]
+    plain = [floats(round_plainly(each.detach(), UNEVEN), each.shape[1]) for each in exact]
     assert (output(*fitted) - output(*exact)).norm() < (output(*plain) - output(*exact)).norm()
 
 
@@ -165,9 +167,9 @@ def test_the_command_beats_plain_rounding_and_says_what_it_cost(trained_dense, t
     printed = command("quantize", trained_dense, *flags, "--out", tmp_path / "out").out
     assert all(word in printed for word in ("bits a weight", "KL", "Perplexity", "not calibrated on"))
     exact, plain, fitted = map(bypath.load, (trained_dense, trained_dense, tmp_path / "out"))
-    for name, bits in Checkpoint(tmp_path / "out").bits.items():
+    for name, encoding in Checkpoint(tmp_path / "out").source.encodings.items():
         weight = plain.get_parameter(name).data
-        weight.copy_(round_plainly(weight, block_format(bits, is_uneven=bits == 4)).weights(weight.shape[1]))
+        weight.copy_(floats(round_plainly(weight, block_format(encoding)), weight.shape[1]))
     ids = torch.tensor(read_tokenizer(trained_dense).encode(prose(80, seed=5)).ids[:512]).view(-1, 128)
     wanted = exact(ids).logits.log_softmax(-1)
     kls = [(wanted.exp() * (wanted - each(ids).logits.log_softmax(-1))).sum() for each in (fitted, plain)]

@@ -15,9 +15,9 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from bypath.checkpoint.snapshot import Folder
+from bypath.files import read_json
 from bypath.spec import QUANTISED_BLOCK, UNEVEN_LEVELS
 
 FORMAT_VERSION, UNEVEN_VERSION = 4, 6
@@ -26,59 +26,76 @@ BITS = (4, 5, 6, 8)
 LEAST_EXPONENT = -24  # float16 holds every byte times such a unit exactly
 
 
-class Quantised(NamedTuple):
-    levels: Tensor  # int8 [..., rows, blocks, 32], from -2 ** (bits - 1) to 2 ** (bits - 1) - 1 unless uneven
-    scales: Tensor  # float16 [..., rows, blocks]
+class Encoding(NamedTuple):
     bits: int
     is_uneven: bool = False
 
+    def stored_shapes(self, name: str, shape: list[int]) -> dict[str, list[int]]:
+        *rows, blocks = *shape[:-1], -(-shape[-1] // QUANTISED_BLOCK)
+        return {name: [*rows, blocks, self.bits, QUANTISED_BLOCK // 8], name + SCALES: [*rows, blocks + self.is_uneven]}
+
+
+class Quantised(NamedTuple):
+    levels: np.ndarray  # int8 [..., rows, blocks, 32], from -2 ** (bits - 1) to 2 ** (bits - 1) - 1 unless uneven
+    scales: np.ndarray  # float16 [..., rows, blocks]
+    encoding: Encoding
+
     @classmethod
-    def from_stored(cls, planes: Tensor, scales: Tensor) -> Self:
-        bits, stored = planes.shape[-2], np.zeros((*planes.shape[:-2], QUANTISED_BLOCK), np.uint8)
+    def from_stored(cls, planes: np.ndarray, scales: np.ndarray) -> Self:
+        bits, codes = planes.shape[-2], np.zeros((*planes.shape[:-2], QUANTISED_BLOCK), np.uint8)
         for bit in range(bits):
-            stored |= np.unpackbits(planes[..., bit, :].numpy(), axis=-1) << bit
-        if scales.dtype == torch.int8:
-            levels = torch.from_numpy(np.array(UNEVEN_LEVELS, np.int8)[stored])
-            return cls(levels, (scales[..., :-1] * scales[..., -1:].float().exp2()).half(), bits, True)
-        return cls(torch.from_numpy((stored - np.uint8(2 ** (bits - 1))).view(np.int8)), scales, bits)
+            codes |= np.unpackbits(planes[..., bit, :], axis=-1) << bit
+        if scales.dtype == np.int8:
+            levels = np.array(UNEVEN_LEVELS, np.int8)[codes]
+            return cls(levels, from_units(scales[..., :-1], scales[..., -1:]), Encoding(bits, True))
+        return cls((codes - np.uint8(2 ** (bits - 1))).view(np.int8), scales, Encoding(bits))
 
     @classmethod
-    def joined(cls, parts: Sequence[Self], dim: int = 0) -> Self:
-        levels, scales, *_ = zip(*parts)
-        return parts[0]._replace(levels=torch.cat(levels, dim), scales=torch.cat(scales, dim))
+    def joined(cls, parts: Sequence[Self], axis: int = 0) -> Self:
+        levels, scales, encodings = zip(*parts)
+        return cls(np.concatenate(levels, axis), np.concatenate(scales, axis), encodings[0])
 
-    def at(self, *index: int | slice) -> Self:
+    def at(self, *index: int | slice | None) -> Self:
         """Some of its matrices or rows."""
         return self._replace(levels=self.levels[index], scales=self.scales[index])
 
-    def stored(self, name: str) -> dict[str, Tensor]:
+    def stored(self, name: str) -> dict[str, np.ndarray]:
         """The two tensors of a file."""
-        if self.is_uneven:
-            codes, scales = uneven_codes(self.levels).numpy(), torch.cat(in_units(self.scales), -1)
+        bits, scales = self.encoding.bits, self.scales
+        if self.encoding.is_uneven:
+            codes, scales = uneven_codes(self.levels), np.concatenate(in_units(scales), -1)
         else:
-            codes = self.levels.contiguous().numpy().view(np.uint8) + np.uint8(2 ** (self.bits - 1))
-            scales = self.scales.contiguous()
-        planes = np.stack([np.packbits(codes >> bit & 1, axis=-1) for bit in range(self.bits)], -2)
-        return {name: torch.from_numpy(planes), name + SCALES: scales}
+            codes = self.levels.view(np.uint8) + np.uint8(2 ** (bits - 1))
+        planes = np.stack([np.packbits(codes >> bit & 1, axis=-1) for bit in range(bits)], -2)
+        return {name: planes, name + SCALES: scales}
 
-    def weights(self, columns: int) -> Tensor:
+    def weights(self, columns: int) -> np.ndarray:
         """float32 [..., rows, columns]"""
-        return (self.levels * self.scales.float()[..., None]).flatten(-2)[..., :columns]
+        blocks = self.levels * self.scales.astype(np.float32)[..., None]
+        return blocks.reshape(*blocks.shape[:-2], -1)[..., :columns]
 
 
-def uneven_codes(levels: Tensor) -> Tensor:
+def uneven_codes(levels: np.ndarray) -> np.ndarray:
     """The index of each in UNEVEN_LEVELS."""
     codes = np.zeros(256, np.uint8)
     codes[list(UNEVEN_LEVELS)] = range(len(UNEVEN_LEVELS))
-    return torch.from_numpy(codes[levels.char().numpy().view(np.uint8)])
+    return codes[levels.astype(np.int8, copy=False).view(np.uint8)]
 
 
-def in_units(scales: Tensor) -> tuple[Tensor, Tensor]:
+@np.errstate(all="ignore")  # a row of zeros takes the least exponent
+def in_units(scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """[..., rows, blocks] -> the nearest bytes, and for each row the exponent of the finest unit that they can have."""
-    exponents = (scales.float().abs().amax(-1, keepdim=True) / 127).log2().ceil().clamp(LEAST_EXPONENT, 127)
-    return (scales.float() / exponents.exp2()).round().char(), exponents.char()
+    scales = scales.astype(np.float32)
+    exponents = np.ceil(np.log2(abs(scales).max(-1, keepdims=True) / 127)).clip(LEAST_EXPONENT, 127)
+    return np.rint(scales / np.exp2(exponents)).astype(np.int8), exponents.astype(np.int8)
 
 
-def stored_shapes(name: str, shape: list[int], bits: int, is_uneven: bool) -> dict[str, list[int]]:
-    *rows, blocks = *shape[:-1], -(-shape[-1] // QUANTISED_BLOCK)
-    return {name: [*rows, blocks, bits, QUANTISED_BLOCK // 8], name + SCALES: [*rows, blocks + is_uneven]}
+@np.errstate(all="ignore")  # callers refuse scales that are not finite
+def from_units(counts: np.ndarray, exponents: np.ndarray) -> np.ndarray:
+    return np.ldexp(counts.astype(np.float32), exponents).astype(np.float16)
+
+
+def stored_weights(folder: Folder) -> str | None:
+    """The name that a quantised model gives its weights, such as "int4"; None for any other model."""
+    name = read_json(folder / "config.json").get("quantised")
+    return name if isinstance(name, str) else None

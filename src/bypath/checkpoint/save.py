@@ -8,12 +8,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from bypath.checkpoint.reader import HEAD
 from bypath.checkpoint.snapshot import TOKENIZER_FILES, Folder
 from bypath.checkpoint.source import generation_settings, stop_ids
 from bypath.checkpoint.tokenizer import copy_tokenizer
 from bypath.files import write_json
 from bypath.model.causal_lm import BypathForCausalLM
+from bypath.tensors import HEAD
 
 # All that a save replaces or deletes, as glob patterns.
 MODEL_FILES = [

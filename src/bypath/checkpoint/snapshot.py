@@ -7,7 +7,7 @@ Its small files are read at once, and its weights are held open. So a model that
 import io
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -20,8 +20,8 @@ TOKENIZER_FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *TEMPLATE_FILES.values(),
 ]
-SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
-SMALL_FILES = ["config.json", "generation_config.json", INDEX, *TOKENIZER_FILES]
+SINGLE_FILE, INDEX, GGUF_INDEX = "model.safetensors", "model.safetensors.index.json", "tensors.json"
+SMALL_FILES = ["config.json", "generation_config.json", INDEX, GGUF_INDEX, *TOKENIZER_FILES]
 ATTEMPTS = 3
 
 
@@ -61,6 +61,11 @@ class Shard:
         finally:
             self._check_unchanged()
 
+    def read_into(self, target: memoryview, offset: int) -> None:
+        with self.reading() as name, open(name, "rb") as file:  # noqa: PTH123
+            file.seek(offset)
+            file.readinto(target)
+
     def _check_unchanged(self) -> None:
         now = os.fstat(self._descriptor)
         if (now.st_size, now.st_mtime_ns) != (self.state.st_size, self.state.st_mtime_ns):
@@ -68,8 +73,9 @@ class Shard:
 
 
 class Snapshot:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, gguf: Sequence[Shard] = ()) -> None:
+        """For a GGUF model, `gguf` is the user's own files, and `path` holds only what their headers say."""
+        self.path, self.gguf = path, list(gguf)
         for _ in range(ATTEMPTS):
             before = _identities(path)
             with suppress(FileNotFoundError):
@@ -89,18 +95,21 @@ class Snapshot:
 
     @property
     def shards(self) -> list[Shard]:
-        """Only now is a folder refused for its weights, since it may have been given for its tokenizer alone."""
-        if isinstance(self._shards, str):
-            raise UsageError(self._shards)
+        self.check_is_model()
         return self._shards
+
+    def check_is_model(self) -> None:
+        """Only now is a folder refused for its weights, since it may have been given for its tokenizer alone."""
+        if self._refusal:
+            raise UsageError(self._refusal)
 
     def _take(self) -> None:
         paths = {name: self.path / name for name in SMALL_FILES}
         self._files = {name: SmallFile(at, at.read_bytes() if at.is_file() else None) for name, at in paths.items()}
         try:
-            self._shards: list[Shard] | str = [*map(Shard, self._weight_files())]
+            self._shards, self._refusal = self.gguf or [*map(Shard, self._weight_files())], ""
         except UsageError as error:
-            self._shards = str(error)
+            self._shards, self._refusal = [], str(error)
 
     def _weight_files(self) -> list[Path]:
         folder = self.path

@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from bypath.checkpoint.gguf import imported_folder, is_gguf
+from bypath.checkpoint.gguf import is_gguf, open_gguf
 from bypath.checkpoint.snapshot import TOKENIZER_FILES, Folder, Snapshot
+from bypath.checkpoint.tensor_source import TensorSource
 from bypath.checkpoint.tokenizer import eos_id, template_texts
 from bypath.errors import UsageError
 from bypath.files import read_json
@@ -20,16 +21,16 @@ HUB_FILES = ["config.json", "generation_config.json", "model*.safetensors", "mod
 
 
 def open_source(source: Source | Snapshot, revision: str | None = None, patterns: list[str] = HUB_FILES) -> Snapshot:
-    return source if isinstance(source, Snapshot) else Snapshot(find_folder(source, revision, patterns))
+    if isinstance(source, Snapshot):
+        return source
+    path = Path(source).expanduser()
+    return open_gguf(path) if is_gguf(path) else Snapshot(find_folder(source, revision, patterns))
 
 
 def find_folder(source: Source, revision: str | None = None, patterns: list[str] = HUB_FILES) -> Path:
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
-    # Repositories on the hub are often called something.GGUF too, but in capitals.
-    if is_gguf(folder) and (folder.exists() or folder.suffix.islower()):
-        return imported_folder(folder)
     if folder.exists():
         raise UsageError(f"{source} is a file. Give the folder that holds the model, or a .gguf file.")
     if not isinstance(source, str) or not HUB_ID.fullmatch(source):
@@ -113,3 +114,14 @@ def _configured_stops(folder: Folder) -> list[int]:
                 raise UsageError(f"eos_token_id in {path} must be an id or a list of ids, not {stored!r}.")
             return ids
     return []
+
+
+def open_tensors(folder: Snapshot) -> TensorSource:
+    """The readers are imported only now, since a model that is packed already needs neither."""
+    if folder.gguf:
+        from bypath.checkpoint.gguf.weights import GgufSource
+
+        return GgufSource(folder)
+    from bypath.checkpoint.safetensors_source import SafetensorsSource
+
+    return SafetensorsSource(folder)

@@ -14,21 +14,16 @@ if TYPE_CHECKING:
     from bypath.engine.runtime import Runtime
 
 
+@options.with_engine_flags
 def bench(
     model: options.Model,
+    engine: options.EngineOptions,
     data: options.Data = None,
     columns: options.Columns = None,
     prompt_tokens: Annotated[int | None, Option(help="Default: 512, or half the context if that is less.")] = None,
     new_tokens: Annotated[int | None, Option(help="Default: 128, or a quarter of the context.")] = None,
     batch: Annotated[int, Option(help="Requests at once.")] = 1,
     repeats: Annotated[int, Option(help="Timed runs; the median is reported.")] = 3,
-    weights: options.Weights = None,
-    threads: options.Threads = None,
-    context: options.Context = None,
-    share: options.Share = None,
-    device: options.EngineDevice = "cpu",
-    expert_mb: options.ExpertMb = None,
-    stickiness: options.Stickiness = 0.0,
     as_json: options.AsJson = False,
 ) -> None:
     """Measure a model's speed and memory on this machine."""
@@ -41,7 +36,7 @@ def bench(
 
     check_integer("--repeats", repeats)
     check_integer("--batch", batch, most=MOST_RUNNING)
-    runtime = Runtime(model, weights, threads, context, share=share, **options.placement(device, expert_mb, stickiness))
+    runtime = Runtime(model, **engine)
     start_seconds, backend = time.perf_counter() - started, runtime.backend
     length = min(512, runtime.context // 2) if prompt_tokens is None else prompt_tokens
     steps = min(128, runtime.context // 4) if new_tokens is None else new_tokens
@@ -75,7 +70,7 @@ def bench(
     ]
     if runs[-1].expert_loads:
         lines.append(f"Experts  {runs[-1].expert_loads:,.1f} read from disk for each decoded token")
-    if batch == 1 and device == "cpu":
+    if batch == 1 and engine["device"] == "cpu":
         rate, ceiling = runs[0].step_bytes * statistics.median(decode), bandwidth
         lines.append(f"Reading  {rate / 1e9:.1f} GB/s, {rate / ceiling:.0%} of a plain read of memory")
     options.report(figures, as_json, lines)

@@ -23,21 +23,16 @@ HELP = (
 STORED_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
 
 
+@options.with_engine_flags
 def chat(
     model: options.Model,
+    engine: options.EngineOptions,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system prompt. Default: the model's.")] = None,
     max_new_tokens: Annotated[int, Option(help="The longest answer.")] = 2048,
     temperature: Annotated[float | None, Option(help="Default: the model's generation_config.json, or 0.")] = None,
     top_k: Annotated[int | None, Option(help="Sample from this many tokens only.")] = None,
     top_p: Annotated[float | None, Option(help="Sample from the fewest tokens with this probability.")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
-    weights: options.Weights = None,
-    threads: options.Threads = None,
-    context: options.Context = None,
-    share: options.Share = None,
-    device: options.EngineDevice = "cpu",
-    expert_mb: options.ExpertMb = None,
-    stickiness: options.Stickiness = 0.0,
 ) -> None:
     """Hold a conversation at the terminal, or answer what is piped in."""
     from bypath.checkpoint.chat import chat_template
@@ -56,8 +51,7 @@ def chat(
     piped = None if sys.stdin.isatty() else read_input(is_message=True)
     if piped is not None and not piped.strip():
         raise UsageError("The input is empty. Pipe a message in, or run this at a terminal.")
-    placement = options.placement(device, expert_mb, stickiness)
-    runtime = Runtime(folder, weights, threads, context, share=share, cached_prefixes=1, draft="auto", **placement)
+    runtime = Runtime(folder, cached_prefixes=1, draft="auto", **engine)
     conversation = Conversation(runtime, params, system)
     if piped:
         _answer(conversation, piped)

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from bypath.cli import options
+from bypath.errors import require_extra
 from bypath.files import atomic_file, write_json
 from bypath.outputs import claimed_folder
 
@@ -35,6 +36,7 @@ def compare(
     as_json: options.AsJson = False,
 ) -> None:
     """Train dense and routed twins on one budget, and report who wins."""
+    require_extra("train", "bypath compare")
     from bypath.report import comparison
     from bypath.train.compare import compare
     from bypath.train.settings import gather_settings

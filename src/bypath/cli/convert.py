@@ -6,35 +6,29 @@ from typing import Annotated, Any
 from typer import Option
 
 from bypath.cli import options
+from bypath.errors import require_extra
 
 
 def convert(
     model: options.Model,
     out: Annotated[Path, Option(help="The folder for the converted model.")],
-    ffn: Annotated[
-        float | None, Option(metavar="SHARE", help="The share of the FFN weights that a step reads.")
-    ] = None,
-    depth: Annotated[float | None, Option(metavar="SHARE", help="The share of the blocks that a token runs.")] = None,
+    depth: Annotated[float, Option(metavar="SHARE", help="The share of the blocks that a token runs.")],
     data: options.CalibrationData = None,
     columns: options.Columns = None,
     heal_minutes: Annotated[float, Option(help="Distil from the dense model for this long.")] = 0,
-    even: Annotated[
-        bool, Option("--even", help="Give every layer the same FFN share, as export needs to save.")
-    ] = False,
     routers: Annotated[bool, Option("--routers", help="Let each token choose, instead of dropping layers.")] = False,
-    rank: Annotated[int | None, Option(help="Of corrections and bypasses; 0 for none. Default: by the width.")] = None,
-    calibration_tokens: Annotated[int, Option(help="How much of the text to measure neurons and layers on.")] = 8192,
+    rank: Annotated[int | None, Option(help="Of the bypasses; 0 for none. Default: by the width.")] = None,
+    calibration_tokens: Annotated[int, Option(help="How much of the text to measure the layers on.")] = 8192,
     seed: Annotated[int, Option(help="For the sample of the text, and for healing.")] = 0,
     device: options.Device = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Make a pretrained dense model routed, and show what that cost."""
+    """Have a pretrained dense model skip layers, and show what that cost."""
+    require_extra("train", "bypath convert")
     from bypath.convert import run
     from bypath.convert.recipe import Recipe
 
-    recipe = Recipe(
-        ffn, depth, data or (), columns or (), heal_minutes, even, routers, rank, calibration_tokens, seed, device
-    )
+    recipe = Recipe(depth, data or (), columns or (), heal_minutes, routers, rank, calibration_tokens, seed, device)
     figures = run.convert(model, recipe, out)
     options.report(figures, as_json, _lines(figures, "your data" if data else "the dense model's own text"))
 
@@ -48,11 +42,9 @@ def _lines(figures: dict[str, Any], text: str) -> list[str]:
         ("Read in a step, MB", "step_bytes", 1e-6, ",.1f"),
         ("Memory, MB", "resident_bytes", 1e-6, ",.1f"),
     ]
-    depth, ffn, prompt, answer = (
-        figures[key] for key in ("depth_share", "ffn_share", "prompt_tokens", "answer_tokens")
-    )
+    depth, prompt, answer = (figures[key] for key in ("depth_share", "prompt_tokens", "answer_tokens"))
     return [
-        f"A decoding step runs {depth:.0%} of the blocks, and reads {ffn:.0%} of their FFNs.",
+        f"A decoding step runs {depth:.0%} of the blocks.",
         "",
         f"{'':<26}{'dense, int8':>14}{'converted':>14}{'dense, int4':>14}",
         *(

@@ -19,8 +19,10 @@ log = logging.getLogger("bypath")
 PROGRESS_SECONDS = 20
 
 
+@options.with_engine_flags
 def evaluate(
     model: options.Model,
+    engine: options.EngineOptions,
     data: options.Data = None,
     columns: options.Columns = None,
     held_out: Annotated[bool, Option("--held-out", help="Score only what the model's run held out.")] = False,
@@ -36,24 +38,17 @@ def evaluate(
     num_fewshot: Annotated[int | None, Option(help="Examples before each item. Default: the task's.")] = None,
     chat: Annotated[bool, Option("--chat", help="Put each item through the chat template.")] = False,
     weights: Annotated[str, Option(help="Any format that generate takes.")] = "f32",
-    threads: options.Threads = None,
-    share: options.Share = None,
-    device: options.EngineDevice = "cpu",
-    expert_mb: options.ExpertMb = None,
-    stickiness: options.Stickiness = 0.0,
     as_json: options.AsJson = False,
 ) -> None:
     """Score a model causally, and show the compute that it used."""
-    placement = options.placement(device, expert_mb, stickiness)
     if tasks:
         if data or columns or held_out or windows is not None:
             raise UsageError("--tasks cannot go with --data, --column, --held-out or --windows. Run them separately.")
-        require_extra("eval", "lm_eval")
-        from bypath.engine.backend import backend_for
+        require_extra("eval")
         from bypath.evaluate.adapter import BypathLM
         from bypath.evaluate.tasks import run_tasks, task_lines
 
-        scorer = BypathLM(model, weights, threads, context, share, backend=backend_for(device), **placement)
+        scorer = BypathLM(model, backend=None if engine["device"] == "cpu" else "torch", **engine)
         figures = run_tasks(scorer, tasks, include_path or [], limit, num_fewshot, chat)
         return options.report(figures, as_json, task_lines(figures))
     if include_path or chat or limit is not None or num_fewshot is not None:
@@ -72,7 +67,7 @@ def evaluate(
     else:
         found = survey(find_sources(data, columns or [], folder))
         pieces = _with_progress(found.pieces(1.0, held_out=True), sum(found.characters))
-    runtime = Runtime(folder, weights, threads, context, share=share, **placement)
+    runtime = Runtime(folder, **engine)
     figures = score_text(runtime, pieces, context or min(WINDOW_TOKENS, runtime.context), prompt_tokens, windows)
     options.report(figures, as_json, _lines(figures))
 

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from bypath.cli import options
+from bypath.errors import require_extra
 
 FORMAT_HELP = (
     "hf for a stock transformers model; gguf for llama.cpp; standalone for a routed model with its own code; "
@@ -23,6 +24,7 @@ def export(
     as_json: options.AsJson = False,
 ) -> None:
     """Write a model in a form that runs without Bypath."""
+    require_extra("train", "bypath export")
     from bypath.export import run
 
     figures = run.export(model, kind.lower(), out, prompt, chat, precision)

@@ -14,8 +14,10 @@ from bypath.errors import UsageError
 log = logging.getLogger("bypath")
 
 
+@options.with_engine_flags
 def generate(
     model: options.Model,
+    engine: options.EngineOptions,
     prompt: Annotated[str | None, Option(help="Default: standard input.")] = None,
     chat: Annotated[bool, Option("--chat", help="Answer the prompt; at a terminal with none, hold a chat.")] = False,
     max_new_tokens: Annotated[int, Option(help="The longest answer.")] = 128,
@@ -24,25 +26,16 @@ def generate(
     top_p: Annotated[float | None, Option(help="Sample from the fewest tokens with this probability.")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end of the text.")] = False,
-    weights: options.Weights = None,
-    threads: options.Threads = None,
-    context: options.Context = None,
-    share: options.Share = None,
-    device: options.EngineDevice = "cpu",
-    expert_mb: options.ExpertMb = None,
-    stickiness: options.Stickiness = 0.0,
     as_json: options.AsJson = False,
 ) -> None:
     """Continue a prompt, or answer it."""
     from bypath.engine.api import Engine
     from bypath.engine.encoder import Prompt
 
-    engine = Engine(
-        model, weights, threads, context=context, share=share, **options.placement(device, expert_mb, stickiness)
-    )
+    llm = Engine(model, **engine)
 
     def answer(request: Prompt) -> str:
-        stream = engine.stream(request, max_new_tokens, temperature, seed, ignore_eos, top_k=top_k, top_p=top_p)
+        stream = llm.stream(request, max_new_tokens, temperature, seed, ignore_eos, top_k=top_k, top_p=top_p)
         echo = "" if chat else request
         try:
             while True:
@@ -64,14 +57,14 @@ def generate(
 
     if prompt is not None or not sys.stdin.isatty():
         text = read_input(is_message=chat) if prompt is None else prompt
-        answer(engine.chat_prompt([{"role": "user", "content": text}]) if chat else text)
+        answer(llm.chat_prompt([{"role": "user", "content": text}]) if chat else text)
     elif not chat:
         raise UsageError("Give the text to continue with --prompt, or pipe it in.")
     else:
         messages = []
         while line := _ask():
             messages.append({"role": "user", "content": line})
-            messages.append({"role": "assistant", "content": answer(engine.chat_prompt(messages))})
+            messages.append({"role": "assistant", "content": answer(llm.chat_prompt(messages))})
 
 
 def read_input(is_message: bool) -> str:

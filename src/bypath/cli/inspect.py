@@ -17,19 +17,14 @@ SAMPLE_PROMPTS = [
 ]
 
 
+@options.with_engine_flags
 def inspect(
     model: options.Model,
+    engine: options.EngineOptions,
     prompt: Annotated[list[str], Option(help="The text to show. Repeat it to compare its routes with other prompts'.")],
     out: Annotated[Path, Option(metavar="FILE.html", help="The page to write.")],
     chat: Annotated[bool, Option("--chat", help="Put each prompt through the chat template.")] = False,
     max_new_tokens: Annotated[int, Option(help="Show this much of the greedy continuation too.")] = 32,
-    weights: options.Weights = None,
-    threads: options.Threads = None,
-    context: options.Context = None,
-    share: options.Share = None,
-    device: options.EngineDevice = "cpu",
-    expert_mb: options.ExpertMb = None,
-    stickiness: options.Stickiness = 0.0,
     as_json: options.AsJson = False,
 ) -> None:
     """Draw what the routers do with a prompt, as one HTML page."""
@@ -44,8 +39,7 @@ def inspect(
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UsageError(f"--out must name a file that ends in .html, not {out}.")
     with claimed_file(out, [model], may_replace=is_our_page) as temp_path:
-        placement = options.placement(device, expert_mb, stickiness)
-        runtime = Runtime(model, weights, threads, context, share=share, **placement)
+        runtime = Runtime(model, **engine)
         encoder = runtime.encoder
 
         def ids(text: str) -> list[int]:

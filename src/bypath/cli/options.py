@@ -2,6 +2,9 @@
 
 import json
 import sys
+from collections.abc import Callable
+from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,24 +35,37 @@ Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", h
 Device = Annotated[str | None, Option(help="cpu, cuda or mps. Default: a GPU if there is one.")]
 Tokenizer = Annotated[str | None, Option(help="Use this folder's or hub id's tokenizer instead of training one.")]
 
-Weights = Annotated[
-    str | None,
-    Option(
-        help="int8, int8r, int6, int5, int4n, int4 or f32. Default: as stored if quantised, else int8. "
-        "Off the CPU: f32, bf16 or f16."
-    ),
-]
-Threads = Annotated[int | None, Option(help="Default: the physical cores that this process may use.")]
-Context = Annotated[int | None, Option(help="The most tokens in a request. Default: the model's limit.")]
-Share = Annotated[float | None, Option(help="Have the depth routers run about this share of tokens.")]
-EngineDevice = Annotated[str, Option(help="cpu; or cuda or mps, which run on the torch backend.")]
-ExpertMb = Annotated[int | None, Option(help="The most memory for experts. Default: what is free.")]
-Stickiness = Annotated[float, Option(help="Above 0, a response prefers the experts of its plan. Try 0.2.")]
+WEIGHTS_HELP = (
+    "int8, int8r, int6, int5, int4 or f32. Default: as stored if quantised, else int8. Off the CPU: f32, bf16 or f16."
+)
+EngineOptions = dict[str, Any]  # fields of `EngineConfig`
 
 
-def placement(device: str, expert_mb: int | None, stickiness: float) -> dict[str, Any]:
-    """These three flags as the engine's arguments."""
-    return {"device": device, "expert_bytes": megabytes("--expert-mb", expert_mb), "stickiness": stickiness}
+def _engine_options(
+    weights: Annotated[str | None, Option(help=WEIGHTS_HELP)] = None,
+    threads: Annotated[int | None, Option(help="Default: the physical cores that this process may use.")] = None,
+    context: Annotated[int | None, Option(help="The most tokens in a request. Default: the model's limit.")] = None,
+    share: Annotated[float | None, Option(help="Have the depth routers run about this share of tokens.")] = None,
+    device: Annotated[str, Option(help="cpu; or cuda or mps, which run on the torch backend.")] = "cpu",
+    expert_mb: Annotated[int | None, Option(help="The most memory for experts. Default: what is free.")] = None,
+    stickiness: Annotated[float, Option(help="Above 0, a response prefers the experts of its plan. Try 0.2.")] = 0.0,
+) -> EngineOptions:
+    placement = {"device": device, "expert_bytes": megabytes("--expert-mb", expert_mb), "stickiness": stickiness}
+    return {"weights": weights, "threads": threads, "context": context, "share": share} | placement
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the engine's flags to a command, which gets them as `engine`. It may declare one again, to word it itself."""
+    shared = signature(_engine_options).parameters
+    own = {name: each for name, each in signature(command).parameters.items() if name != "engine"}
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        command(engine=_engine_options(**{name: given[name] for name in shared}), **{name: given[name] for name in own})
+
+    flags = [*own.values(), *(each for name, each in shared.items() if name not in own)]
+    vars(run)["__signature__"] = Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])
+    return run
 
 
 def megabytes(flag: str, count: int | None) -> int | None:

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from bypath.cli import options
+from bypath.errors import require_extra
 
 
 def quantize(
@@ -19,6 +20,7 @@ def quantize(
     as_json: options.AsJson = False,
 ) -> None:
     """Store a model in fewer bits, calibrated on text, and show what that cost."""
+    require_extra("train", "bypath quantize")
     from bypath.quantize import run
 
     figures = run.quantize(model, weights, out, data or (), columns or (), calibration_tokens, seed)

@@ -6,11 +6,13 @@ from typing import Annotated
 from typer import Option
 
 from bypath.cli import options
-from bypath.errors import UsageError, check_integer, require_extra
+from bypath.errors import UsageError, check_integer
 
 
+@options.with_engine_flags
 def serve(
     model: options.Model,
+    engine: options.EngineOptions,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes any free one.")] = 8000,
     api_key: Annotated[str | None, Option(help="Ask clients for this key. Default: BYPATH_API_KEY.")] = None,
@@ -21,22 +23,11 @@ def serve(
     max_queue: Annotated[int, Option(help="The most choices that may be running or waiting.")] = 128,
     keep_chats: Annotated[int, Option(help="How many finished requests the prefix cache keeps.")] = 64,
     cache_mb: Annotated[int | None, Option(help="For the KV cache. Default: half the free memory.")] = None,
-    weights: options.Weights = None,
-    threads: options.Threads = None,
-    context: options.Context = None,
-    share: options.Share = None,
-    device: options.EngineDevice = "cpu",
-    expert_mb: options.ExpertMb = None,
-    stickiness: options.Stickiness = 0.0,
 ) -> None:
     """Serve a model through OpenAI's API, with a chat page."""
-    require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
     check_integer("--max-queue", max_queue)
     check_integer("--keep-chats", keep_chats, least=0)
-    memory = {
-        "cache_bytes": options.megabytes("--cache-mb", cache_mb),
-        **options.placement(device, expert_mb, stickiness),
-    }
+    engine["cache_bytes"] = options.megabytes("--cache-mb", cache_mb)
     api_key = os.environ.get("BYPATH_API_KEY") if api_key is None else api_key  # Typer would take empty for unset
     if api_key is not None and (not api_key or api_key != api_key.strip() or not api_key.isprintable()):
         raise UsageError(
@@ -49,7 +40,5 @@ def serve(
 
     origins = [named_origin(each) for each in allow_origin or ()]
     with run.listen(host, port) as listener:
-        runtime = Runtime(
-            model, weights, threads, context, share=share, cached_prefixes=keep_chats, draft="auto", **memory
-        )
+        runtime = Runtime(model, cached_prefixes=keep_chats, draft="auto", **engine)
         run.serve(listener, runtime, [name or model_name(model), model], api_key, max_queue, origins)

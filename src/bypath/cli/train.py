@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from bypath.cli import options
+from bypath.errors import require_extra
 
 
 def train(
@@ -33,6 +34,7 @@ def train(
     as_json: options.AsJson = False,
 ) -> None:
     """Train a model on text."""
+    require_extra("train", "bypath train")
     from bypath.train.loop import Run
     from bypath.train.settings import gather_settings
 

@@ -1,4 +1,4 @@
-"""Healing: distilling the dense model into the converted one's corrections, bypasses, routers and adapters.
+"""Healing: distilling the dense model into the converted one's bypasses, routers and adapters.
 
 The state that scored best on held-out windows is the one that stays, and the unhealed state is one of those scored.
 """
@@ -6,6 +6,7 @@ The state that scored best on held-out windows is the one that stays, and the un
 import logging
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack
 from time import perf_counter
 from typing import Any
 
@@ -13,10 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bypath.convert.surgery import hooks
-from bypath.convert.windows import Windows, prompt_length
+from bypath.convert.windows import Windows
 from bypath.model.causal_lm import BypathForCausalLM
-from bypath.model.ffn.neuron_pool import NeuronPool
 from bypath.model.layers import LowRank, Router
 from bypath.model.tracking import TRACKING_RATE
 from bypath.train.hardware import Hardware
@@ -54,8 +53,9 @@ def heal(
     state = [*trained, *(each for router in student.model.depth_routers().values() for each in router.buffers())]
     optimizer = torch.optim.Adam(groups, betas=(0.8, 0.95), eps=1e-12, fused=True)
 
-    with hooks() as handles:
-        handles += [linear.register_forward_hook(adapter.adapt) for linear, adapter in adapters.items()]
+    with ExitStack() as hooks:
+        for linear, adapter in adapters.items():
+            hooks.enter_context(linear.register_forward_hook(adapter.adapt))
         losses, best = [held_out_loss(student, windows.checks)], [each.detach().clone() for each in state]
         # Time is kept back for a check, and for a step, which costs about the same.
         reserve, steps = 2 * (perf_counter() - started), 0
@@ -99,8 +99,6 @@ def _parameter_groups(student: BypathForCausalLM, adapters: dict[nn.Linear, Adap
     for module in student.modules():
         if isinstance(module, LowRank | Router):
             yield from ({"params": each, "size": size(each)} for each in module.parameters())
-        elif isinstance(module, NeuronPool):
-            yield {"params": module.gain, "size": 0.5}
 
 
 def _batches(windows: Tensor) -> Iterator[Tensor]:
@@ -109,14 +107,12 @@ def _batches(windows: Tensor) -> Iterator[Tensor]:
 
 
 def _distil(student: BypathForCausalLM, teacher: BypathForCausalLM, ids: Tensor, hardware: Hardware) -> None:
-    """Backpropagate the divergence from the teacher, over what follows a prompt of a random length."""
-    length = ids.shape[1]
-    prompt = int(torch.randint(length // 8, length // 2, ())) if student.config.has_pools() else 1
-    options = {"use_cache": False, "logits_to_keep": length - prompt}
+    """Backpropagate the divergence from the teacher, over all but each window's first token."""
+    options = {"use_cache": False, "logits_to_keep": ids.shape[1] - 1}
     with hardware.autocast():
         with torch.no_grad():
             wanted = teacher(ids, **options).logits.float().softmax(-1)
-        out = student(ids, plan_tokens=prompt, **options)
+        out = student(ids, **options)
     F.cross_entropy(out.logits.flatten(0, 1).float(), wanted.flatten(0, 1)).backward()
     for layer, router in student.model.depth_routers().items():
         router.track(out.routes[layer].scores.detach().flatten(), TRACKING_RATE)
@@ -124,6 +120,5 @@ def _distil(student: BypathForCausalLM, teacher: BypathForCausalLM, ids: Tensor,
 
 @torch.no_grad()
 def held_out_loss(model: BypathForCausalLM, windows: Tensor) -> float:
-    prompt = prompt_length(windows)
     rows = windows.to(model.device).split(1)
-    return sum(model(ids, labels=ids, plan_tokens=prompt).cross_entropy.item() for ids in rows) / len(rows)
+    return sum(model(ids, labels=ids).cross_entropy.item() for ids in rows) / len(rows)

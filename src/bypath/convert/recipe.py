@@ -12,12 +12,10 @@ LEAST_TOKENS = 16  # in a window, and so in a context
 
 @dataclass(frozen=True)
 class Recipe:
-    ffn: float | None = None
-    depth: float | None = None
+    depth: float
     data: Sequence[str] = ()
     columns: Sequence[str] = ()
     heal_minutes: float = 0
-    even: bool = False
     routers: bool = False
     rank: int | None = None
     calibration_tokens: int = CALIBRATION_TOKENS
@@ -25,15 +23,7 @@ class Recipe:
     device: str | None = None
 
     def __post_init__(self) -> None:
-        if self.ffn is None and self.depth is None:
-            raise UsageError("Say what to keep active: --ffn SHARE, --depth SHARE, or both.")
-        for flag, share in (("--ffn", self.ffn), ("--depth", self.depth)):
-            if share is not None:
-                check_number(flag, share, positive=True, most=1)
-        if self.even and self.ffn is None:
-            raise UsageError("--even shapes the FFNs, so it needs --ffn.")
-        if self.routers and self.depth is None:
-            raise UsageError("--routers choose among layers, so they need --depth.")
+        check_number("--depth", self.depth, positive=True, most=1)
         check_number("--heal-minutes", self.heal_minutes)
         check_integer("--calibration-tokens", self.calibration_tokens, least=LEAST_TOKENS, most=2**20)
         check_integer("--seed", self.seed, least=0, most=2**32 - 1)
@@ -41,10 +31,12 @@ class Recipe:
     def check_model(self, config: BypathConfig) -> None:
         if config.depth_layers or config.num_experts or config.is_converted() or not config.intermediate_size:
             raise UsageError("convert takes a dense model, and this one is already routed.")
+        if self.routers and config.layer_mixers:
+            raise UsageError("--routers cannot choose among recurrent layers. Leave it out, to drop layers instead.")
         check_integer("The model's context", config.max_position_embeddings, least=LEAST_TOKENS)
         if self.rank is not None:
             check_integer("--rank", self.rank, least=0, most=config.hidden_size)
-        if self.depth is not None and self.depth * config.num_hidden_layers < 1 - 1e-9:
+        if self.depth * config.num_hidden_layers < 1 - 1e-9:
             raise UsageError(
                 f"--depth {self.depth} would keep none of the {config.num_hidden_layers} layers. Raise it."
             )

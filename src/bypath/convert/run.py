@@ -16,7 +16,6 @@ from bypath.config import BypathConfig
 from bypath.convert.heal import heal
 from bypath.convert.recipe import Recipe
 from bypath.convert.skip import skip_layers, skipped_count
-from bypath.convert.split import split_ffns
 from bypath.convert.windows import Windows, gather_windows
 from bypath.errors import UsageError
 from bypath.evaluate.receipt import receipt
@@ -59,12 +58,9 @@ def converted_model(
     """The model, and the figures of its healing."""
     torch.manual_seed(recipe.seed)
     model = dense = checkpoint.model(device=hardware.device).requires_grad_(False).eval()
-    if recipe.depth is not None and recipe.depth < 1:
+    if recipe.depth < 1:
         log.info(f"Choosing the layers to skip, on {windows.calibration.numel():,} tokens.")
         model = skip_layers(model, windows.calibration, recipe.depth, recipe.rank, _routed_count(recipe, dense.config))
-    if recipe.ffn is not None and recipe.ffn < 1:
-        log.info(f"Splitting the FFNs, on {windows.calibration.numel():,} tokens.")
-        model = split_ffns(model, windows.calibration, recipe.ffn, recipe.rank, recipe.even)
     if not recipe.heal_minutes or model is dense:
         return model, None
     log.info(f"Healing for {recipe.heal_minutes:g} minutes on {hardware}.")
@@ -80,12 +76,10 @@ def save_converted(model: BypathForCausalLM, source: Folder, out: Path) -> None:
 
 
 def shares(config: BypathConfig) -> dict[str, Any]:
-    """What a decoding step reads of the FFNs in the blocks that remain, and the share of blocks that it runs."""
+    """The share of the blocks that a token runs."""
     spec = config.spec()
     present = [index for index, layer in enumerate(spec.layers) if not layer.dropped]
-    read, whole = (sum(spec.ffn_weights(layer, whole) for layer in present) for whole in (False, True))
     return {
-        "ffn_share": read / whole,
         "depth_share": (len(present) - len(spec.routed_layers) * (1 - config.depth_capacity)) / len(spec.layers),
         "dropped_layers": config.dropped_layers or [],
         "routed_layers": config.depth_layers,
@@ -107,7 +101,7 @@ def _scores(figures: dict[str, Any]) -> list[str]:
 
 def _routed_count(recipe: Recipe, config: BypathConfig) -> int:
     """Twice as many as a fixed drop would take, so that each runs half the tokens."""
-    if not recipe.routers or recipe.depth is None:
+    if not recipe.routers:
         return 0
     return min(2 * skipped_count(config.num_hidden_layers, recipe.depth), config.num_hidden_layers)
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +9,10 @@ from torch import Tensor
 
 from bypath.convert.regression import Regression
 from bypath.convert.surgery import rebuild
+from bypath.model.block import run_layer
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.model.depth import QUANTILES
-from bypath.model.layers import rotation_at
+from bypath.model.planning import layer_plans
 from bypath.model.segments import Segments
 
 HIDDEN_PER_RANK = 8
@@ -63,18 +63,15 @@ def set_thresholds(model: BypathForCausalLM, windows: Tensor) -> None:
 
 def _states(model: BypathForCausalLM, window: Tensor) -> list[Tensor]:
     """The residual stream [tokens, hidden] before each block, and after the last."""
-    states = [model.model.embed_tokens(window) * model.config.embedding_scale]
-    for block in model.model.layers:
-        states.append(_run(model, block, states[-1][None])[0])
+    states = [model.model.embed(model.model.embed_tokens(window))]
+    for layer in range(len(model.model.layers)):
+        states.append(_run(model, layer, states[-1][None])[0])
     return states
 
 
-def _run(model: BypathForCausalLM, block: Any, hidden: Tensor) -> Tensor:
-    segments = Segments.of_batch(hidden, None, None)
-    rotation = rotation_at(segments.positions, model.model.frequencies)
-    return block(hidden.flatten(0, 1), rotation, None, None, segments=segments, rule="threshold", cache=None)[
-        0
-    ].view_as(hidden)
+def _run(model: BypathForCausalLM, layer: int, hidden: Tensor) -> Tensor:
+    contexts = model.model.contexts(Segments.of_batch(hidden, None, None), layer_plans(None, model.config))
+    return run_layer(model.model.layers[layer], hidden.flatten(0, 1), contexts[layer]).hidden.view_as(hidden)
 
 
 def _normed(model: BypathForCausalLM, hidden: Tensor) -> Tensor:
@@ -104,9 +101,7 @@ def _cheapest_layers(model: BypathForCausalLM, windows: Tensor, bypasses: list[F
         states = [hidden]
         for layer in range(start, len(blocks)):
             last = states[-1]
-            states.append(
-                _bypassed(model, bypasses[layer], last) if layer in without else _run(model, blocks[layer], last)
-            )
+            states.append(_bypassed(model, bypasses[layer], last) if layer in without else _run(model, layer, last))
         return states
 
     def loss(states: list[Tensor]) -> float:
@@ -115,7 +110,7 @@ def _cheapest_layers(model: BypathForCausalLM, windows: Tensor, bypasses: list[F
 
     chosen: list[int] = []
     costs: dict[int, float] = {}
-    embeds = model.model.embed_tokens(windows) * model.config.embedding_scale
+    embeds = model.model.embed(model.model.embed_tokens(windows))
     while len(chosen) < count:
         states = run_from(0, embeds, chosen)
         base, tried = loss(states), sorted(costs, key=costs.__getitem__)[:RETRIED] or range(len(blocks))

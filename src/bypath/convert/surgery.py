@@ -1,12 +1,9 @@
 """Changing a model's shape without copying its weights, so that the dense teacher and its student share them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from bypath.config import BypathConfig
 from bypath.model.causal_lm import BypathForCausalLM
@@ -20,14 +17,3 @@ def rebuild(model: BypathForCausalLM, changes: dict[str, Any], tensors: dict[str
     rebuilt.load_state_dict({name: known[name] for name in rebuilt.state_dict()}, assign=True)
     rebuilt.generation_config = model.generation_config
     return rebuilt.requires_grad_(False).eval()
-
-
-@contextmanager
-def hooks() -> Iterator[list[RemovableHandle]]:
-    """Whatever is added to the list is removed when the block ends."""
-    handles: list[RemovableHandle] = []
-    try:
-        yield handles
-    finally:
-        for handle in handles:
-            handle.remove()

@@ -60,12 +60,7 @@ def gather_windows(recipe: Recipe, folder: Snapshot, config: BypathConfig) -> Wi
     rest = cut_spans(spans[2 * held :], short, count)
     if recipe.data:
         start_with_bos(folder, receipt, checks, rest)
-    sample = rest[:calibration]
-    if recipe.data and (recipe.ffn or 1) < 1 and (own := len(sample) // 2):
-        # Neurons that one kind of text leaves idle would otherwise look worthless to every prompt.
-        written = torch.tensor(write_spans(folder, config, [sample.shape[1]] * own, recipe.seed))
-        sample = torch.cat([sample[: calibration - own], written])
-    return Windows(receipt, checks, sample, rest)
+    return Windows(receipt, checks, rest[:calibration], rest)
 
 
 def start_with_bos(folder: Snapshot, *windows: Tensor) -> None:
@@ -73,11 +68,6 @@ def start_with_bos(folder: Snapshot, *windows: Tensor) -> None:
     start = start_ids(read_tokenizer(folder))
     for each in windows:
         each[:, : len(start)] = torch.tensor(start, dtype=each.dtype)
-
-
-def prompt_length(windows: Tensor) -> int:
-    """How much of each window makes its plan, in calibration and healing alike."""
-    return windows.shape[1] // 4
 
 
 def read_spans(

@@ -11,7 +11,7 @@ from bypath.cache import derived_folder, held_entry
 from bypath.data.documents import Columns, check_named_columns, documents
 from bypath.data.records import numbered, without_nulls
 from bypath.data.tally import Tally, some
-from bypath.errors import UsageError
+from bypath.errors import UsageError, require_extra
 
 log = logging.getLogger("bypath")
 
@@ -36,6 +36,7 @@ def fetch(name: str, columns: Columns, characters: int) -> Path:
 
 
 def hub_rows(name: str) -> Iterable[dict[str, Any]]:
+    require_extra("train", f"{name} is no file or folder, and reading a hub data set")
     from datasets import load_dataset
 
     repository, subset, split = (*name.split(":", 2), "", "")[:3]

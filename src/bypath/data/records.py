@@ -11,7 +11,7 @@ from bypath.data.documents import Columns, Record, is_chat, key
 from bypath.data.tables import table_records
 from bypath.data.tally import NotDataError, Tally
 from bypath.data.text import lines_of, open_text, without_nul
-from bypath.errors import UsageError
+from bypath.errors import UsageError, require_extra
 
 JSON_CHARACTERS = 2**30  # a .json file is read whole
 
@@ -51,7 +51,7 @@ def _json(path: Path, columns: Columns, tally: Tally) -> Iterator[Record]:
         # Settings files often have comments. A list that is cut short is damaged data.
         kind = UsageError if text.lstrip().startswith("[") else NotDataError
         raise kind(f"{path} is not JSON ({_why(error, with_place=True)}).") from error
-    yield from numbered(_records_in(_unwrapped(value, columns), columns))
+    yield from numbered(_records_in(_unwrapped(value, columns, tally), columns))
 
 
 def _records_in(value: Any, columns: Columns) -> list[Any]:
@@ -61,12 +61,15 @@ def _records_in(value: Any, columns: Columns) -> list[Any]:
     return [{"messages": each} if is_chat(each) else each for each in (value if isinstance(value, list) else [value])]
 
 
-def _unwrapped(value: Any, columns: Columns) -> Any:
+def _unwrapped(value: Any, columns: Columns, tally: Tally) -> Any:
     """The records of a file such as {"version": 1, "data": [...]}."""
     if not isinstance(value, dict) or columns.found_in({*map(key, value)}):
         return value
     lists = [each for each in value.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
-    return lists[0] if len(lists) == 1 and not is_chat(lists[0]) else value
+    if len(lists) != 1 or is_chat(lists[0]):
+        return value
+    tally.unread |= dict.fromkeys(name for name, each in value.items() if each is not lists[0] and each)
+    return lists[0]
 
 
 def _is_json(text: str) -> bool:
@@ -84,6 +87,7 @@ def _why(error: Exception, with_place: bool = False) -> str:
 
 
 def _parquet(path: Path, columns: Columns, tally: Tally) -> Iterator[Record]:
+    require_extra("train", f"Reading {path}")
     from pyarrow import ArrowException, parquet, struct
 
     try:

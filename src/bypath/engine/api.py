@@ -20,10 +20,8 @@ CHAT_TOKENS = 1024  # the 64 of `generate` would cut most answers short
 class Engine:
     """Runs any model that `bypath.load` takes. Threads may share one engine, and their requests are batched.
 
-    `weights` is a format such as "int8", "int4" or "f32", and a float type on the torch backend, which serves GPUs.
-    `context` lowers the model's limit on tokens in a request. `cache_bytes` bounds the KV cache, and `expert_bytes` the
-    experts in memory. `share` sets the depth routers to run about that share of tokens. With `stickiness` above 0, a
-    response prefers the experts of its plan. docs/engine.md has the details.
+    `options` are the further fields of `bypath.engine.config.EngineConfig`, such as `context`, `device` and
+    `expert_bytes`. docs/engine.md has the details.
     """
 
     def __init__(
@@ -32,32 +30,12 @@ class Engine:
         weights: str | None = None,
         threads: int | None = None,
         *,
-        context: int | None = None,
-        cache_bytes: int | None = None,
-        share: float | None = None,
-        revision: str | None = None,
-        device: str = "cpu",
-        backend: str | None = None,
-        expert_bytes: int | None = None,
-        stickiness: float = 0.0,
         prefix_cache: bool = True,
         draft: str | None = "auto",
+        **options: Any,
     ) -> None:
-        self._runtime = Runtime(
-            source,
-            weights,
-            threads,
-            context=context,
-            cache_bytes=cache_bytes,
-            share=share,
-            revision=revision,
-            device=device,
-            backend=backend,
-            expert_bytes=expert_bytes,
-            stickiness=stickiness,
-            cached_prefixes=USUAL_ENTRIES if prefix_cache else 0,
-            draft=draft,
-        )
+        cached_prefixes = USUAL_ENTRIES if prefix_cache else 0
+        self._runtime = Runtime(source, weights, threads, cached_prefixes=cached_prefixes, draft=draft, **options)
         self._encoder = self._runtime.encoder
 
     def generate(

@@ -3,59 +3,50 @@
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from bypath.checkpoint.arch import folder_architecture
 from bypath.checkpoint.snapshot import Snapshot
-from bypath.errors import UsageError, check_choice, check_integer
+from bypath.engine.config import EngineConfig
+from bypath.errors import UsageError, check_choice, require_extra
 from bypath.spec import ModelSpec
 
-# Each module has `open_backend(folder, options)`, and is imported only when it is chosen.
+# Each module has `open_backend(folder, config)`, and is imported only when it is chosen.
 BACKENDS = {"native": "bypath.backends.cpu.backend", "torch": "bypath.backends.torch.backend"}
-DEVICE_BACKENDS = {"cpu": "native"}  # torch serves every other device
 
 
-@dataclass(frozen=True, kw_only=True)
-class BackendOptions:
-    """The arguments of `Engine` that reach a backend. None leaves the choice to it."""
+class CacheCost(NamedTuple):
+    """The bytes of one sequence's state: its KV cache, and what recurrent layers keep."""
 
-    device: str
-    weights: str | None
-    threads: int | None
-    context: int | None
-    cache_bytes: int | None
-    expert_bytes: int | None
-    share: float | None
+    token_bytes: np.ndarray  # [layers] for each token that runs the layer
+    fixed_bytes: int = 0
 
-    def __post_init__(self) -> None:
-        for name in ("threads", "context", "cache_bytes", "expert_bytes"):
-            if (value := getattr(self, name)) is not None:
-                check_integer(name, value)
+    def of(self, ran: Sequence[int] | np.ndarray) -> int:
+        return self.fixed_bytes + int(self.token_bytes @ ran)
 
-    def check_fits(self, spec: ModelSpec) -> None:
-        if self.context and self.context > spec.context:
-            raise UsageError(f"context {self.context:,} is past this model's limit of {spec.context:,} tokens.")
-        if self.share is not None and not spec.routed_layers:
-            raise UsageError("share sets the depth routers, and this model has none.")
+    @property
+    def per_token(self) -> int:
+        """For a token that runs every layer."""
+        return max(1, sum(self.token_bytes.tolist()))
+
+    def most(self, tokens: int) -> int:
+        return self.fixed_bytes + tokens * self.per_token
 
 
 class SequenceState(Protocol):
-    """What a backend holds for one request: its KV cache and its plan."""
+    """What a backend holds for one request: its KV cache, its recurrent states and its plan."""
 
     computed: int  # the tokens that have run
     # What is left of copying its prefix, in small parts. A step does them first, unless the scheduler already has.
     copies: deque[Callable[[], None]]
 
     @property
-    def boundary(self) -> int | None:
-        """A position that no chunk may cross, since the plan is made there."""
-
-    @property
-    def kv_lengths(self) -> np.ndarray:
-        """[layers] the KV cache slots in use. A token takes one in each layer that it runs."""
+    def nbytes(self) -> int:
+        """What it holds now."""
 
 
 class Chunk(NamedTuple):
@@ -99,8 +90,8 @@ class Backend(Protocol):
     weights: str  # the name of their format
     threads: int
     weight_bytes: WeightBytes
-    cache_bytes: int  # the budget for the KV cache, which the scheduler keeps to
-    slot_bytes: int  # of one token's key and value in one layer
+    cache_bytes: int  # the budget for all sequences' states, which the scheduler keeps to
+    cache_cost: CacheCost
     step_tokens: int  # the most in one step
     step_predictions: int  # the most rows of logits in one step
     is_batch_invariant: bool  # a token's logits have the same bits in any step, so drafts cannot change them
@@ -115,7 +106,10 @@ class Backend(Protocol):
         """
 
     def truncate(self, state: Any, tokens: int) -> None:
-        """Forget all but the first `tokens`, which must include the prompt."""
+        """Forget all but the first `tokens`, which must include the prompt.
+
+        A recurrent layer may have to go further back, to a snapshot. The tokens after that then run again.
+        """
 
     def copy_prefix(self, source: Any, target: Any, tokens: int) -> int:
         """Start the new `target` from `source`, with which it shares `tokens`. Return how many could be reused."""
@@ -130,14 +124,18 @@ class Backend(Protocol):
         """Give back threads and memory. No other call follows."""
 
 
-def backend_for(device: str) -> str:
-    return DEVICE_BACKENDS.get(device, "torch")
-
-
-def open_backend(name: str | None, folder: Snapshot, options: BackendOptions) -> Backend:
-    """With no `name`, the backend follows the device."""
-    name = name or backend_for(options.device)
+def open_backend(folder: Snapshot, config: EngineConfig) -> Backend:
+    """Unless the config names it, the backend follows the device and the model."""
+    folder.check_is_model()
+    config.check_fits(spec := folder_architecture(folder).config.spec())
+    name, work = config.backend or ("native" if config.device == "cpu" else "torch"), "The torch backend"
     check_choice("backend", name, BACKENDS)
-    if name == "native" and sys.platform == "win32":
+    if name == "native" and spec.ffns("neuron_pool"):
+        # Only the torch model defines a converted FFN. It runs as floats, with no expert cache.
+        config = replace(config, weights="f32", expert_bytes=None)
+        name, work = "torch", "A model with converted FFNs"
+    if name == "torch":
+        require_extra("train", work)
+    elif sys.platform == "win32":
         raise UsageError('The native backend needs Linux or macOS. On Windows, run under WSL, or use backend="torch".')
-    return import_module(BACKENDS[name]).open_backend(folder, options)
+    return import_module(BACKENDS[name]).open_backend(folder, config)

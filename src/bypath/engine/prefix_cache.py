@@ -16,7 +16,7 @@ class Entry(NamedTuple):
     tokens: np.ndarray
     prompt_length: int
     state: SequenceState
-    slots: int
+    nbytes: int
     scope: Hashable
     chat_key: int | None
 
@@ -25,7 +25,7 @@ class PrefixCache:
     def __init__(self, backend: Backend, most_entries: int) -> None:
         self.backend, self.most_entries = backend, most_entries
         self._entries: list[Entry] = []  # the next to go is first
-        self.slots = 0
+        self.nbytes = 0
         self.block = 1  # a match that ends within another request's prompt counts in whole blocks of this many tokens
 
     def add(self, request: Request, state: SequenceState) -> None:
@@ -36,8 +36,8 @@ class PrefixCache:
         """
         if not self.most_entries or not state.computed:
             return self.backend.free(state)
-        slots, key = int(state.kv_lengths.sum()), request.chat_keys[-1] if request.chat_keys else None
-        new = Entry(np.array(request.tokens), len(request.prompt), state, slots, request.cache_scope, key)
+        key = request.chat_keys[-1] if request.chat_keys else None
+        new = Entry(np.array(request.tokens), len(request.prompt), state, state.nbytes, request.cache_scope, key)
         earlier_turns = set(request.chat_keys[:-1])
         others = [old for old in self._entries if not _continues(new, old)]
         others.sort(
@@ -45,9 +45,9 @@ class PrefixCache:
         )
         self._keep([*others, new][-self.most_entries :])
 
-    def trim(self, slots: int) -> None:
+    def trim(self, nbytes: int) -> None:
         """Drop entries until the rest fit."""
-        while self._entries and self.slots > slots:
+        while self._entries and self.nbytes > nbytes:
             self._keep(self._entries[1:])
 
     def fill(self, request: Request, running: Iterable[Request]) -> int:
@@ -74,7 +74,7 @@ class PrefixCache:
 
     def _keep(self, entries: list[Entry]) -> None:
         before, self._entries = self._entries, entries
-        self.slots = sum(entry.slots for entry in entries)
+        self.nbytes = sum(entry.nbytes for entry in entries)
         kept = {id(entry) for entry in entries}
         for entry in before:
             if id(entry) not in kept:

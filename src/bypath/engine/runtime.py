@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from bypath.checkpoint.snapshot import Snapshot
 from bypath.checkpoint.source import Source, open_source, stop_ids
-from bypath.engine.backend import BackendOptions, open_backend
+from bypath.engine.backend import open_backend
+from bypath.engine.config import EngineConfig
 from bypath.engine.drafts import Drafter
 from bypath.engine.encoder import Encoder
 from bypath.engine.grammar import Grammar, GrammarCompiler
@@ -20,52 +21,25 @@ from bypath.engine.text import Delta, TextGeneration
 from bypath.engine.tool_calls import ToolGeneration
 from bypath.engine.tools import Toolset
 from bypath.engine.turns import Turns
-from bypath.errors import UsageError, check_choice, check_integer, check_number
+from bypath.errors import UsageError, check_integer
 
 AnyRequest = TypeVar("AnyRequest", bound=Request)
 CLOSED = "This engine is closed. Make a new one."
 
 
 class Runtime:
-    def __init__(
-        self,
-        source: Source | Snapshot,
-        weights: str | None = None,
-        threads: int | None = None,
-        context: int | None = None,
-        cache_bytes: int | None = None,
-        share: float | None = None,
-        revision: str | None = None,
-        *,
-        device: str = "cpu",
-        backend: str | None = None,
-        expert_bytes: int | None = None,
-        stickiness: float = 0.0,
-        cached_prefixes: int = 0,
-        draft: str | None = None,
-    ) -> None:
-        """`cached_prefixes` is how many finished requests the prefix cache keeps. The rest is as for `Engine`."""
-        check_number("stickiness", stickiness)
-        check_choice("draft", draft, ("auto", None))
-        options = BackendOptions(
-            device=str(device),
-            weights=weights,
-            threads=threads,
-            context=context,
-            cache_bytes=cache_bytes,
-            expert_bytes=expert_bytes,
-            share=share,
-        )
-        self.folder = open_source(source, revision)
-        self.backend = open_backend(backend, self.folder, options)
+    def __init__(self, source: Source | Snapshot, *arguments: Any, **options: Any) -> None:
+        """The other arguments are those of `EngineConfig`."""
+        config = EngineConfig(*arguments, **options)
+        self.folder = open_source(source, config.revision)
+        self.backend = open_backend(self.folder, config)
         self.spec, self.stop_ids = self.backend.spec, frozenset(stop_ids(self.folder))
-        if stickiness and not self.spec.experts("token_moe"):
-            raise UsageError("stickiness is for models whose tokens each choose their experts, and this is not one.")
-        self.stickiness, self.context = stickiness, context or self.spec.context
-        self._drafts = draft is not None and self.backend.is_batch_invariant
+        self.stickiness, self.context = config.stickiness, config.context or self.spec.context
+        self._drafts = config.draft is not None and self.backend.is_batch_invariant
         self.encoder = Encoder(self.folder, self.context)
-        self.scheduler = Scheduler(self.backend, cached_prefixes)
-        self.longest_request = min(self.context, self.scheduler.slots // len(self.spec.layers))  # within the budget
+        self.scheduler = Scheduler(self.backend, config.cached_prefixes)
+        cost = self.backend.cache_cost
+        self.longest_request = min(self.context, (self.backend.cache_bytes - cost.fixed_bytes) // cost.per_token)
         self._turns, self._closed = Turns(self.scheduler), False
 
     @property
@@ -156,8 +130,8 @@ class Runtime:
             "flops": spec.flops(tokens, usage.ran, request.predicted, usage.prompt_ran),
             "dense_flops": spec.dense_flops(tokens, request.predicted),
             "twin_flops": spec.twin_flops(tokens, request.predicted),
-            "cache_bytes": sum(usage.ran) * self.backend.slot_bytes,
-            "dense_cache_bytes": len(spec.layers) * tokens * self.backend.slot_bytes,
+            "cache_bytes": self.backend.cache_cost.of(usage.ran),
+            "dense_cache_bytes": self.backend.cache_cost.most(tokens),
             "expert_loads": usage.expert_loads,
             "expert_bytes_read": usage.expert_bytes_read,
         }
@@ -213,8 +187,7 @@ class Runtime:
         return [int(token) for token in listed]
 
     def _admissible(self, request: AnyRequest) -> AnyRequest:
-        if (slots := request.longest * len(self.spec.layers)) > self.scheduler.slots:
-            needed = slots * self.backend.slot_bytes
+        if (needed := self.backend.cache_cost.most(request.longest)) > self.backend.cache_bytes:
             raise UsageError(
                 f"This request may need {needed:,} bytes of KV cache. Ask for fewer tokens, or raise cache_bytes."
             )

@@ -1,6 +1,6 @@
 """Continuous batching: requests join and leave between steps, within one budget for the KV cache.
 
-The budget counts the slots really in use, so a model that skips more admits more. If the running requests outgrow it,
+The budget counts the bytes really in use, so a model that skips more admits more. If the running requests outgrow it,
 the youngest is preempted: it loses its state, and is computed again later.
 
 A server sets a `pace`, and its callers then share the time fairly. Steps stay short while anybody is decoding, a short
@@ -29,7 +29,7 @@ Result = tuple[Request, np.ndarray, list[int]]  # with its rows of logits, and t
 class Scheduler:
     def __init__(self, backend: Backend, cached_prefixes: int = 0) -> None:
         self.backend, self.prefix_cache = backend, PrefixCache(backend, cached_prefixes)
-        self.slots = backend.cache_bytes // backend.slot_bytes
+        self._fixed_bytes, self._token_bytes = backend.cache_cost.fixed_bytes, backend.cache_cost.per_token
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.pace: float | None = None  # the seconds that a step should stay within while requests are decoding
@@ -61,11 +61,11 @@ class Scheduler:
 
     def _schedule(self) -> list[tuple[Request, Chunk]]:
         self.sweep()
-        while len(self.running) > 1 and self._free_slots() < 0:
+        while len(self.running) > 1 and self._free_bytes() < 0:
             self._preempt()
         if self.waiting:
             self._admit()
-        self.prefix_cache.trim(min(self.slots // 4, self._free_slots()))
+        self.prefix_cache.trim(min(self.backend.cache_bytes // 4, self._free_bytes()))
         self._copy_prefixes()
         scheduled, room, predictions = [], self.backend.step_tokens, self.backend.step_predictions
         if self.pace and (decoding := sum(_pending(request) <= 1 for request in self.running)):
@@ -104,18 +104,18 @@ class Scheduler:
         return backlog
 
     def _admit(self) -> None:
-        free = self._free_slots()
+        free = self._free_bytes()
         # A prompt that this step cannot start would only hold memory.
         room = self.backend.step_tokens - sum(map(_pending, self.running))
         # A cached prefix takes none of that room, but finding it takes time.
         deadline = time.perf_counter() + self._callers_seconds
         while len(self.running) < MOST_RUNNING and (request := self._next_waiting(has_room=room > 0)):
             if not request.finish_reason:
-                if self.running and self._slots_needed(request) > free:
+                if self.running and self._bytes_needed(request) > free:
                     break
                 self.running.append(request)
                 self._start(request)
-                free, room = free - self._slots_needed(request), room - _pending(request)
+                free, room = free - self._bytes_needed(request), room - _pending(request)
             self.waiting.remove(request)
             if time.perf_counter() > deadline:
                 break
@@ -190,7 +190,7 @@ class Scheduler:
     def _drafts(self, scheduled: list[tuple[Request, Chunk]]) -> list[list[int]]:
         """They get only the room that the step and the KV cache have to spare."""
         room = min(self.backend.step_tokens, self.backend.step_predictions) - len(scheduled)
-        room = min(room, (self._free_slots() - self.prefix_cache.slots) // len(self.backend.spec.layers))
+        room = min(room, (self._free_bytes() - self.prefix_cache.nbytes) // self._token_bytes)
         cost, drafts = self._draft_cost.of(len(scheduled)), []
         for request, _ in scheduled:
             most, drafter = min(room, request.longest - len(request.tokens)), request.drafter
@@ -252,13 +252,13 @@ class Scheduler:
             fitting = min(int(tokens * self.pace / seconds), 2 * self._paced_tokens, self.backend.step_tokens)
             self._paced_tokens = max(LEAST_PREFILL_TOKENS, fitting)
 
-    def _free_slots(self) -> int:
-        return self.slots - sum(map(self._slots_needed, self.running))
+    def _free_bytes(self) -> int:
+        return self.backend.cache_bytes - sum(map(self._bytes_needed, self.running))
 
-    def _slots_needed(self, request: Request) -> int:
+    def _bytes_needed(self, request: Request) -> int:
         """Those that it holds, and the most that its known tokens can add."""
-        held = sum(request.state.kv_lengths.tolist()) if request.state else 0
-        return held + _pending(request) * len(self.backend.spec.layers)
+        held = request.state.nbytes if request.state else self._fixed_bytes
+        return held + _pending(request) * self._token_bytes
 
 
 def _pending(request: Request) -> int:
@@ -268,9 +268,7 @@ def _pending(request: Request) -> int:
 
 def _next_chunk(request: Request, most_tokens: int, most_predictions: int) -> Chunk:
     assert request.state is not None
-    start, boundary = request.state.computed, request.state.boundary
+    start = request.state.computed
     first_predicting = len(request.prompt) - 1 + request.predicted
     end = min(start + most_tokens, first_predicting + most_predictions, len(request.tokens))
-    if boundary and start < boundary:
-        end = min(end, boundary)
     return Chunk(request.state, request.tokens[start:end], max(0, end - first_predicting))

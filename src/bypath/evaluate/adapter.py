@@ -52,7 +52,7 @@ class BypathLM(TemplateLM):
             pretrained,
             weights,
             threads,
-            context,
+            context=context,
             share=share,
             revision=revision,
             device=device if device and backend not in (None, "native") else "cpu",

@@ -38,7 +38,7 @@ def receipt(dense: Snapshot, converted: Path, windows: list[list[int]]) -> dict[
             "step_bytes": statistics.median(speed.step_bytes for speed in speeds),
         }
     sizes = {"prompt_tokens": prompt, "answer_tokens": len(windows[0]) - prompt, "windows": len(windows)}
-    return figures | sizes | {"verdicts": verdicts(figures, bool(runtimes["after"].spec.ffns("neuron_pool")))}
+    return figures | sizes | {"verdicts": verdicts(figures)}
 
 
 def token_losses(runtime: Runtime, windows: list[list[int]], prompt: int) -> np.ndarray:
@@ -48,7 +48,7 @@ def token_losses(runtime: Runtime, windows: list[list[int]], prompt: int) -> np.
     return -np.array([request.logprobs for request in requests])
 
 
-def verdicts(figures: dict[str, dict[str, float]], dense_prompt: bool) -> list[str]:
+def verdicts(figures: dict[str, dict[str, float]]) -> list[str]:
     before, after, int4 = (figures[name] for name in ("before", "after", "int4"))
     speed, worse, said = "decode_tokens_per_second", np.exp(after["loss"] - before["loss"]), []
     if worse > MUCH_WORSE:
@@ -56,11 +56,7 @@ def verdicts(figures: dict[str, dict[str, float]], dense_prompt: bool) -> list[s
     if after[speed] <= before[speed]:
         said.append("Decoding got no faster.")
     if int4["loss"] <= after["loss"] and int4[speed] >= after[speed]:
-        said.append(
-            "Plain int4 is the better deal: no slower, and it loses less. Run the dense model with --weights int4."
-        )
-    if dense_prompt:
-        said.append("A prompt runs every neuron, so splitting the FFNs saves no memory and no time to the first token.")
+        said.append("int4 is the better deal: no slower, and it loses less. Run the dense model with --weights int4.")
     return said
 
 

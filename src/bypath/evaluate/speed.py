@@ -49,22 +49,22 @@ def time_requests(
         started = time.perf_counter()
         runtime.wait(requests[-1], lambda: requests[-1].predicted)
         prefilled = time.perf_counter()
-        made, before = sum(request.predicted for request in requests), _lengths(requests)
+        made, before = sum(request.predicted for request in requests), _lengths(runtime, requests)
         loads = _loads(runtime, requests)
         runtime.wait(requests[-1], lambda: requests[-1].predicted > steps)
-        finished, after = time.perf_counter(), _lengths(requests)
+        finished, after = time.perf_counter(), _lengths(runtime, requests)
         made = sum(request.predicted for request in requests) - made
         loads = _loads(runtime, requests) - loads
 
-    weights, slot = runtime.backend.weight_bytes, runtime.backend.slot_bytes
-    layer_bytes = (after - before) * (weights.blocks + slot * (before + after) / 2)  # [requests, layers]
+    weights, cost = runtime.backend.weight_bytes, runtime.backend.cache_cost
+    layer_bytes = (after - before) * (weights.blocks + cost.token_bytes * (before + after) / 2)  # [requests, layers]
     bypasses = (made - (after - before).sum(0)) @ weights.bypasses
     return Speed(
         prefill=prompt_tokens / (prefilled - started),
         decode=made / (finished - prefilled),
         step_bytes=float(layer_bytes.sum() + bypasses) / made + weights.head,
-        cache_bytes=int(after.sum()) * slot,
-        dense_cache_bytes=sum(len(request.tokens) - 1 for request in requests) * len(weights.blocks) * slot,
+        cache_bytes=sum(map(cost.of, after)),
+        dense_cache_bytes=sum(cost.most(len(request.tokens) - 1) for request in requests),
         expert_loads=loads / made,
     )
 
@@ -84,7 +84,7 @@ def _loads(runtime: Runtime, requests: list[Generation]) -> int:
     return sum(runtime.backend.stats(request.state).expert_loads for request in requests)
 
 
-def _lengths(requests: list[Generation]) -> np.ndarray:
+def _lengths(runtime: Runtime, requests: list[Generation]) -> np.ndarray:
     if any(request.state is None for request in requests):
         raise UsageError("These requests do not fit in memory together. Ask for fewer, or for shorter ones.")
-    return np.array([request.state.kv_lengths for request in requests if request.state])
+    return np.array([runtime.backend.stats(request.state).ran for request in requests])

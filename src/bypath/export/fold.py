@@ -10,11 +10,12 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from bypath.backends.cpu.sizes import BLOCK, round_up
 from bypath.checkpoint.arch.base import SAME_NAME_FIELDS
-from bypath.checkpoint.reader import EMBEDDING, HEAD
 from bypath.config import BypathConfig
 from bypath.errors import UsageError
 from bypath.model.causal_lm import BypathForCausalLM
-from bypath.model.planning import AnyPlan, layer_parts
+from bypath.model.context import LayerPlan
+from bypath.model.planning import AnyPlan, layer_plans
+from bypath.tensors import EMBEDDING, HEAD
 
 log = logging.getLogger("bypath")
 
@@ -42,14 +43,12 @@ def check_foldable(config: BypathConfig) -> None:
 def fold(model: BypathForCausalLM, plan: AnyPlan | None) -> tuple[PreTrainedConfig, dict[str, Tensor]]:
     """`plan` is for one document. It holds at every position of the result."""
     config = model.config
-    kept = [(block, part) for block, part in zip(model.model.layers, layer_parts(plan, config)) if not block.is_dropped]
-    ffns = [_fold_ffn(block, *part, biased=config.has_pools()) for block, part in kept]
+    kept = [(block, part) for block, part in zip(model.model.layers, layer_plans(plan, config)) if not block.is_dropped]
+    ffns = [_fold_ffn(block, part, biased=config.has_pools()) for block, part in kept]
     widths = [len(ffn["gate_proj.weight"]) for ffn in ffns]
     width = round_up(max(*widths, 1), BLOCK) if config.has_plan() else max(*widths, 1)
     if max(widths) > min(widths):
-        log.warning(
-            f"A stock model has one FFN width, so every layer is padded to {width}. convert --even avoids that."
-        )
+        log.warning(f"A stock model has one FFN width, so every layer is padded to {width}.")
 
     stock = _stock_config(config, len(kept), width)
     tensors = {
@@ -73,23 +72,21 @@ def fold(model: BypathForCausalLM, plan: AnyPlan | None) -> tuple[PreTrainedConf
     return stock, {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
 
 
-def _fold_ffn(block: Any, chosen: Tensor | None, values: Tensor | None, biased: bool) -> dict[str, Tensor]:
+def _fold_ffn(block: Any, plan: LayerPlan, biased: bool) -> dict[str, Tensor]:
     none = torch.zeros(0, len(block.input_layernorm.weight))
     parts: Parts = [(none, none, none)]
     if (mlp := block.mlp) is not None:
         parts.append((mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight.T))
     offset, linear = torch.zeros(none.shape[1]), 0
-    if chosen is not None and values is not None:
-        if (bank := block.experts) is not None:
-            for expert, weight in zip(chosen[0], values[0] * bank.scale):
-                parts.append((bank.gate_proj[expert], bank.up_proj[expert], bank.down_proj[expert].T * weight))
-        elif (pool := block.neurons) is not None:
-            rows = chosen[0]
-            parts.append((pool.gate_proj[rows], pool.up_proj[rows] * pool.gain[rows, None], pool.down_proj[rows]))
-            offset = values[0]
-            if pool.correction is not None:
-                reads, linear = pool.correction.reads, len(pool.correction.reads)
-                parts.append((torch.zeros_like(reads), reads / OPEN_GATE, pool.correction.writes))
+    if (bank := block.experts) is not None and plan.experts is not None and plan.weights is not None:
+        for expert, weight in zip(plan.experts[0], plan.weights[0] * bank.scale):
+            parts.append((bank.gate_proj[expert], bank.up_proj[expert], bank.down_proj[expert].T * weight))
+    if (pool := block.neurons) is not None and plan.neurons is not None and plan.offsets is not None:
+        rows, offset = plan.neurons[0], plan.offsets[0]
+        parts.append((pool.gate_proj[rows], pool.up_proj[rows] * pool.gain[rows, None], pool.down_proj[rows]))
+        if pool.correction is not None:
+            reads, linear = pool.correction.reads, len(pool.correction.reads)
+            parts.append((torch.zeros_like(reads), reads / OPEN_GATE, pool.correction.writes))
     gate, up, down = map(torch.cat, zip(*parts))
     ffn = {"gate_proj.weight": gate, "up_proj.weight": up, "down_proj.weight": down}
     if biased:

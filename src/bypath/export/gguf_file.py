@@ -3,17 +3,16 @@
 from pathlib import Path
 
 import gguf
-import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from bypath.checkpoint.gguf.settings import ROTATES_NEIGHBOURS, gguf_names
-from bypath.checkpoint.reader import EMBEDDING, HEAD
+from bypath.checkpoint.gguf.settings import ROTATES_NEIGHBOURS, gguf_names, rope_factors
 from bypath.config import BypathConfig
 from bypath.errors import UsageError
 from bypath.export.gguf_vocabulary import Vocabulary
 from bypath.files import atomic_file
-from bypath.model.layers import rotary_frequencies
+from bypath.rope import RopeSpec, halves_to_pairs
+from bypath.tensors import EMBEDDING, HEAD
 
 FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "f32": gguf.LlamaFileType.ALL_F32}
 ARCHITECTURES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "qwen2_moe": "qwen2moe"}  # where the names differ
@@ -63,7 +62,7 @@ def write_gguf(
         names = gguf_names([*tensors], stock.num_hidden_layers, bool(ours.num_token_experts))
         for name, tensor in tensors.items():
             if kind in ROTATES_NEIGHBOURS and ("q_proj" in name or "k_proj" in name):
-                tensor = tensor.unflatten(0, (-1, 2, stock.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+                tensor = halves_to_pairs(tensor, stock.head_dim)
             writer.add_tensor(names[name], tensor.numpy())
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -103,5 +102,4 @@ def _write_shape(writer: gguf.GGUFWriter, config: PreTrainedConfig, context: int
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(rope["factor"])
     elif rope["rope_type"] == "llama3":
-        plain = rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
-        writer.add_tensor("rope_freqs.weight", (plain / rotary_frequencies(config)).numpy())
+        writer.add_tensor("rope_freqs.weight", rope_factors(RopeSpec.from_parameters(rope), size))

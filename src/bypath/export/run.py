@@ -16,12 +16,13 @@ from bypath.checkpoint.save import copy_generation_config
 from bypath.checkpoint.snapshot import Snapshot
 from bypath.checkpoint.source import open_source, start_id
 from bypath.checkpoint.tokenizer import copy_tokenizer
-from bypath.checkpoint.whole_experts import ExpertCheckpoint
 from bypath.config import BypathConfig
 from bypath.engine.encoder import Encoder
-from bypath.errors import UsageError, check_choice, check_integer, require_extra
+from bypath.errors import UsageError, check_choice, check_integer
 from bypath.export import standalone, token_moe
 from bypath.export.fold import check_foldable, fold
+from bypath.export.gguf_file import check_gguf, write_gguf
+from bypath.export.gguf_vocabulary import Vocabulary
 from bypath.export.translate import REFERENCE_CLASSES, stored_tensors, to_reference, without_router_state
 from bypath.files import write_json
 from bypath.outputs import claimed_file, claimed_folder, new_model_in
@@ -52,19 +53,17 @@ def _export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, p
     folder, dtype = open_source(source), PRECISIONS[precision]
     checkpoint, origin = Checkpoint(folder), read_origin(source, folder.path)
     config = checkpoint.config
+    if config.layer_mixers and kind != "standalone":
+        raise UsageError(f"This model has recurrent layers, which --format {kind} lacks. Try --format standalone.")
     folds = kind in ("hf", "gguf") and not config.num_token_experts
     if not folds and (prompt is not None or chat):
         raise UsageError(
             "--prompt and --chat choose a plan to fold, and this export keeps the routing. Leave them out."
         )
     if kind == "gguf":
-        require_extra("gguf", "gguf")
-        from bypath.export.gguf_file import check_gguf, write_gguf
-        from bypath.export.gguf_vocabulary import Vocabulary
-
         check_gguf(config)
         vocabulary = Vocabulary(folder)
-    if checkpoint.bits:
+    if checkpoint.source.encodings:
         log.warning(
             f"{source} is quantised, and an export holds floats. This one will be {precision}: several times the size, "
             "and no more accurate. For the best quality, export the model that it was made from."
@@ -106,7 +105,7 @@ def _folded(checkpoint: Checkpoint, prompt: list[int], dtype: torch.dtype) -> Ex
     plan = model.make_plan(torch.tensor([prompt]))
     experts = plan.experts[0].tolist() if plan is not None and model.config.num_experts else []
     if model.config.has_whole_experts():
-        model, plan = ExpertCheckpoint(checkpoint, experts[0]).model(), None
+        model, plan = checkpoint.dense_parts()[experts[0]].model(), None
     stock, tensors = fold(model, plan)
     return Exported(stock.to_diff_dict(), {name: _cast(name, each, dtype) for name, each in tensors.items()}, experts)
 
@@ -123,7 +122,7 @@ def _translated(checkpoint: Checkpoint, kind: str, dtype: torch.dtype) -> Export
 
 
 def _read(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Tensor]:
-    return {name: _cast(name, checkpoint.read(name), dtype) for name in checkpoint.shapes}
+    return {name: _cast(name, checkpoint.read(name), dtype) for name in checkpoint.tensors}
 
 
 def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

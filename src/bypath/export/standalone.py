@@ -17,7 +17,7 @@ AUTO_MAP = {
     "AutoModel": "modeling_bypath.BypathModel",
     "AutoModelForCausalLM": "modeling_bypath.BypathForCausalLM",
 }
-FFN_PACKAGE = "bypath.model.ffn"
+PACKAGES = ("bypath.model.mixer", "bypath.model.ffn")  # whose files are found by name
 AVAILABLE = {"torch", "transformers", "numpy", "huggingface_hub", *sys.stdlib_module_names}  # with transformers
 ENTRY = '''\
 """The model's classes, from Bypath {version} (Apache License 2.0)."""
@@ -30,7 +30,7 @@ from .bypath_model_decoder import BypathModel
 {listed}
 '''
 PLUGINS = '''\
-"""Finds a kind of FFN among the files of this folder."""
+"""Finds a kind of mixer or FFN among the files of this folder."""
 
 from importlib import import_module
 
@@ -43,7 +43,7 @@ def load_plugin(package, name, label):
 def model_code() -> dict[str, str]:
     """The sources, by file name."""
     sources = {"bypath.plugins": PLUGINS}
-    wanted = ["bypath.model.causal_lm", *(f"{FFN_PACKAGE}.{kind}" for kind in plugin_names(FFN_PACKAGE))]
+    wanted = ["bypath.model.causal_lm", *(f"{each}.{kind}" for each in PACKAGES for kind in plugin_names(each))]
     while wanted:
         if (module := wanted.pop()) not in sources:
             sources[module], imported = _rewritten(module)

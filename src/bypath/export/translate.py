@@ -12,6 +12,8 @@ from bypath.checkpoint.arch import architecture_class, read_architecture
 from bypath.checkpoint.arch.base import SAME_NAME_FIELDS, Architecture
 from bypath.config import BypathConfig
 from bypath.errors import UsageError
+from bypath.fields import ModelFields
+from bypath.tensors import model_tensors
 
 # These change how a model trains, and not what it computes. What the last two have learnt is checked as tensors.
 TRAINING_ONLY = (
@@ -36,7 +38,7 @@ class Translation(NamedTuple):
 def translate(config: BypathConfig, model_type: str, own: dict[str, Any]) -> Translation:
     """`own` are the settings of `model_type` that do not simply rename one of ours."""
     ours = config.to_dict() | {"depth_intermediate_size": _depth_width(config)}
-    settings = {"model_type": model_type} | {name: ours[name] for name in SAME_NAME_FIELDS if name in ours}
+    settings = {"model_type": model_type} | {name: ours[name] for name in SAME_NAME_FIELDS}
     settings |= {theirs: ours[name] for theirs, name in architecture_class(model_type).renamed_fields.items()}
     # None takes a setting away.
     settings = {name: value for name, value in (settings | own).items() if value is not None or name not in own}
@@ -75,22 +77,22 @@ def without_router_state(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def stored_tensors(architecture: Architecture, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Ours, under the architecture's names and in its layout. `tensors` is emptied, to save memory."""
-    stored: dict[str, Tensor] = {}
+    stored, specs = dict[str, Tensor](), model_tensors(architecture.config.spec())
     while tensors:
         name, tensor = tensors.popitem()
-        slices = architecture.locate(name, list(tensor.shape), ())
-        for where, part in zip(slices, tensor if tensor.ndim == 3 else [tensor], strict=True):
+        slices = architecture.locate(name, specs[name], ())
+        for where, part in zip(slices, tensor if specs[name].is_bank else [tensor], strict=True):
             if where.name not in stored:
                 stored[where.name] = torch.empty(where.shape, dtype=tensor.dtype)
             stored[where.name][where.part] = architecture.to_theirs(name, part)
     return stored
 
 
-def _behaviour(config: BypathConfig) -> dict[str, Any]:
+def _behaviour(config: ModelFields) -> dict[str, Any]:
     """The settings that decide what the model computes, each in one spelling."""
     layers = range(config.num_hidden_layers)
     with_experts = [layer for layer in layers if config.has_token_experts(layer)]
-    fields = {name: getattr(config, name) for name in BypathConfig.__annotations__ if name not in TRAINING_ONLY}
+    fields = {name: getattr(config, name) for name in ModelFields.__annotations__ if name not in TRAINING_ONLY}
     fields |= {"token_expert_layers": with_experts, "depth_intermediate_size": _depth_width(config)}
     fields |= {"dropped_layers": config.dropped_layers or None}
     idle_prefixes = [
@@ -102,5 +104,5 @@ def _behaviour(config: BypathConfig) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if not name.startswith(tuple(idle_prefixes))}
 
 
-def _depth_width(config: BypathConfig) -> int:
+def _depth_width(config: ModelFields) -> int:
     return config.intermediate_size if config.depth_intermediate_size is None else config.depth_intermediate_size

@@ -13,9 +13,11 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from bypath.config import BypathConfig
 from bypath.errors import UsageError
-from bypath.model.attention import Attend, attend_by_document
+from bypath.model.mixer.attention import Attend, attend_by_document
+from bypath.model.mixer.base import History
 from bypath.model.planning import AnyPlan
 from bypath.model.segments import Segments
+from bypath.spec import SNAPSHOT_TOKENS
 
 
 class Slots(NamedTuple):
@@ -35,6 +37,7 @@ class LayerCache(CacheLayerMixin):
 
     def reset(self) -> None:
         self.rows: list[Slots] = []  # empty until the layer first runs
+        self.histories: list[History] = []  # a recurrent layer has these instead
         self.seen = 0
 
     def lazy_initialization(self, keys: Tensor, values: Tensor) -> None:
@@ -52,8 +55,9 @@ class LayerCache(CacheLayerMixin):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, attend: Attend) -> Tensor:
         return attend_by_document(q.split(segments.lengths), *self.update(k, v, segments), attend)
 
-    def keep_columns(self, columns: int) -> None:
-        self.seen = columns
+    def keep_columns(self, columns: int, tokens: list[int]) -> None:
+        """`tokens` is how many of those columns are no padding, in each row."""
+        self.seen, self.histories = columns, [history.cut(count) for history, count in zip(self.histories, tokens)]
         self.rows = [Slots(*(part[: int((row.columns < columns).sum())] for part in row)) for row in self.rows]
 
     def get_seq_length(self) -> int:
@@ -103,9 +107,16 @@ class BypathCache(Cache):
         if self.valid is None or columns <= 0:
             self.reset()
         elif tokens_to_remove:
+            tokens = self.valid[:, :columns].sum(1).tolist()
+            if any(
+                each.reachable(count) < count for layer in self.layers for each, count in zip(layer.histories, tokens)
+            ):
+                raise UsageError(
+                    f"Recurrent layers can go back only {SNAPSHOT_TOKENS} tokens. Reset the cache instead."
+                )
             self.valid = self.valid[:, :columns]
             for layer in self.layers:
-                layer.keep_columns(columns)
+                layer.keep_columns(columns, tokens)
             if self.plan is not None and (self.valid.sum(1) < self.plan.prefix).any():
                 self.plan = None
 
@@ -117,6 +128,7 @@ class BypathCache(Cache):
         self.plan = None if self.plan is None else self.plan.take(chosen)
         for layer in self.layers:
             layer.rows = [layer.rows[row] for row in chosen.tolist()] if layer.rows else []
+            layer.histories = [layer.histories[row] for row in chosen.tolist()] if layer.histories else []
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)

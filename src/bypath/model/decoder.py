@@ -3,6 +3,7 @@
 Routing decisions are return values. A forward changes no state but the cache that it is given.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,17 +14,19 @@ from transformers.utils.deprecation import deprecate_kwarg
 
 from bypath.config import BypathConfig
 from bypath.errors import UsageError, check_choice, check_integer
-from bypath.model.block import Block
+from bypath.model.block import Block, run_layer
 from bypath.model.cache import BypathCache
+from bypath.model.context import Context, LayerPlan
 from bypath.model.depth import RULES, DepthRouter, Route
 from bypath.model.ffn.sequence_moe import ClusterPlanner, Planner
 from bypath.model.ffn.token_moe import TokenExperts, TokenRouter
-from bypath.model.layers import RMSNorm, rotary_frequencies, rotation_at
-from bypath.model.planning import AnyPlan, fill_in, join_parts, layer_parts, planned_own
+from bypath.model.layers import RMSNorm, rotation_at
+from bypath.model.planning import AnyPlan, fill_in, join_parts, layer_plans, planned_own
 from bypath.model.pretrained import BypathPreTrainedModel
 from bypath.model.segments import Segments
 from bypath.model.tracking import watch
 from bypath.model.whole_experts import ExpertEmbeddings
+from bypath.spec import AttentionSpec
 
 
 @dataclass
@@ -49,7 +52,10 @@ class BypathModel(BypathPreTrainedModel):
         self.planner = planner(config) if config.num_experts else None
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.frequencies = rotary_frequencies(config)
+        mixers = [layer.mixer for layer in config.spec().layers]
+        self.ropes = [(each.rope, each.head_dim) if isinstance(each, AttentionSpec) else None for each in mixers]
+        # Not buffers, which loading would leave empty and a cast would round.
+        self.frequencies = {key: torch.from_numpy(key[0].frequencies(key[1])) for key in self.ropes if key}
         self.gradient_checkpointing = False
         self.post_init()
 
@@ -89,7 +95,7 @@ class BypathModel(BypathPreTrainedModel):
             raise UsageError("output_attentions is not supported: each routed layer attends over other tokens.")
         rule = depth_rule or ("top_k" if self.training else "threshold")
         check_choice("depth_rule", rule, RULES)
-        embeds = self._embed(input_ids, inputs_embeds)
+        embeds = self._look_up(input_ids, inputs_embeds)
         valid = _new_columns(attention_mask, embeds, cache)
         segments = Segments.of_batch(embeds, valid, position_ids, None if cache is None else cache.token_counts())
         self._check_window(segments)
@@ -108,7 +114,7 @@ class BypathModel(BypathPreTrainedModel):
             plan = self._plan_from_lead(lead_ids, segments, plan_tokens)
         read = segments.flatten(self.plan_input(input_ids, embeds))
         plan = self._resolve_plan(read, segments, cache, plan, plan_tokens)
-        hidden = self.own_embeddings(hidden, read, *planned_own(plan, self.config, segments))
+        hidden = self.embed(hidden, read, *planned_own(plan, self.config, segments))
         record = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         states: list[Tensor] | None = [] if record else None
         hidden, routes, plan, token_experts = self._run_blocks(hidden, segments, rule, plan, plan_tokens, cache, states)
@@ -121,13 +127,21 @@ class BypathModel(BypathPreTrainedModel):
         hidden_states = None if states is None else (*states, last)
         return DecoderOutput(last, cache, hidden_states, plan, routes, segments, token_experts or None)
 
-    def own_embeddings(self, shared: Tensor, ids: Tensor, experts: Tensor | None = None) -> Tensor:
-        """With the differences of whole experts, if the model has them."""
-        return (
-            shared
-            if self.expert_embeddings is None
-            else shared + self.expert_embeddings(ids, experts).to(shared.device)
-        )
+    def embed(self, embeds: Tensor, ids: Tensor | None = None, experts: Tensor | None = None) -> Tensor:
+        """From rows of `embed_tokens` to the first block's input. Only whole experts need the other arguments."""
+        if self.expert_embeddings is not None:
+            embeds = embeds + self.expert_embeddings(ids, experts).to(embeds.device)
+        return embeds * self.config.embedding_scale
+
+    def contexts(
+        self, segments: Segments, plans: Sequence[LayerPlan], rule: str = "threshold", caches: Sequence[Any] = ()
+    ) -> list[Context]:
+        """What `run_layer` needs, for each layer."""
+        rotations = {key: rotation_at(segments.positions, each) for key, each in self.frequencies.items()}
+        return [
+            Context(segments, plan, rule, rope and rotations[rope], caches[layer] if caches else None)
+            for layer, (plan, rope) in enumerate(zip(plans, self.ropes))
+        ]
 
     def plan_prompts(
         self,
@@ -139,14 +153,14 @@ class BypathModel(BypathPreTrainedModel):
         """The plan for whole prompts. Only a converted model has to run its blocks for it."""
         if not self.config.has_plan():
             return None
-        embeds = self._embed(input_ids, embeds)
+        embeds = self._look_up(input_ids, embeds)
         segments = Segments.of_batch(embeds, _new_columns(attention_mask, embeds, None), None)
         read = segments.flatten(self.plan_input(input_ids, embeds))
         return self._new_plan(read, segments, segments.columns if plan_tokens is None else plan_tokens)
 
     def _run_blocks(
         self,
-        embeds: Tensor,
+        hidden: Tensor,
         segments: Segments,
         rule: str,
         plan: AnyPlan | None,
@@ -155,26 +169,27 @@ class BypathModel(BypathPreTrainedModel):
         states: list[Tensor] | None = None,
     ) -> tuple[Tensor, dict[int, Route], AnyPlan | None, dict[int, TokenExperts]]:
         """With no `plan`, pools make one on the way from each document's first `plan_tokens` tokens."""
-        hidden, rotation = embeds * self.config.embedding_scale, rotation_at(segments.positions, self.frequencies)
         if self.config.has_pools():
             limit = self.config.plan_prefix if plan_tokens is None else plan_tokens
             prefix = segments.sizes().clamp(max=limit) if plan is None else plan.prefix
             segments = segments.with_prompts(prefix, None if cache is None else cache.token_counts())
-        routes, made, token_experts = {}, {}, {}
-        for layer, (block, part) in enumerate(zip(self.layers, layer_parts(plan, self.config))):
+        routes, made, token_experts, device = {}, {}, {}, hidden.device
+        contexts = self.contexts(segments, layer_plans(plan, self.config), rule, () if cache is None else cache.layers)
+        for layer, (block, context) in enumerate(zip(self.layers, contexts)):
             if states is not None:
-                states.append(segments.unflatten(hidden.to(embeds.device)))
-            slots = None if cache is None else cache.layers[layer]
-            hidden, *found = block(hidden, rotation, *part, segments=segments, rule=rule, cache=slots)
+                states.append(segments.unflatten(hidden.to(device)))
+            result = run_layer(block, hidden, context)
+            hidden, choices = result.hidden, result.choices
             # Under a device_map the blocks may lie on several devices.
-            moved: list[Any] = [each if each is None else each.to(embeds.device) for each in found]
-            scores, selected, chosen, values = moved
-            if scores is not None:
-                routes[layer] = Route(segments.unflatten(scores), segments.unflatten(selected))
-            if self.config.has_token_experts(layer):
-                token_experts[layer] = TokenExperts(segments.unflatten(chosen), segments.unflatten(values))
-            elif chosen is not None:
-                made[layer] = (chosen, values)
+            if result.scores is not None and result.selected is not None:
+                routes[layer] = Route(
+                    *(segments.unflatten(each.to(device)) for each in (result.scores, result.selected))
+                )
+            if choices.experts is not None and choices.weights is not None:
+                grids = (segments.unflatten(each.to(device)) for each in (choices.experts, choices.weights))
+                token_experts[layer] = TokenExperts(*grids)
+            if choices.neurons is not None and choices.offsets is not None:
+                made[layer] = (choices.neurons.to(device), choices.offsets.to(device))
         return hidden, routes, join_parts(made, prefix, self.config) if plan is None and made else plan, token_experts
 
     def _check_window(self, segments: Segments) -> None:
@@ -194,7 +209,7 @@ class BypathModel(BypathPreTrainedModel):
 
     def _new_plan(self, embeds: Tensor, segments: Segments, plan_tokens: Tensor | int | None) -> Any:
         if self.planner is None:
-            return self._run_blocks(embeds, segments, "threshold", None, plan_tokens)[2]
+            return self._run_blocks(self.embed(embeds), segments, "threshold", None, plan_tokens)[2]
         return self.planner(embeds, segments, plan_tokens)
 
     def _plan_from_lead(self, lead_ids: Tensor, segments: Segments, plan_tokens: Tensor | int | None) -> AnyPlan | None:
@@ -204,7 +219,7 @@ class BypathModel(BypathPreTrainedModel):
         plan = self.plan_prompts(lead_ids, None, None, plan_tokens)
         return None if plan is None else plan._replace(prefix=segments.sizes().clamp(max=1))
 
-    def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+    def _look_up(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
         if (input_ids is None) == (inputs_embeds is None):
             raise UsageError("Pass either input_ids or inputs_embeds.")
         embeds = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds

@@ -6,9 +6,6 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-from bypath.config import BypathConfig
 
 
 class RMSNorm(nn.Module):
@@ -60,15 +57,6 @@ class Router(ExactBuffers):
     def score(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
             return F.linear(x.float(), self.weight.float())
-
-
-def rotary_frequencies(config: BypathConfig) -> Tensor:
-    """[head_dim / 2] radians a position. Not a buffer, which loading would leave empty and a cast would round."""
-    rope = config.rope_parameters or {}
-    with torch.device("cpu"):
-        if rope["rope_type"] != "default":
-            return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)[0]
-        return 1.0 / rope["rope_theta"] ** (torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim)
 
 
 def rotation_at(positions: Tensor, frequencies: Tensor) -> Tensor:

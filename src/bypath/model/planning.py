@@ -1,12 +1,12 @@
 """The two kinds of plan as one: how a layer gets its part, and how the parts that pools make become a plan."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bypath.config import BypathConfig
+from bypath.model.context import LayerPlan
 from bypath.model.ffn.neuron_pool import NeuronPlan
 from bypath.model.ffn.sequence_moe import Plan
 from bypath.model.segments import Segments
@@ -15,10 +15,13 @@ from bypath.model.whole_experts import own_experts
 AnyPlan = Plan | NeuronPlan
 
 
-def layer_parts(plan: AnyPlan | None, config: BypathConfig) -> Iterable[tuple[Tensor | None, Tensor | None]]:
+def layer_plans(plan: AnyPlan | None, config: BypathConfig) -> list[LayerPlan]:
     if isinstance(plan, NeuronPlan):
-        return zip(plan.experts.split(config.neurons_per_plan, 1), plan.offsets.unbind(1))
-    return [(None, None) if plan is None else (plan_experts(plan, config), plan.weights)] * config.num_hidden_layers
+        parts = zip(plan.experts.split(config.neurons_per_plan, 1), plan.offsets.unbind(1))
+        return [LayerPlan(neurons=neurons, offsets=offsets) for neurons, offsets in parts]
+    return [
+        LayerPlan() if plan is None else LayerPlan(plan_experts(plan, config), plan.weights)
+    ] * config.num_hidden_layers
 
 
 def plan_experts(plan: Any, config: BypathConfig) -> Tensor:

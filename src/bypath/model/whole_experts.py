@@ -15,8 +15,6 @@ from bypath.config import BypathConfig
 from bypath.model.devices import to_device
 from bypath.model.segments import Segments, owners
 
-EMBEDDING_DIFFERENCES = "model.expert_embeddings.differences"
-
 
 class ExpertLinear(nn.Linear):
     """`weight` is the shared matrix, so an adapter that is merged into it reaches every expert."""
@@ -73,8 +71,3 @@ def groups(experts: Tensor, device: torch.device) -> Iterator[tuple[Tensor, Any]
         return
     for expert in (experts := experts.cpu()).unique():
         yield expert[None], to_device((experts == expert).nonzero()[:, 0], device)
-
-
-def differences_name(name: str) -> str:
-    """Of the matrix that has this name in the model's state."""
-    return EMBEDDING_DIFFERENCES if name == "model.embed_tokens.weight" else name.removesuffix("weight") + "differences"

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from bypath.checkpoint.reader import Checkpoint
-from bypath.checkpoint.roles import matrix_roles
+from bypath.tensors import matrix_roles
 
 
 class Width(NamedTuple):
@@ -21,10 +21,10 @@ MODEL_SIZES = {4: 4.68, 5: 5.68, 6: 6.68}  # bits a weight
 
 def allocate_bits(checkpoint: Checkpoint, bits: int, sensitivities: dict[str, float]) -> dict[str, int]:
     """By role. Each further bit goes where it saves most KL for its bytes, until the model has its size."""
-    roles, spec = matrix_roles(checkpoint.shapes), checkpoint.config.spec()
+    roles, spec = matrix_roles(checkpoint.tensors), checkpoint.source.spec
     stored, read, losses = Counter[str](), Counter[str](), dict(sensitivities)
     for role in (each for each in roles if each != "embedding"):
-        for *experts, rows, columns in (checkpoint.shapes[name] for name in roles[role]):
+        for *experts, rows, columns in (checkpoint.tensors[name].shape for name in roles[role]):
             ffns = spec.layers[int(role.partition(".")[0])].ffns if experts else ()
             stored[role] += math.prod(experts) * rows * columns
             read[role] += next((ffn.top_k for ffn in ffns if [ffn.experts] == experts), 1) * rows * columns
@@ -44,10 +44,10 @@ def _spend(bits: int, shares: dict[str, float], losses: dict[str, float]) -> dic
     def cost(role: str) -> float:
         return shares[role] * (WIDTHS[WIDER[chosen[role]]].size - WIDTHS[chosen[role]].size)
 
-    def worth(role: str) -> float:
+    def gain(role: str) -> float:
         return losses[role] * (WIDTHS[chosen[role]].error - WIDTHS[WIDER[chosen[role]]].error) / cost(role)
 
     while affordable := [role for role in losses if chosen[role] in WIDER and cost(role) <= spare]:
-        best = max(affordable, key=worth)
+        best = max(affordable, key=gain)
         spare, chosen[best] = spare - cost(best), WIDER[chosen[best]]
     return chosen

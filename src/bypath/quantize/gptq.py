@@ -56,13 +56,13 @@ def fit(weights: Tensor, hessians: Tensor, tokens: Tensor, target: BlockFormat) 
 
     # A column's error costs what the later columns cannot take up.
     costs = pivots.square().gather(1, rising.argsort(1))
-    scales = target.quantise(weights.flatten(0, 1), costs[:, None].expand_as(weights).flatten(0, 1)).scales
-    scales = scales.float().unflatten(0, weights.shape[:2])
+    found = target.quantise(weights.flatten(0, 1).numpy(), costs[:, None].expand_as(weights).flatten(0, 1).numpy())
+    scales = torch.from_numpy(found.scales).float().unflatten(0, weights.shape[:2])
     steps = _rows_in(order // BLOCK, scales.mT)
     levels = _round_in_order(_rows_in(order, weights.mT), steps, feedback, target)
     levels = _rows_in(order.argsort(1), levels).mT.unflatten(2, (-1, BLOCK))
     scales = _refit_scales(weights, levels, scales, hessians)
-    return Quantised(levels.char(), target.storable(scales), target.bits, bool(target.table))
+    return Quantised(levels.char().contiguous().numpy(), target.storable(scales.numpy()), target.encoding)
 
 
 def _rows_in(order: Tensor, matrices: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def _round_in_order(weights: Tensor, steps: Tensor, feedback: Tensor, target: Bl
         for at in range(wanted.shape[1]):
             column = start + at
             value = wanted[:, at : at + 1].baddbmm(within[:, at : at + 1, :at], errors[:, start:column])[:, 0]
-            levels[:, column] = level = target.nearest(value.mul_(inverses[:, column]))
+            levels[:, column] = level = torch.from_numpy(target.nearest(value.mul_(inverses[:, column]).numpy()))
             errors[:, column] = weights[:, column] - level * steps[:, column]
     return levels
 

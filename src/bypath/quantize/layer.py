@@ -12,13 +12,21 @@ from torch import Tensor
 
 from bypath.backends.cpu.formats.base import BlockFormat
 from bypath.checkpoint.quantised import Quantised
-from bypath.model.ffn.base import ExpertBank
+from bypath.model.ffn.base import ExpertBank, swiglu
 from bypath.model.segments import owners
 from bypath.quantize.gptq import fit, hessian_of
 from bypath.spec import QUANTISED_BLOCK
+from bypath.tensors import Tensors, matrix_roles
 
 PRIOR_TOKENS = 128  # of the layer's tokens join every expert's own, so that a seldom chosen one is not fitted to a few
 HESSIAN_NUMBERS = 2**25  # that a group of experts may take
+SUBLAYERS = (("input_layernorm", "mixer_in", "mixer_out"), ("post_attention_layernorm", "gate_up", "down"))
+
+
+class Sublayer(NamedTuple):
+    norm: str  # the module that makes its input
+    readers: list[str]  # the matrices that read that
+    writer: str  # the module that writes to the residual stream
 
 
 class Inputs(NamedTuple):
@@ -30,10 +38,16 @@ class Inputs(NamedTuple):
     tokens: Tensor  # behind each
 
 
-def observe(block: Any, run: Callable[[], Tensor]) -> tuple[Tensor, Iterator[Inputs]]:
+def observe(block: Any, tensors: Tensors, run: Callable[[], Tensor]) -> tuple[Tensor, Iterator[Inputs]]:
     """`run` takes the text through the block. Return its result, and the inputs of each matrix that some token ran."""
     calls: dict[str, tuple[Any, ...]] = {}  # by module, its arguments and then its output
-    watched = ("input_layernorm", "post_attention_layernorm", "self_attn.o_proj", "mlp.down_proj")
+    roles = matrix_roles({name: tensor for name, tensor in tensors.items() if not tensor.is_bank})
+    sublayers = [
+        Sublayer(norm, roles[reads], roles[writes][0].removesuffix(".weight"))
+        for norm, reads, writes in SUBLAYERS
+        if reads in roles
+    ]
+    watched = [name for each in sublayers for name in (each.norm, each.writer)]
     with ExitStack() as stack, fast_products():
         for name, module in block.named_modules():
             if name in watched or isinstance(module, ExpertBank):
@@ -42,33 +56,28 @@ def observe(block: Any, run: Callable[[], Tensor]) -> tuple[Tensor, Iterator[Inp
                 )
                 stack.enter_context(hook)
         output = run()
-    return output, _inputs(block, {name: call for name, call in calls.items() if len(call[0])})
+    return output, _inputs(block, sublayers, {name: call for name, call in calls.items() if len(call[0])})
 
 
-def _inputs(block: Any, calls: dict[str, tuple[Any, ...]]) -> Iterator[Inputs]:
-    sublayers = (
-        ("input_layernorm", [f"self_attn.{each}_proj" for each in "qkv"], "self_attn.o_proj"),
-        ("post_attention_layernorm", ["mlp.gate_proj", "mlp.up_proj"], "mlp.down_proj"),
-    )
+def _inputs(block: Any, sublayers: list[Sublayer], calls: dict[str, tuple[Any, ...]]) -> Iterator[Inputs]:
     for norm, readers, writer in sublayers:
         if writer in calls:
             (stream, normed), (x, added) = calls.pop(norm), calls.pop(writer)
             # Every reader norms the stream, so an error that is written to it counts relative to its size.
             scale = (stream + added).float().square().mean(1, keepdim=True).add(1e-12).rsqrt()
-            for names, rows in ((readers, normed), ([writer], x * scale)):
-                yield Inputs([f"{name}.weight" for name in names], None, hessian_of(rows)[None], torch.tensor([len(x)]))
+            for names, rows in ((readers, normed), ([f"{writer}.weight"], x * scale)):
+                yield Inputs(names, None, hessian_of(rows)[None], torch.tensor([len(x)]))
     for name, call in calls.items():
         if isinstance(bank := block.get_submodule(name), ExpertBank):
             yield from _experts_inputs(name, bank, *call)
 
 
-def _experts_inputs(
-    name: str, bank: ExpertBank, x: Tensor, segments: Any, chosen: Any, weights: Any, output: Any
-) -> Iterator[Inputs]:
-    if output.chosen is None:
-        chosen, weights = (each[owners(segments.lengths, x.device)] for each in (chosen, weights))
+def _experts_inputs(name: str, bank: ExpertBank, x: Tensor, context: Any, output: Any) -> Iterator[Inputs]:
+    if output.choices is None:
+        documents = owners(context.segments.lengths, x.device)
+        chosen, weights = context.plan.experts[documents], context.plan.weights[documents]
     else:
-        chosen, weights = output.chosen, output.values
+        chosen, weights = output.choices.experts, output.choices.weights
     prior = x[torch.linspace(0, len(x) - 1, min(PRIOR_TOKENS, len(x))).long()]
     at_once = max(1, HESSIAN_NUMBERS // max(bank.gate_proj.shape[1:]) ** 2)
     for group in torch.arange(len(bank.gate_proj)).split(at_once):
@@ -79,7 +88,7 @@ def _experts_inputs(
             # A token counts by the weight that it gives the expert.
             counts = F.pad(weights[picks].float() / weights.mean(), (0, len(prior)), value=1)[:, None]
             with fast_products():
-                activations = F.silu(F.linear(rows, bank.gate_proj[expert])) * F.linear(rows, bank.up_proj[expert])
+                activations = swiglu(F.linear(rows, bank.gate_proj[expert]), F.linear(rows, bank.up_proj[expert]))
             outer.append(hessian_of(rows * counts))
             inner.append(hessian_of(activations * counts))
             tokens.append(len(rows))
@@ -102,9 +111,9 @@ def quantise_block(block: Any, inputs: Iterable[Inputs], formats: dict[str, Bloc
 
 
 def round_plainly(weight: Tensor, target: BlockFormat) -> Quantised:
-    rows = F.pad(weight.float(), (0, -weight.shape[-1] % QUANTISED_BLOCK)).flatten(0, -2)
-    found, shape = target.quantise(rows, rows.abs()), weight.shape[:-1]
-    return found._replace(levels=found.levels.unflatten(0, shape), scales=found.scales.unflatten(0, shape))
+    rows = F.pad(weight.float(), (0, -weight.shape[-1] % QUANTISED_BLOCK)).flatten(0, -2).numpy()
+    (levels, scales, encoding), shape = target.quantise(rows, abs(rows)), weight.shape[:-1]
+    return Quantised(levels.reshape(*shape, -1, QUANTISED_BLOCK), scales.reshape(*shape, -1), encoding)
 
 
 def fast_products() -> torch.autocast:

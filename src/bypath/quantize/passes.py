@@ -9,8 +9,8 @@ from torch import Tensor
 
 from bypath.checkpoint.reader import Checkpoint
 from bypath.errors import UsageError
-from bypath.model.layers import rotation_at
-from bypath.model.planning import layer_parts
+from bypath.model.block import run_layer
+from bypath.model.planning import layer_plans
 from bypath.model.segments import Segments
 from bypath.progress import with_progress
 
@@ -50,12 +50,9 @@ class Text:
                 plan = planner(segments.flatten(backbone.plan_input(windows, embeds)), segments, prompt_tokens)
         self.window, self.prompt_tokens = windows.shape[1], prompt_tokens
         self.ids, self.embedding_scale = windows.flatten(), backbone.config.embedding_scale
-        self.embedded = segments.flatten(embeds) * self.embedding_scale  # [tokens, hidden]
-        self._segments = segments.with_prompts(segments.sizes().clamp(max=prompt_tokens), None)
-        self._rotation = rotation_at(segments.positions, backbone.frequencies)
-        self._parts = list(layer_parts(plan, backbone.config))
+        self.embedded = backbone.embed(segments.flatten(embeds))  # [tokens, hidden]
+        segments = segments.with_prompts(segments.sizes().clamp(max=prompt_tokens), None)
+        self._contexts = backbone.contexts(segments, layer_plans(plan, backbone.config))
 
     def through(self, block: Any, layer: int, hidden: Tensor) -> Tensor:
-        return block(
-            hidden, self._rotation, *self._parts[layer], segments=self._segments, rule="threshold", cache=None
-        )[0]
+        return run_layer(block, hidden, self._contexts[layer]).hidden

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,25 +16,23 @@ from torch import Tensor
 from bypath.backends.cpu.formats import block_format
 from bypath.backends.cpu.formats.base import BlockFormat
 from bypath.checkpoint.origin import read_origin
-from bypath.checkpoint.quantised import FORMAT_VERSION, SCALES, UNEVEN_VERSION, Quantised
+from bypath.checkpoint.quantised import FORMAT_VERSION, SCALES, UNEVEN_VERSION, Encoding, Quantised
 from bypath.checkpoint.reader import Checkpoint
-from bypath.checkpoint.roles import EMBEDDING, matrix_roles
 from bypath.checkpoint.save import write_quantised
 from bypath.checkpoint.snapshot import Snapshot
 from bypath.checkpoint.source import open_source
-from bypath.checkpoint.whole_experts import PLANNER, expert_checkpoints
 from bypath.convert.windows import cut_spans, read_spans, start_with_bos, write_spans
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError, check_choice, check_integer
 from bypath.evaluate.stickiness import FullScoring
 from bypath.model.card import write_card
-from bypath.model.whole_experts import differences_name
 from bypath.outputs import claimed_folder, new_model_in
 from bypath.quantize.allocation import allocate_bits
 from bypath.quantize.gptq import fit, hessian_of
 from bypath.quantize.layer import observe, quantise_block, round_plainly
 from bypath.quantize.passes import Text, check_finite, each_layer, loaded
 from bypath.quantize.sensitivity import measure_sensitivities
+from bypath.tensors import EMBEDDING, VOTES, differences_name, layer_tensors, matrix_roles
 
 log = logging.getLogger("bypath")
 
@@ -48,7 +47,7 @@ class Quantisation:
     def __init__(self, checkpoint: Checkpoint, calibration: Tensor, held_out: Tensor) -> None:
         self.checkpoint, self.model = checkpoint, checkpoint.empty_model().eval()
         self.model.tie_weights()
-        self.roles, self.backbone = matrix_roles(checkpoint.shapes), self.model.model
+        self.roles, self.backbone = matrix_roles(checkpoint.tensors), self.model.model
         self.text, self.held_out, sample = (
             Text(checkpoint, self.backbone, windows, _prompt_tokens(windows))
             for windows in (calibration, held_out, calibration[:SAMPLE_WINDOWS])
@@ -59,18 +58,20 @@ class Quantisation:
     def shards(self, formats: dict[str, BlockFormat]) -> Iterator[dict[str, Tensor]]:
         """The stored tensors: those of each layer, and then the rest. `formats` is by role."""
         hidden, by_name = self.text.embedded, {name: formats[role] for role in formats for name in self.roles[role]}
+        spec = self.checkpoint.source.spec
         for layer in each_layer(self.backbone, "Quantising"):
             prefix = f"model.layers.{layer}."
+            tensors = layer_tensors(spec.layers[layer], spec)
             with loaded(self.checkpoint, self.backbone, f"layers.{layer}") as block:
                 self.exact_held_out = self.held_out.through(block, layer, self.exact_held_out)
-                hidden, inputs = observe(block, partial(self.text.through, block, layer, hidden))
+                hidden, inputs = observe(block, tensors, partial(self.text.through, block, layer, hidden))
                 check_finite(hidden, layer)
                 own = {name.removeprefix(prefix): each for name, each in by_name.items() if name.startswith(prefix)}
                 found = {prefix + name: each for name, each in quantise_block(block, inputs, own).items()}
-            yield self._stored(found, [name for name in self.checkpoint.shapes if name.startswith(prefix)])
+            yield self._stored(found, [name for name in self.checkpoint.tensors if name.startswith(prefix)])
         with loaded(self.checkpoint, self.backbone, "norm") as norm:
             self.exact_held_out, hidden = norm(self.exact_held_out), norm(hidden)
-        rest = [name for name in self.checkpoint.shapes if ".layers." not in name]
+        rest = [name for name in self.checkpoint.tensors if ".layers." not in name]
         yield self._stored(self._tables(hidden, formats), rest)
 
     def _tables(self, inputs: Tensor, formats: dict[str, BlockFormat]) -> dict[str, Quantised]:
@@ -87,9 +88,9 @@ class Quantisation:
     def _stored(self, found: dict[str, Quantised], names: list[str]) -> dict[str, Tensor]:
         tensors = {name: self.checkpoint.read(name) for name in names if name not in found}
         for name, quantised in found.items():
-            if not quantised.scales.isfinite().all():
+            if not np.isfinite(quantised.scales).all():
                 raise UsageError(f"The weights of {name} are too large for float16 scales.")
-            tensors |= quantised.stored(name)
+            tensors |= {key: torch.from_numpy(each) for key, each in quantised.stored(name).items()}
         return tensors
 
 
@@ -111,10 +112,10 @@ def _quantize(
 ) -> dict[str, Any]:
     started, folder = time.perf_counter(), open_source(source)
     checkpoint, origin = Checkpoint(folder), read_origin(source, folder.path)
-    if checkpoint.bits:
+    if checkpoint.source.encodings:
         log.warning(f"{source} is quantised already, so the errors of both roundings will add up.")
     calibration, held_out = _windows(checkpoint, folder, data, columns, tokens, seed)
-    works = [Quantisation(each, calibration, held_out) for each in expert_checkpoints(checkpoint)]
+    works = [Quantisation(each, calibration, held_out) for each in checkpoint.dense_parts()]
     formats = _formats(works, BITS[weights])
     shards = _stacked(checkpoint, works, formats) if checkpoint.config.has_whole_experts() else works[0].shards(formats)
     version = UNEVEN_VERSION if any(each.table for each in formats.values()) else FORMAT_VERSION
@@ -130,7 +131,9 @@ def _quantize(
     figures |= {
         "weights": weights,
         "bytes": size,
-        "bits_per_weight": 8 * size / (len(works) * sum(map(math.prod, works[0].checkpoint.shapes.values()))),
+        "bits_per_weight": 8
+        * size
+        / (len(works) * sum(math.prod(each.shape) for each in works[0].checkpoint.tensors.values())),
     }
     scores = [f"Quantised as {weights}. Its KL from the original is {figures['kl']:.4f} nats, on held-out text."]
     write_card(out, checkpoint.config, budget, origin, scores)
@@ -141,7 +144,7 @@ def _formats(works: list[Quantisation], bits: int) -> dict[str, BlockFormat]:
     """By role. Whole experts take turns in the same memory, so all have the same."""
     sensitivities = {role: sum(work.sensitivities.get(role, 0) for work in works) for role in works[0].sensitivities}
     chosen = allocate_bits(works[0].checkpoint, bits, sensitivities)
-    return {role: block_format(each, is_uneven=each == 4) for role, each in chosen.items()}
+    return {role: block_format(Encoding(each, is_uneven=each == 4)) for role, each in chosen.items()}
 
 
 def _stacked(
@@ -155,7 +158,7 @@ def _stacked(
         for name in (name for name in shards[0] if name + SCALES in shards[0]):
             for suffix in ("", SCALES):
                 tensors[differences_name(name) + suffix] = torch.stack([shard[name + suffix] for shard in shards])
-        yield tensors | ({PLANNER: checkpoint.read(PLANNER)} if "model.norm.weight" in tensors else {})
+        yield tensors | ({VOTES: checkpoint.read(VOTES)} if "model.norm.weight" in tensors else {})
 
 
 def _windows(

@@ -14,15 +14,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from bypath.checkpoint.reader import Checkpoint
-from bypath.checkpoint.roles import matrix_roles
 from bypath.quantize.gptq import PANEL, steady
 from bypath.quantize.passes import Text, check_finite, each_layer, loaded
 from bypath.spec import QUANTISED_BLOCK
+from bypath.tensors import matrix_roles
 
 
 def measure_sensitivities(checkpoint: Checkpoint, backbone: Any, text: Text) -> dict[str, float]:
     """By role: a token's KL, if each weight's error were as large as its block's largest weight."""
-    roles, found = matrix_roles(checkpoint.shapes), defaultdict[str, float](float)
+    roles, found = matrix_roles(checkpoint.tensors), defaultdict[str, float](float)
     role_of = {name: role for role, names in roles.items() for name in names}
     inputs = [text.embedded]
     for layer in each_layer(backbone, "Sampling"):

@@ -42,7 +42,7 @@ def wire_copying(model: BypathForCausalLM, seed: int) -> None:
     embedding *= EMBEDDING_DEVIATION
 
     # A constant query that is turned back by one position, in the pairs that rotate fast, meets the previous key.
-    angles, scale = model.model.frequencies[:quarter], QUERY_KEY_SCALE / quarter**0.5
+    angles, scale = model.model.frequencies[first.spec.rope, size][:quarter], QUERY_KEY_SCALE / quarter**0.5
     first.q_proj.weight[:quarter, 0] = scale * angles.cos()
     first.q_proj.weight[half : half + quarter, 0] = -scale * angles.sin()
     first.k_proj.weight[:quarter, 0] = scale

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
-from bypath.config import BypathConfig
 from bypath.data.corpus import HELD_OUT_SHARE
 from bypath.errors import UsageError, check_choice, check_integer, check_number
+from bypath.fields import ModelFields
 from bypath.files import read_json
 from bypath.train.migration import migrate_settings
 
@@ -25,7 +25,7 @@ COUNTS = (
     "own_period",
     "hub_characters",
 )
-MODEL_KEYS = [name for name in BypathConfig.__annotations__ if name != "format_version"]
+MODEL_KEYS = [name for name in ModelFields.__annotations__ if name not in ("format_version", "layer_mixers")]
 RECORD_KEY = "provenance"  # what a run's own record adds to its settings
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bypath.model.causal_lm import BypathForCausalLM
-from bypath.model.whole_experts import differences_name
+from bypath.tensors import differences_name
 from bypath.train.batches import Batch, Batches
 from bypath.train.muon import Move, apply_moves
 from bypath.train.settings import Settings

@@ -15,8 +15,8 @@ from bypath.backends.cpu.store import PackedModel
 from bypath.backends.cpu.workers import Queue, Workers
 
 READERS = 4  # a disk is fastest with several reads under way
-# An expert's worth is in uses. The last token's count several times, and being in a plan more than any count.
-RECENT_WORTH, PLANNED_WORTH, NEEDED_WORTH = 7, 1e3, 1e6
+# An expert's score is in uses. The last token's count several times, and being in a plan more than any count.
+RECENT_SCORE, PLANNED_SCORE, NEEDED_SCORE = 7, 1e3, 1e6
 WHOLE_DECAY = 0.9  # with each pass, of the uses of experts that are whole models
 
 
@@ -89,11 +89,11 @@ class ExpertCache:
             return
         # The further off an expert's layer is, the longer its slot would stand idle.
         layers_off = (self._layer_of - self._layer_of[needed[0]] - 1) % self._layers + 1
-        worth = (self.use["uses"] + RECENT_WORTH * self.use["recent_uses"]) / layers_off
-        worth = np.where(self.addresses, worth + PLANNED_WORTH * self.use["planned"], np.inf)
-        worth[needed] += NEEDED_WORTH
-        worth[needed[: self.slots]] = np.inf
-        for expert in worth.argpartition(count - 1)[:count].tolist():
+        score = (self.use["uses"] + RECENT_SCORE * self.use["recent_uses"]) / layers_off
+        score = np.where(self.addresses, score + PLANNED_SCORE * self.use["planned"], np.inf)
+        score[needed] += NEEDED_SCORE
+        score[needed[: self.slots]] = np.inf
+        for expert in score.argpartition(count - 1)[:count].tolist():
             self.addresses[expert] = 0
             self._free.append(self._slot_of.pop(expert))
 

@@ -2,14 +2,16 @@
 
 import math
 import mmap
+from collections.abc import Hashable
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from bypath.backends.cpu.formats.base import WeightFormat
-from bypath.backends.cpu.kernels.compiled import format_routines
+from bypath.backends.cpu.kernels.compiled import format_routines, job_address
 from bypath.backends.cpu.kernels.memory import Struct
+from bypath.backends.cpu.kernels.weights import WeightFormat
 from bypath.backends.cpu.placement import Floats
 
 
@@ -29,6 +31,7 @@ class Structs:
         self._weights_address = weights_address
         self._kept: list[np.ndarray] = []
         self._formats: dict[WeightFormat, int] = {}
+        self.shared: dict[Hashable, np.ndarray] = {}  # that several layers point to, under keys of their own
 
     def build(self, struct: Struct, *items: dict[str, Any]) -> np.ndarray:
         """An array with one struct for each dict of fields. A name that the struct lacks is an error."""
@@ -43,6 +46,8 @@ class Structs:
         if isinstance(value, np.ndarray):
             self._kept.append(value)
             return value.ctypes.data
+        if isinstance(value, FunctionType):
+            return job_address(value)
         if isinstance(value, Floats):
             return self._weights_address + value.offset
         if isinstance(value, WeightFormat):

@@ -9,20 +9,17 @@ from typing import Any
 import numpy as np
 
 from bypath.backends.cpu.expert_cache import ExpertCache
-from bypath.backends.cpu.kernels import forward, jobs, structs
-from bypath.backends.cpu.kernels.compiled import job_address, native_function
+from bypath.backends.cpu.kernels import forward, structs
+from bypath.backends.cpu.kernels.compiled import native_function
 from bypath.backends.cpu.kernels.threads import BOARD_SIZE
-from bypath.backends.cpu.kernels.tiles import Float16
 from bypath.backends.cpu.native import Structs, lazy_zeros
 from bypath.backends.cpu.placement import operand_bytes
-from bypath.backends.cpu.sequence import Sequence, cache_number_bytes
 from bypath.backends.cpu.sizes import BLOCK, LANES, STREAMED_BLOCKS, STREAMING_TOKENS, round_up
 from bypath.backends.cpu.store import PackedModel
 from bypath.backends.cpu.workers import Workers
 from bypath.engine.backend import Chunk
 
 STEP_PREDICTIONS = 128
-FLOAT16 = Float16()
 
 _runners: "weakref.WeakSet[Runner]" = weakref.WeakSet()
 
@@ -40,13 +37,16 @@ class Runner:
         self.model, self.experts, self.threads = model, experts, threads
         self._enter, self._structs = native_function(forward.enter), Structs(model.address)
         self._buffers = _buffers(model, step_tokens)
-        fields = _model_fields(model, thresholds) | self._buffers
+        layers = [layer.fields() | {"threshold": value} for layer, value in zip(model.layout.layers, thresholds)]
+        for index, mixer in model.layout.mixers.items():
+            layers[index] |= mixer.fields(self._structs, step_tokens)
+        fields = _model_fields(model) | {"layers": layers} | self._buffers
         fields |= {"expert_addresses": experts.addresses, "expert_use": experts.use}
         fields |= {"threads": threads, **_scratch_fields(model, context, step_tokens, threads)}
         step = self._structs.build(structs.Step, fields)
         self._step, self._address = step[0], step.ctypes.data
         self._token_fields = {name: self._buffers["tokens"][name] for name in structs.Token.fields}
-        self._first_experts = [layer.get("first_expert", 0) for layer in fields["layers"]]
+        self._first_experts = [layer.get("first_expert", 0) for layer in layers]
         self._workers: Workers | None = None
         self._is_midway = False  # a step has begun and not ended
         _runners.add(self)
@@ -58,10 +58,6 @@ class Runner:
         logits = self._run_by_expert(chunks) if self.model.spec.whole_experts else self._run(chunks)
         self._is_midway = False
         return logits
-
-    def make_offsets(self, sequence: Sequence) -> None:
-        self._step["planning"] = sequence.address
-        self._call(structs.MAKE_OFFSETS)
 
     def close(self) -> None:
         self.experts.close()
@@ -76,10 +72,10 @@ class Runner:
 
     def _run(self, chunks: Items[Chunk]) -> np.ndarray:
         predictions = self._list_tokens(chunks)
-        self._call(structs.START)
+        self._call(resumes=False)
         while self._step["layer"] < len(self.model.spec.layers):
             self._fetch_experts(chunks)
-            self._call(structs.RESUME)
+            self._call(resumes=True)
         logits = self._buffers["logits"][:predictions, : self.model.spec.vocab]
         if self._step["overflowed"]:
             _spoil_overflowed(chunks, logits)
@@ -109,7 +105,7 @@ class Runner:
         columns: dict[str, list[int]] = {"id": [], "position": [], "sequence": [], "predicts": []}
         for sequence, ids, predictions in chunks:
             if sequence.computed + len(ids) > sequence.capacity:
-                raise RuntimeError("A sequence has outgrown its KV cache.")
+                raise RuntimeError("A sequence has outgrown its room.")
             columns["id"] += ids
             columns["position"] += range(sequence.computed, sequence.computed + len(ids))
             columns["sequence"] += [sequence.address] * len(ids)
@@ -130,8 +126,8 @@ class Runner:
             sequence = next(chunk.state for chunk in chunks if chunk.state.address == address)
             sequence.loads.append((position, layer, expert - self._first_experts[layer]))
 
-    def _call(self, command: int) -> None:
-        self._step["command"] = command
+    def _call(self, resumes: bool) -> None:
+        self._step["resumes"] = resumes
         if self._workers is None:
             enter, address, memory = self._enter, self._address, (self._structs, self.model)
             self._alarms = [SimpleQueue[int]() for _ in range(self.threads - 1)]
@@ -150,25 +146,19 @@ def _spoil_overflowed(chunks: Items[Chunk], logits: np.ndarray) -> None:
             logits[end - chunk.predictions : end] = np.nan
 
 
-def _model_fields(model: PackedModel, thresholds: np.ndarray) -> dict[str, Any]:
+def _model_fields(model: PackedModel) -> dict[str, Any]:
     spec, layout = model.spec, model.layout
-    needed = {*jobs.EVERY_MODELS, *(job for layer in layout.layers for job in layer.jobs)}
     return {
-        "jobs": {job.__name__: job_address(job) for job in needed},
+        "jobs": {job.__name__: job for job in layout.shared_jobs},
         "weights": model.address,
-        "layers": [layer.fields() | {"threshold": value} for layer, value in zip(layout.layers, thresholds)],
         "layer_count": len(spec.layers),
-        **{name: getattr(layout, name) for name in ("embedding", "head", "final_gain", "frequencies")},
-        **{"width": layout.width, "true_width": spec.hidden},
-        **{"heads": spec.heads, "kv_heads": spec.kv_heads, "head_dim": layout.head_dim, "true_head_dim": spec.head_dim},
-        "cache_format": FLOAT16 if cache_number_bytes(layout) == 2 else layout.format,
-        "cache_number_bytes": cache_number_bytes(layout),
-        "qk_norm": spec.qk_norm is not None,
-        "qk_norm_across_heads": spec.qk_norm == "token",
-        "biased": spec.attention_bias,
+        "embedding": layout.embedding,
+        "head": {"matrix": layout.head},
+        "final_gain": layout.final_gain,
+        "width": layout.width,
+        "true_width": spec.hidden,
         "raw_gate": spec.depth_gate == "raw",
         "router_count": len(spec.ffns("token_moe")),
-        "normalise_top_k": spec.normalise_top_k,
         "eps": spec.norm_eps,
         "embedding_scale": spec.embedding_scale,
     }
@@ -176,24 +166,24 @@ def _model_fields(model: PackedModel, thresholds: np.ndarray) -> dict[str, Any]:
 
 def _buffers(model: PackedModel, tokens: int) -> dict[str, Any]:
     """The working memory of a step of up to `tokens`."""
-    spec, layout = model.spec, model.layout
+    layout = model.layout
     experts, top_k = (max(layer.fields().get(name, 0) for layer in layout.layers) for name in ("experts", "top_k"))
     inner = max(sum(ffn.operand_bytes for ffn in layer.ffns.values()) for layer in layout.layers)
-    operand_stride = operand_bytes(layout.format, max(layout.width, spec.heads * layout.head_dim))
-    members = tokens * (structs.OTHER_GROUPS + top_k)
+    projected = max((mixer.into.matrix.tiles * LANES for mixer in layout.mixers.values()), default=0)
+    mixed = max((mixer.out.matrix.columns for mixer in layout.mixers.values()), default=0)
+    operand_stride = operand_bytes(layout.format, max(layout.width, mixed))
+    groups, members = 1 + experts, tokens * (1 + top_k)  # a dense FFN may stand beside the experts
     return {
         "tokens": lazy_zeros(tokens, structs.Token.dtype),
         **{name: lazy_zeros((tokens, layout.width)) for name in ("hidden", "before", "normed")},
         "router_logits": lazy_zeros((tokens, round_up(experts, LANES))),
-        "partials": lazy_zeros((tokens, structs.SLICES, layout.width)),
-        "qkv": lazy_zeros((tokens, layout.qkv_width)),
-        "rotations": lazy_zeros((tokens, layout.head_dim)),
+        "projected": lazy_zeros((tokens, projected)),
         "operands": lazy_zeros((tokens, operand_stride), np.uint8),
         "operand_stride": operand_stride,
         "logits": lazy_zeros((STEP_PREDICTIONS, layout.head.tiles * LANES)),
-        **{name: lazy_zeros(tokens + 1, np.int64) for name in ("active", "skipped", "planned", "spans")},
-        "groups": lazy_zeros(structs.OTHER_GROUPS + experts, structs.Group.dtype),
-        **{name: lazy_zeros(structs.OTHER_GROUPS + experts, np.int64) for name in ("selection", "group_of")},
+        **{name: lazy_zeros(tokens + 1, np.int64) for name in ("active", "skipped")},
+        "groups": lazy_zeros(groups, structs.Group.dtype),
+        **{name: lazy_zeros(groups, np.int64) for name in ("selection", "group_of")},
         "group_tokens": lazy_zeros(members, np.int64),
         "group_weights": lazy_zeros(members),
         "inner": lazy_zeros((tokens, inner), np.uint8),
@@ -202,12 +192,12 @@ def _buffers(model: PackedModel, tokens: int) -> dict[str, Any]:
 
 
 def _scratch_fields(model: PackedModel, context: int, tokens: int, threads: int) -> dict[str, Any]:
-    spec = model.spec
-    queries = structs.SPAN * spec.heads // spec.kv_heads
-    attention = queries * (model.layout.head_dim + 1 + round_up(context, LANES)) + LANES
-    floats = max(2 * BLOCK * max(tokens, STREAMING_TOKENS * STREAMED_BLOCKS), attention, spec.experts("token_moe"))
-    scratch = [{"floats": lazy_zeros(floats), "index": lazy_zeros(queries, np.int64)} for _ in range(threads)]
-    return {"scratch": scratch, "counting": np.arange(max(tokens, queries), dtype=np.int64)}
+    needs = [mixer.scratch_size(context) for mixer in model.layout.mixers.values()]
+    products = 2 * BLOCK * max(tokens, STREAMING_TOKENS * STREAMED_BLOCKS)
+    floats = max(products, model.spec.experts("token_moe"), *(floats for floats, _ in needs))
+    rows = max([tokens, *(rows for _, rows in needs)])
+    scratch = [{"floats": lazy_zeros(floats), "index": lazy_zeros(rows, np.int64)} for _ in range(threads)]
+    return {"scratch": scratch, "counting": np.arange(rows, dtype=np.int64)}
 
 
 def _after_fork() -> None:

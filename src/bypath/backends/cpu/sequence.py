@@ -1,11 +1,10 @@
-"""One request's native state: its KV cache, and what each kind of FFN keeps.
+"""One request's native state: what each layer's mixer keeps, and what each kind of FFN does.
 
 Room for the longest it can get is reserved as address space. Only the pages that tokens reach become memory.
 """
 
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,61 +12,73 @@ import numpy as np
 from bypath.backends.cpu.ffn import ffn_module
 from bypath.backends.cpu.kernels import structs
 from bypath.backends.cpu.layout import Layout
+from bypath.backends.cpu.mixer import place_mixer
 from bypath.backends.cpu.native import Structs, lazy_zeros
+from bypath.backends.cpu.placement import Placer
 from bypath.backends.cpu.sizes import LANES, round_up
 from bypath.backends.cpu.store import PackedModel
+from bypath.engine.backend import CacheCost
 
 
-def cache_number_bytes(layout: Layout) -> int:
-    """Keys and values take 16 bits beside quantised weights."""
-    return 2 if layout.format.zero_point else 4
+def cache_cost(layout: Layout) -> CacheCost:
+    # A dropped layer takes no room, but its cost is what dropping it saved.
+    spare = Placer(layout.spec, layout.format.name, {})
+    token_bytes = [(layer.mixer or place_mixer(spare, layer.spec.mixer)).token_bytes for layer in layout.layers]
+    return CacheCost(np.array(token_bytes), sum(mixer.fixed_bytes for mixer in layout.mixers.values()))
 
 
 class Sequence:
     def __init__(
-        self, model: PackedModel, thresholds: np.ndarray, prompt: list[int], longest: int, stickiness: float
+        self,
+        model: PackedModel,
+        cost: CacheCost,
+        thresholds: np.ndarray,
+        prompt: list[int],
+        longest: int,
+        stickiness: float,
     ) -> None:
-        spec, self._thresholds = model.spec, thresholds
+        spec, layout, self._cost, self._thresholds = model.spec, model.layout, cost, thresholds
         self._spec, self.capacity, self.computed = spec, round_up(longest, LANES), 0
-        self.kv_lengths = np.zeros(len(spec.layers), np.int64)
+        self.ran = np.zeros(len(spec.layers), np.int64)
         self.depth_scores = np.zeros((self.capacity if spec.routed_layers else 0, len(spec.layers)), np.float32)
-        self.prompt_ran: list[int] = []  # `kv_lengths` at the boundary
         self.copies: deque[Callable[[], None]] = deque()
         self.loads: list[tuple[int, int, int]] = []  # see engine.backend.Routes
 
-        # In both, the next to last axis grows with the slots, a tile at a time.
-        heads, vector = (len(spec.layers), spec.kv_heads), LANES * cache_number_bytes(model.layout)
-        groups = model.layout.head_dim // LANES
-        cache = lazy_zeros((*heads, 2, groups * self.capacity * vector), np.uint8)
-        self._keys = cache[:, :, 0].reshape(*heads, self.capacity, groups * vector)
-        self._values = cache[:, :, 1].reshape(*heads, groups, self.capacity, vector)
-
-        kinds = {kind for layer in model.layout.layers for kind in layer.ffns}
+        sizes = [layer.mixer.state_room(self.capacity) if layer.mixer else 0 for layer in layout.layers]
+        memory, starts = lazy_zeros(sum(sizes), np.uint8), np.cumsum([0, *sizes])
+        self._mixers = {
+            layer: mixer.state(mixer, memory[starts[layer] : starts[layer + 1]], self.capacity)
+            for layer, mixer in layout.mixers.items()
+        }
+        kinds = {kind for layer in layout.layers for kind in layer.ffns}
         kinds |= {"sequence_moe"} if spec.whole_experts else set()  # for its plan
-        self.ffns = {kind: ffn_module(kind).STATE(model, prompt, self.capacity, stickiness) for kind in kinds}
+        tables = {name: model.floats(place) for name, place in layout.tables.items()}
+        self.ffns = {kind: ffn_module(kind).STATE(spec, tables, prompt, self.capacity, stickiness) for kind in kinds}
         self.expert = int(self.ffns["sequence_moe"].experts[0]) if spec.whole_experts else None
-        self.boundary = next((state.boundary for state in self.ffns.values() if state.boundary), None)
-        fields: dict[str, Any] = {"cache": cache, "capacity": self.capacity, "prompt_length": len(prompt)}
-        fields |= {"kv_lengths": self.kv_lengths, "depth_scores": self.depth_scores}
+
+        fields: dict[str, Any] = {"states": memory.ctypes.data + starts, "capacity": self.capacity, "ran": self.ran}
+        fields |= {"prompt_length": len(prompt), "depth_scores": self.depth_scores}
         for state in self.ffns.values():
             fields |= state.fields()
         self._structs = Structs(model.address)
         self.struct = self._structs.build(structs.Sequence, fields)
         self.address = self.struct.ctypes.data
 
+    @property
+    def nbytes(self) -> int:
+        return self._cost.of(self.ran)
+
     def copy_prefix(self, source: Self, tokens: int) -> int:
         for kind, state in self.ffns.items():
             tokens = state.reusable(source.ffns[kind], tokens)
-        if tokens:
+        if tokens := source._reachable(tokens):
             source.finish_copies()
             for kind, state in self.ffns.items():
                 state.copy(source.ffns[kind], tokens)
             self.depth_scores[:tokens] = source.depth_scores[:tokens]
             self._stand_at(tokens)
-            for layer, length in enumerate(self.kv_lengths.tolist()):
-                slots = (layer, ..., slice(round_up(length, LANES)), slice(None))
-                for ours, theirs in ((self._keys, source._keys), (self._values, source._values)):
-                    self.copies.append(partial(np.copyto, ours[slots], theirs[slots]))
+            for layer, mixer in self._mixers.items():
+                self.copies += mixer.copy(source._mixers[layer], int(self.ran[layer]))
         return tokens
 
     def finish_copies(self) -> None:
@@ -75,13 +86,19 @@ class Sequence:
             self.copies.popleft()()
 
     def truncate(self, tokens: int) -> None:
+        tokens, before = self._reachable(min(tokens, self.computed)), self.ran.tolist()
         for state in self.ffns.values():
             state.truncate(tokens)
-        self._stand_at(min(tokens, self.computed))
+        self._stand_at(tokens)
+        for layer, mixer in self._mixers.items():
+            mixer.truncate(int(self.ran[layer]), before[layer])
+
+    def _reachable(self, tokens: int) -> int:
+        """A model with recurrent layers has no depth routers, so every token ran each of them."""
+        return min((mixer.reachable(tokens, self.computed) for mixer in self._mixers.values()), default=tokens)
 
     def _stand_at(self, tokens: int) -> None:
-        """Slots past a layer's length may hold old keys and values. Attention gives them a weight of exactly 0."""
         self.computed, passed = tokens, (self.depth_scores[:tokens] > self._thresholds).sum(0).tolist()
-        self.kv_lengths[:] = [
+        self.ran[:] = [
             0 if layer.dropped else count if layer.routed else tokens for layer, count in zip(self._spec.layers, passed)
         ]

@@ -1,5 +1,7 @@
 """The sizes that packing and the kernels share."""
 
+import numpy as np
+
 from bypath.spec import QUANTISED_BLOCK
 
 LANES = 16  # floats in a vector, and rows in a tile
@@ -19,3 +21,10 @@ SIX_BIT_HALF_BLOCK_LENGTH = 253  # of activations, beside weights whose half blo
 
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
+
+
+def padded(array: np.ndarray, multiple: int, axis: int = -1) -> np.ndarray:
+    """With zeros at the end of an axis, up to a multiple."""
+    if not (missing := -array.shape[axis] % multiple):
+        return array
+    return np.pad(array, [(0, missing * (each == axis % array.ndim)) for each in range(array.ndim)])

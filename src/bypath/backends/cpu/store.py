@@ -1,7 +1,7 @@
 """Packed models: immutable files in the cache folder, which are rebuilt whenever they cannot be trusted.
 
-A file is the weights, their description as JSON, and that text's length and checksum. Its name comes from its source's
-files and from our code, and its modification time is set to a constant. So any change shows without reading it.
+A file is the weights, their formats as JSON, and that text's length and checksum. Its name comes from its source's
+files and the layout's version, and its modification time is set to a constant. So any change shows without reading it.
 """
 
 import errno
@@ -15,31 +15,27 @@ import struct
 import time
 import weakref
 import zlib
-from contextlib import suppress
-from dataclasses import asdict
-from importlib.metadata import version
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bypath.backends.cpu.layout import Layout
+from bypath.backends.cpu.layout import LAYOUT_VERSION, Layout
+from bypath.backends.cpu.pack import Packer
 from bypath.backends.cpu.placement import Floats
-from bypath.cache import code_digest, entries, entry_path
-from bypath.checkpoint.snapshot import Folder, Snapshot
-from bypath.checkpoint.source import open_source
+from bypath.cache import entries, entry_path
+from bypath.checkpoint.arch import folder_architecture
+from bypath.checkpoint.snapshot import Folder
+from bypath.checkpoint.source import open_source, open_tensors
 from bypath.errors import UsageError
 from bypath.files import atomic_file, file_identity, make_writable, remove_dead_temps
 from bypath.machine import free_memory
 from bypath.spec import ModelSpec
 
-if TYPE_CHECKING:
-    from bypath.backends.cpu.pack import Packer
-
 log = logging.getLogger("bypath")
 
-# All our code that packing runs, from the importer to the formats. A test holds the list to that.
-PACKING_CODE = ("*.py", "checkpoint/**/*.py", "model/**/*.py", "backends/__init__.py", "backends/cpu/**/*.py")
 FOOTER = struct.Struct("<QI")
 SEALED_NS = 10**18
 DEFAULT_GIGABYTES = 20
@@ -88,20 +84,30 @@ class PackedModel:
         return os.preadv(self.descriptor, [target.data], offset)
 
 
-def open_packed(folder: Folder, weights: str, may_stay_in_memory: bool = True) -> PackedModel:
+def open_packed(
+    folder: Folder,
+    weights: str,
+    may_stay_in_memory: bool = True,
+    meanwhile: Callable[[Layout], AbstractContextManager[object]] = nullcontext,
+) -> PackedModel:
+    """`meanwhile` is entered as soon as the layout is known, and lasts until the model is packed."""
     folder = open_source(folder)
-    path = entry_path("weights", _key(folder), f".{weights}")
-    root = path.parent
-    if packed := _open(path):
-        return packed
+    shards, spec = [file_identity(shard.state) for shard in folder.shards], folder_architecture(folder).config.spec()
+    key = [shards, (folder / "config.json").read_bytes().hex(), repr(spec), LAYOUT_VERSION]
+    if packed := _open(path := entry_path("weights", key, f".{weights}"), spec):
+        with meanwhile(packed.layout):
+            return packed
+    packer = Packer(open_tensors(folder), weights)
+    with meanwhile(packer.layout):
+        return _pack(packer, path, may_stay_in_memory)
 
-    from bypath.backends.cpu.pack import Packer  # imports torch
 
-    packer = Packer(folder, weights)
+def _pack(packer: Packer, path: Path, may_stay_in_memory: bool) -> PackedModel:
+    root, weights = path.parent, path.suffix[1:]
     log.info(f"Packing the weights as {weights}, {packer.layout.size / 1e6:,.0f} MB. Later starts reuse them.")
     try:
         _write(packer, path)
-        if packed := _open(path):
+        if packed := _open(path, packer.layout.spec):
             return packed
         problem = "the file did not read back as it was written"
     except OSError as error:
@@ -116,13 +122,7 @@ def open_packed(folder: Folder, weights: str, may_stay_in_memory: bool = True) -
     return PackedModel(packer.layout, memory)
 
 
-def _key(folder: Snapshot) -> list[object]:
-    """transformers is in it since it fills in a config's defaults, and computes scaled rotary frequencies."""
-    shards = [file_identity(shard.state) for shard in folder.shards]
-    return [shards, (folder / "config.json").read_bytes().hex(), code_digest(*PACKING_CODE), version("transformers")]
-
-
-def _write(packer: "Packer", path: Path) -> None:
+def _write(packer: Packer, path: Path) -> None:
     layout, size = packer.layout, packer.layout.size
     if not make_writable(path.parent):
         raise OSError("the folder is not writable")
@@ -133,13 +133,13 @@ def _write(packer: "Packer", path: Path) -> None:
     with atomic_file(path) as temp_path:
         with temp_path.open("wb") as file:
             packer.write(file)
-            text = json.dumps([asdict(layout.spec), layout.format.name, layout.roles]).encode()
+            text = json.dumps([layout.spec.tied, layout.format.name, layout.roles]).encode()
             file.seek(size)
             file.write(text + FOOTER.pack(len(text), zlib.crc32(text)))
         os.utime(temp_path, ns=(time.time_ns(), SEALED_NS))
 
 
-def _open(path: Path) -> PackedModel | None:
+def _open(path: Path, spec: ModelSpec) -> PackedModel | None:
     with suppress(OSError), path.open("rb") as file:
         state = os.fstat(file.fileno())
         if state.st_mtime_ns != SEALED_NS or state.st_size <= FOOTER.size:
@@ -148,8 +148,8 @@ def _open(path: Path) -> PackedModel | None:
         body = state.st_size - FOOTER.size - length
         if body <= 0 or not length or zlib.crc32(text := os.pread(file.fileno(), length, body)) != checksum:
             return None
-        spec, weights, roles = json.loads(text)
-        layout = Layout(ModelSpec.from_dict(spec), weights, roles)
+        tied, weights, roles = json.loads(text)
+        layout = Layout(replace(spec, tied=tied), weights, roles)
         if layout.size != body:
             return None
         with suppress(OSError):  # the access time orders eviction, and many file systems do not keep it themselves

@@ -3,8 +3,10 @@
 A step waits for the device once for its results, and once more in each layer that has a router.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence as Items
 from itertools import accumulate
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,19 +15,23 @@ from torch import Tensor
 
 from bypath.backends.torch.kv_cache import LayerCache, PagePool, StepCache
 from bypath.backends.torch.sequence import Sequence
-from bypath.checkpoint.reader import EMBEDDING, Checkpoint
+from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.snapshot import Snapshot
-from bypath.engine.backend import Backend, BackendOptions, Chunk, Routes, Usage, WeightBytes
+from bypath.engine.backend import Backend, CacheCost, Chunk, Routes, Usage, WeightBytes
+from bypath.engine.config import EngineConfig
 from bypath.errors import UsageError, check_choice
 from bypath.machine import free_memory
+from bypath.model.block import run_layer
 from bypath.model.causal_lm import BypathForCausalLM
+from bypath.model.context import LayerPlan
 from bypath.model.devices import find_device, to_device
 from bypath.model.ffn.neuron_pool import NeuronPlan
 from bypath.model.ffn.sequence_moe import Plan
-from bypath.model.layers import rotation_at
-from bypath.model.planning import layer_parts
+from bypath.model.planning import layer_plans
 from bypath.model.segments import FIRST, PROMPT, RESPONSE, Segments
 from bypath.model.whole_experts import own_experts
+from bypath.spec import SNAPSHOT_TOKENS, AttentionSpec, ModelSpec
+from bypath.tensors import EMBEDDING
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 STEP_TOKENS, STEP_PREDICTIONS = 2048, 256
@@ -35,7 +41,7 @@ class TorchBackend:
     step_tokens, step_predictions = STEP_TOKENS, STEP_PREDICTIONS
     is_batch_invariant = False
 
-    def __init__(self, model: BypathForCausalLM, options: BackendOptions) -> None:
+    def __init__(self, model: BypathForCausalLM, config: EngineConfig) -> None:
         self.model, self.spec, self.device = model, model.config.spec(), model.device
         spec, size = self.spec, model.dtype.itemsize
         self.weights = next(name for name, dtype in DTYPES.items() if dtype == model.dtype)
@@ -46,15 +52,18 @@ class TorchBackend:
             blocks=[size * spec.block_weights(layer) for layer in range(len(spec.layers))],
             bypasses=[2 * size * spec.hidden * layer.bypass_rank for layer in spec.layers],
         )
-        self.slot_bytes = 2 * spec.kv_heads * spec.head_dim * size
-        self.cache_bytes = options.cache_bytes or _free_memory(self.device) // 2
-        self._frequencies = model.model.frequencies.to(self.device)
+        self.cache_cost = _cache_cost(spec, size)
+        self.cache_bytes = config.cache_bytes or _free_memory(self.device) // 2
+        model.model.frequencies = {key: each.to(self.device) for key, each in model.model.frequencies.items()}
         self._thresholds = {layer: float(router.threshold) for layer, router in model.model.depth_routers().items()}
 
-        always = [index for index, layer in enumerate(spec.layers) if not layer.routed and not layer.dropped]
-        empty = torch.zeros(2, 0, spec.kv_heads, spec.head_dim, dtype=model.dtype, device=self.device)
+        alike = defaultdict(list)  # a routed layer has lengths of its own
+        for index, layer in enumerate(spec.layers):
+            if isinstance(layer.mixer, AttentionSpec) and not layer.dropped:
+                alike[layer.mixer.kv_heads, layer.mixer.head_dim, index if layer.routed else None].append(index)
         self.pools = [
-            PagePool(layers, empty) for layers in (always, *([each] for each in spec.routed_layers)) if layers
+            PagePool(layers, torch.zeros(2, 0, heads, head_dim, dtype=model.dtype, device=self.device))
+            for (heads, head_dim, _), layers in alike.items()
         ]
 
     @torch.no_grad()
@@ -62,7 +71,7 @@ class TorchBackend:
         plan = self.model.make_plan(torch.tensor([prompt], device=self.device))
         if isinstance(plan, Plan):  # on the host, so that no step has to ask the device which experts to run
             plan = plan._replace(experts=plan.experts.cpu())
-        return Sequence(self.spec, self.pools, plan, len(prompt), longest, stickiness)
+        return Sequence(self.spec, self.cache_cost, self.pools, plan, len(prompt), longest, stickiness)
 
     @torch.no_grad()
     def step(self, chunks: Items[Chunk]) -> np.ndarray:
@@ -82,21 +91,22 @@ class TorchBackend:
         """Queue a step's work. Return its logits and, for each layer with a router, a row for each token."""
         backbone, states = self.model.model, [chunk.state for chunk in chunks]
         ids, segments, predicting = self._inputs(chunks)
-        parts = self._plan_parts(states)
-        own = own_experts(self.model.config, parts[0][0], segments)
-        hidden = backbone.own_embeddings(backbone.embed_tokens(ids), ids, *own) * self.spec.embedding_scale
-        rotation = rotation_at(segments.positions, self._frequencies)
+        plans = self._layer_plans(states)
+        own = own_experts(self.model.config, plans[0].experts, segments)
         steps = [StepCache(pool, [state.tables[pool] for state in states]) for pool in self.pools]
-        caches = {layer: LayerCache(step, layer) for step in steps for layer in step.pool.stored}
-        records = {}
-        for layer, (block, part) in enumerate(zip(backbone.layers, parts)):
-            hidden, scores, selected, chosen, weights = block(
-                hidden, rotation, *part, segments=segments, rule="threshold", cache=caches.get(layer)
-            )
-            if scores is not None:
+        caches: dict[int, Any] = {layer: LayerCache(step, layer) for step in steps for layer in step.pool.stored}
+        for layer in states[0].histories:
+            caches[layer] = SimpleNamespace(histories=[state.histories[layer] for state in states])
+        contexts = backbone.contexts(segments, plans, caches=[*map(caches.get, range(len(plans)))])
+        hidden, records = backbone.embed(backbone.embed_tokens(ids), ids, *own), {}
+        for layer, (block, context) in enumerate(zip(backbone.layers, contexts)):
+            hidden, scores, selected, choices = run_layer(block, hidden, context)
+            if scores is not None and selected is not None:
                 records[layer] = torch.stack([scores, selected.float()], 1)
-            elif layer in states[0].choices:
-                records[layer] = torch.cat([chosen.float(), weights], 1)
+            elif choices.experts is not None and choices.weights is not None:
+                records[layer] = torch.cat([choices.experts.float(), choices.weights], 1)
+        for document, state in enumerate(states):
+            state.histories = {layer: caches[layer].histories[document] for layer in state.histories}
         own = tuple(each if len(each) == 1 else each[predicting] for each in own)
         return self.model.lm_head(backbone.norm(hidden[to_device(predicting, self.device)]), *own), records
 
@@ -113,18 +123,22 @@ class TorchBackend:
     def stats(self, state: Sequence) -> Usage:
         layers, is_pooled = range(len(self.spec.layers)), isinstance(state.plan, NeuronPlan)
         return Usage(
-            ran=state.kv_lengths.tolist(),
+            ran=[state.ran(layer, state.computed) for layer in layers],
             prompt_ran=[state.ran(layer, state.prompt_length) for layer in layers] if is_pooled else [],
             experts=state.plan.experts[0].tolist() if isinstance(state.plan, Plan) else [],
         )
 
     def routes(self, state: Sequence) -> Routes:
-        plan, parts = state.plan, self._plan_parts([state])
+        plan, parts = state.plan, self._layer_plans([state])
         return Routes(
             depth_scores={layer: record[: state.computed, 0].tolist() for layer, record in state.depth.items()},
             thresholds=self._thresholds,
             expert_weights=(plan.weights[0] * self.spec.expert_scale).tolist() if isinstance(plan, Plan) else [],
-            neurons={layer: parts[layer][0][0].tolist() for layer in self.spec.ffns("neuron_pool")},
+            neurons={
+                layer: part.neurons[0].tolist()
+                for layer, part in enumerate(parts)
+                if part.neurons is not None and self.spec.layers[layer].ffn("neuron_pool")
+            },
             token_experts={layer: np.array(state.chosen(layer)[0].tolist()) for layer in state.choices},
             loads=[],
         )
@@ -150,33 +164,43 @@ class TorchBackend:
             torch.tensor(predicting, dtype=torch.long),
         )
 
-    def _plan_parts(self, states: list[Sequence]) -> list[tuple[Any, Any]]:
-        """For each layer, what its FFN is told."""
+    def _layer_plans(self, states: list[Sequence]) -> list[LayerPlan]:
         if states[0].choices:
-            return [([each.sticky_plans.get(layer) for each in states], None) for layer in range(len(self.spec.layers))]
+            layers = range(len(self.spec.layers))
+            return [LayerPlan(sticky=[each.sticky_plans.get(layer) for each in states]) for layer in layers]
         plans = [state.plan for state in states if state.plan is not None]
         joined = type(plans[0])(*map(torch.cat, zip(*plans))) if plans else None
-        return list(layer_parts(joined, self.model.config))
+        return layer_plans(joined, self.model.config)
 
 
-def open_backend(folder: Snapshot, options: BackendOptions) -> Backend:
-    if options.expert_bytes is not None:
+def open_backend(folder: Snapshot, config: EngineConfig) -> Backend:
+    if config.expert_bytes is not None:
         raise UsageError("expert_bytes needs the native backend: the torch backend keeps every expert on its device.")
-    if options.weights is not None:
-        check_choice("On the torch backend, weights", options.weights, DTYPES)
-    device, checkpoint = find_device(options.device), Checkpoint(folder)
-    options.check_fits(checkpoint.config.spec())
+    if config.weights is not None:
+        check_choice("On the torch backend, weights", config.weights, DTYPES)
+    device, checkpoint = find_device(config.device), Checkpoint(folder)
     stored = checkpoint.read(EMBEDDING).dtype
-    dtype = DTYPES[options.weights] if options.weights else stored if stored in DTYPES.values() else torch.float32
+    dtype = DTYPES[config.weights] if config.weights else stored if stored in DTYPES.values() else torch.float32
     try:
         model = checkpoint.model(dtype, device).eval().requires_grad_(False)
     except torch.OutOfMemoryError as error:
         raise UsageError(f'The model does not fit the memory of {device}. Try weights="bf16", or the CPU.') from error
-    for router in model.model.depth_routers().values() if options.share is not None else ():
-        router.aim_at(options.share)
-    if options.threads:
-        torch.set_num_threads(options.threads)
-    return TorchBackend(model, options)
+    for router in model.model.depth_routers().values() if config.share is not None else ():
+        router.aim_at(config.share)
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    return TorchBackend(model, config)
+
+
+def _cache_cost(spec: ModelSpec, number_bytes: int) -> CacheCost:
+    each_token, fixed = [], 0
+    for mixer in (layer.mixer for layer in spec.layers):
+        if isinstance(mixer, AttentionSpec):
+            each_token.append(2 * mixer.kv_heads * mixer.head_dim)
+        else:
+            each_token.append(-(-mixer.state_size // SNAPSHOT_TOKENS))
+            fixed += 2 * mixer.state_size + 2 * SNAPSHOT_TOKENS * mixer.inputs
+    return CacheCost(number_bytes * np.array(each_token), number_bytes * fixed)
 
 
 def _free_memory(device: torch.device) -> int:

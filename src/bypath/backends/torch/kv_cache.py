@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bypath.model.attention import Attend
 from bypath.model.devices import to_device
+from bypath.model.mixer.attention import Attend
 from bypath.model.segments import Segments
 
 PAGE_SLOTS = 16

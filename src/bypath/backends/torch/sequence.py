@@ -1,4 +1,4 @@
-"""One request's state on the torch backend: its page tables, its plan, and a record of its routes."""
+"""One request's state on the torch backend: its page tables and histories, its plan, and a record of its routes."""
 
 from collections import deque
 from collections.abc import Callable
@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 
 from bypath.backends.torch.kv_cache import PagePool, PageTable
+from bypath.engine.backend import CacheCost
 from bypath.model.ffn.neuron_pool import NeuronPlan
 from bypath.model.ffn.token_moe import StickyPlan
+from bypath.model.mixer.base import History
 from bypath.model.planning import AnyPlan
-from bypath.spec import ModelSpec
+from bypath.spec import ModelSpec, RecurrentSpec
 
 
 class Sequence:
-    boundary = None  # the plan is made before the first chunk
-
     def __init__(
         self,
         spec: ModelSpec,
+        cost: CacheCost,
         pools: list[PagePool],
         plan: AnyPlan | None,
         prompt_length: int,
@@ -29,8 +30,12 @@ class Sequence:
     ) -> None:
         self.copies: deque[Callable[[], None]] = deque()  # a device copies by itself, so none is ever left
         self.spec, self.plan, self.prompt_length, self.stickiness = spec, plan, prompt_length, stickiness
-        self.computed = 0
+        self._cost, self.computed = cost, 0
         self.tables = {pool: PageTable() for pool in pools}
+        recurrent = (
+            at for at, each in enumerate(spec.layers) if isinstance(each.mixer, RecurrentSpec) and not each.dropped
+        )
+        self.histories = dict.fromkeys(recurrent, History())
         # Where a layer has a router: each token's score and whether it ran, or its experts and their weights.
         self.depth = {layer: torch.zeros(longest, 2) for layer in spec.routed_layers}
         self.choices = {layer: torch.zeros(longest, 2 * ffn.top_k) for layer, ffn in spec.ffns("token_moe").items()}
@@ -38,11 +43,12 @@ class Sequence:
         self._replay_sticky_plans()
 
     @property
-    def kv_lengths(self) -> np.ndarray:
-        lengths = np.zeros(len(self.spec.layers), np.int64)
+    def nbytes(self) -> int:
+        ran = np.zeros(len(self.spec.layers), np.int64)
+        ran[list(self.histories)] = self.computed
         for pool, table in self.tables.items():
-            lengths[list(pool.stored)] = table.length
-        return lengths
+            ran[list(pool.stored)] = table.length
+        return self._cost.of(ran)
 
     def ran(self, layer: int, tokens: int) -> int:
         """How many of the first `tokens` ran the layer."""
@@ -64,6 +70,7 @@ class Sequence:
             and not all(map(torch.equal, self.plan[:2], source.plan[:2]))
         ):
             return 0
+        tokens, self.histories = source._histories_at(tokens)
         for ours, theirs in ((self.depth, source.depth), (self.choices, source.choices)):
             for layer, record in ours.items():
                 record[:tokens] = theirs[layer][:tokens]
@@ -74,10 +81,15 @@ class Sequence:
         return tokens
 
     def truncate(self, tokens: int) -> None:
-        self.computed = min(tokens, self.computed)
+        self.computed, self.histories = self._histories_at(min(tokens, self.computed))
         for pool, table in self.tables.items():
             pool.resize(table, self.ran(min(pool.stored), self.computed))
         self._replay_sticky_plans()
+
+    def _histories_at(self, tokens: int) -> tuple[int, dict[int, History]]:
+        """The most tokens, up to these, that recurrent layers can go back to, and their histories there."""
+        tokens = min((history.reachable(tokens) for history in self.histories.values()), default=tokens)
+        return tokens, {layer: history.cut(tokens) for layer, history in self.histories.items()}
 
     def _replay_sticky_plans(self) -> None:
         """A plan follows from the choices so far."""

@@ -6,7 +6,8 @@ A file's `ARCHITECTURE` is its class.
 from typing import Any
 
 from bypath.checkpoint.arch.base import Architecture
-from bypath.config import BypathConfig
+from bypath.checkpoint.snapshot import Folder
+from bypath.files import read_json
 from bypath.plugins import load_plugin
 
 
@@ -19,5 +20,5 @@ def read_architecture(settings: dict[str, Any]) -> Architecture:
     return architecture_class(settings.get("model_type"))(settings)
 
 
-def import_config(settings: dict[str, Any]) -> BypathConfig:
-    return read_architecture(settings).config
+def folder_architecture(folder: Folder) -> Architecture:
+    return read_architecture(read_json(folder / "config.json"))

@@ -1,21 +1,22 @@
-"""What an architecture must say: its settings as a BypathConfig, and where it stores each of our tensors."""
+"""What an architecture must say: its settings as ours, and where it stores each of our tensors."""
 
 import math
 import re
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-from torch import Tensor
-from transformers import AutoConfig
+import numpy as np
 
-from bypath.config import BypathConfig
 from bypath.errors import UsageError, check_integer
+from bypath.fields import ModelFields
+from bypath.rope import rope_parameters
+from bypath.tensors import TensorSpec
 
 SHAPE_FIELDS = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
 SAME_NAME_FIELDS = (
     *SHAPE_FIELDS,
     *("intermediate_size", "num_key_value_heads", "head_dim", "max_position_embeddings", "rms_norm_eps"),
-    *("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor", "initializer_range"),
+    *("rope_parameters", "initializer_range"),
     *("tie_word_embeddings", "use_cache", "pad_token_id", "bos_token_id", "eos_token_id"),
 )
 # Each stock feature that the decoder lacks, with the values that leave it off.
@@ -26,8 +27,11 @@ FEATURES_OFF: dict[str, tuple[Any, ...]] = {
     "quantization_config": ({},),
     "per_layer_config": ({},),
 }
+EXPERT_COUNTS = ("num_local_experts", "num_experts")
 MOST_LAYERS, MOST_EXPERTS = 1024, 4096  # far past any real model, so that a mistyped config is refused at once
-EXPERT_BANK = re.compile(r"(model\.layers\.\d+)\.(?:moe|experts)\.(gate|up|down)_proj")
+# What transformers assumes, in most architectures, of a setting that config.json leaves out.
+USUAL_DEFAULTS = {"tie_word_embeddings": False, "attention_bias": False}
+LLAMA_DEFAULTS = {"intermediate_size": 11008, "bos_token_id": 1, "eos_token_id": 2}
 
 
 class Slice(NamedTuple):
@@ -41,7 +45,9 @@ class Slice(NamedTuple):
 class Architecture:
     """The defaults describe a model whose settings and tensors are named as Llama's are."""
 
+    defaults: dict[str, Any] = LLAMA_DEFAULTS  # transformers' own, where they differ from ours and the usual ones
     renamed_fields: dict[str, str] = {}  # from their settings to ours
+    recurrent_layer_types: tuple[str, ...] = ()  # those of `layer_types` that `fields` turns into `layer_mixers`
     renamed_tensors: tuple[tuple[str, str], ...] = ()  # patterns from our names to theirs, applied in order
 
     def __init__(self, settings: dict[str, Any]) -> None:
@@ -51,34 +57,30 @@ class Architecture:
             check_integer(name, settings[name], most=MOST_LAYERS if name == "num_hidden_layers" else 2**24)
         try:
             self.settings = self.complete(settings)
-            self.config = BypathConfig(**self.fields())
+            self.config = ModelFields.from_settings(self.fields())
         except UsageError:
             raise
-        except Exception as error:  # transformers' validators raise classes of their own
+        except (TypeError, ValueError, ArithmeticError) as error:  # a setting that an importer computes with
             raise UsageError(f"config.json is not a valid {settings['model_type']} config: {error}") from error
         experts = max(self.config.num_experts, self.config.num_token_experts)
         check_integer("The number of experts", experts, least=0, most=MOST_EXPERTS)
 
     def complete(self, settings: dict[str, Any]) -> dict[str, Any]:
         """The settings with their defaults filled in."""
-        stock = AutoConfig.for_model(**settings)
-        # A config may answer to a name that it does not store.
-        completed = stock.to_dict() | {name: getattr(stock, name) for name in self.renamed_fields}
-        refuse_missing_features(completed)
+        completed = USUAL_DEFAULTS | self.defaults | settings
+        refuse_missing_features(completed, self.recurrent_layer_types)
         return completed
 
     def fields(self) -> dict[str, Any]:
-        """The arguments of BypathConfig."""
+        """The settings as those of ModelFields."""
         settings = self.settings
         if missing := [name for name in self.renamed_fields if name not in settings]:
             raise UsageError(f"config.json lacks {', '.join(missing)}.")
         fields = {name: settings[name] for name in SAME_NAME_FIELDS if settings.get(name) is not None}
         fields.setdefault("num_key_value_heads", fields["num_attention_heads"])
         fields.setdefault("head_dim", fields["hidden_size"] // fields["num_attention_heads"])
-        if isinstance(rope := fields.get("rope_parameters"), dict) and rope.get("rope_type") == "dynamic":
-            # It changes the frequencies only past max_position_embeddings, which is our limit.
-            fields["rope_parameters"] = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
-        biased = bool(settings.get("attention_bias"))
+        fields["rope_parameters"] = rope_parameters(vars(ModelFields()) | settings)
+        biased = settings.get("attention_bias") or False
         fields |= {"qk_norm": False, "qkv_bias": biased, "output_bias": biased}
         return fields | {ours: settings[theirs] for theirs, ours in self.renamed_fields.items()}
 
@@ -87,19 +89,18 @@ class Architecture:
             name = re.sub(pattern, replacement, name)
         return name
 
-    def locate(self, name: str, shape: list[int], stored: Container[str]) -> list[Slice]:
+    def locate(self, name: str, tensor: TensorSpec, stored: Container[str]) -> list[Slice]:
         """Where our tensor `name` lies: in one slice, in one for each expert of a bank, or in none if it is zero."""
-        if EXPERT_BANK.fullmatch(name) or name.endswith("differences"):
-            return [Slice(self.stored_name(name), shape, (expert,)) for expert in range(shape[0])]
-        return [Slice(self.stored_name(name), shape)]
+        parts = [(expert,) for expert in range(tensor.shape[0])] if tensor.is_bank else [()]
+        return [Slice(self.stored_name(name), tensor.shape, part) for part in parts]
 
-    def to_ours(self, name: str, tensor: Tensor) -> Tensor:
+    def to_ours(self, name: str, values: np.ndarray) -> np.ndarray:
         """From the values in a slice to ours."""
-        return tensor
+        return values
 
-    def to_theirs(self, name: str, tensor: Tensor) -> Tensor:
-        """The reverse, for the settings that an export writes."""
-        return tensor
+    def to_theirs(self, name: str, values: Any) -> Any:
+        """The reverse, for the settings that an export writes. It takes a torch tensor."""
+        return values
 
 
 class TokenMoeArchitecture(Architecture):
@@ -110,10 +111,16 @@ class TokenMoeArchitecture(Architecture):
     projections = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
     fused_experts = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
 
-    def locate(self, name: str, shape: list[int], stored: Container[str]) -> list[Slice]:
-        if not (bank := EXPERT_BANK.fullmatch(name)):
-            return super().locate(name, shape, stored)
-        (layer, projection), (experts, rows, columns) = bank.groups(), shape
+    def complete(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """transformers reads the number of experts under either name."""
+        counts = [settings[name] for name in EXPERT_COUNTS if name in settings]
+        return super().complete(settings | (dict.fromkeys(EXPERT_COUNTS, counts[0]) if counts else {}))
+
+    def locate(self, name: str, tensor: TensorSpec, stored: Container[str]) -> list[Slice]:
+        if not tensor.is_bank:
+            return super().locate(name, tensor, stored)
+        (layer, _, projection), shape = name.removesuffix("_proj").rsplit(".", 2), tensor.shape
+        experts, rows, columns = shape
         gate_up, down = (f"{layer}.{each}" for each in self.fused_experts)
         if self.separate_experts and gate_up not in stored:
             pattern, theirs = f"{layer}.{self.separate_experts}", self.projections[projection]
@@ -124,7 +131,7 @@ class TokenMoeArchitecture(Architecture):
         return [Slice(gate_up, [experts, 2 * rows, columns], (expert, half)) for expert in range(experts)]
 
 
-def refuse_missing_features(settings: dict[str, Any]) -> None:
+def refuse_missing_features(settings: dict[str, Any], recurrent: tuple[str, ...]) -> None:
     for name, off in FEATURES_OFF.items():
         if settings.get(name) not in (None, *off):
             raise UsageError(f"This model sets {name} to {settings[name]!r}, which Bypath does not support.")
@@ -133,5 +140,7 @@ def refuse_missing_features(settings: dict[str, Any]) -> None:
     ]
     # A window as long as the context hides nothing.
     is_idle = (settings.get("sliding_window") or 0) >= settings.get("max_position_embeddings", math.inf)
-    if unknown := set(kinds) - {"full_attention", *["sliding_attention"] * is_idle}:
-        raise UsageError(f"This model has layers of type {', '.join(sorted(unknown))}, which Bypath does not support.")
+    if unknown := set(kinds) - {"full_attention", *recurrent, *["sliding_attention"] * is_idle}:
+        raise UsageError(
+            f"This model has layers of type {', '.join(sorted(map(str, unknown)))}, which Bypath does not support."
+        )

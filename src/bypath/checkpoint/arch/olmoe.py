@@ -6,6 +6,10 @@ from bypath.checkpoint.arch.base import TokenMoeArchitecture
 
 
 class Olmoe(TokenMoeArchitecture):
+    defaults = {
+        **{"intermediate_size": 2048, "max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "norm_topk_prob": False},
+        **{"num_experts": 64, "num_experts_per_tok": 8, "pad_token_id": 1, "eos_token_id": 50279},
+    }
     renamed_fields = {
         "num_experts": "num_token_experts",
         "num_experts_per_tok": "experts_per_token",

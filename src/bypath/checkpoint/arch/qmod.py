@@ -1,13 +1,14 @@
 """The QMoD reference format: Qwen3's block with depth routers."""
 
 from collections.abc import Container
-from typing import Any
 
-from bypath.checkpoint.arch.base import Slice, refuse_missing_features
+from bypath.checkpoint.arch.base import Slice
 from bypath.checkpoint.arch.qwen3 import Qwen3
+from bypath.tensors import TensorSpec
 
 
 class Qmod(Qwen3):
+    defaults = {"tie_word_embeddings": True}
     renamed_fields = {
         "mod_layers": "depth_layers",
         "mod_capacity": "depth_capacity",
@@ -15,13 +16,9 @@ class Qmod(Qwen3):
         "router_aux_coef": "depth_loss_weight",
     }
 
-    def complete(self, settings: dict[str, Any]) -> dict[str, Any]:
-        refuse_missing_features(settings)
-        return settings
-
-    def locate(self, name: str, shape: list[int], stored: Container[str]) -> list[Slice]:
+    def locate(self, name: str, tensor: TensorSpec, stored: Container[str]) -> list[Slice]:
         """Its routers' threshold is always 0, and is not stored."""
-        return [] if name.endswith(".threshold") else super().locate(name, shape, stored)
+        return [] if name.endswith(".threshold") else super().locate(name, tensor, stored)
 
 
 ARCHITECTURE = Qmod

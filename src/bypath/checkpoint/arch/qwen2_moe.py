@@ -7,6 +7,11 @@ from bypath.checkpoint.arch.qwen3_moe import Qwen3Moe
 
 
 class Qwen2Moe(Qwen3Moe):
+    defaults = Qwen3Moe.defaults | {
+        **{"intermediate_size": 5632, "num_key_value_heads": 16, "qkv_bias": True},
+        **{"num_experts": 60, "num_experts_per_tok": 4},
+        **{"moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632},
+    }
     renamed_fields = Qwen3Moe.renamed_fields | {
         "qkv_bias": "qkv_bias",
         "shared_expert_intermediate_size": "shared_expert_intermediate_size",

@@ -3,11 +3,14 @@
 from typing import Any
 
 from bypath.checkpoint.arch.base import Architecture
+from bypath.checkpoint.arch.qwen2 import Qwen2
 
 
-class Qwen3(Architecture):
+class Qwen3(Qwen2):
+    defaults = Qwen2.defaults | {"head_dim": 128}
+
     def fields(self) -> dict[str, Any]:
-        return super().fields() | {"qk_norm": True}
+        return Architecture.fields(self) | {"qk_norm": True}
 
 
 ARCHITECTURE = Qwen3

@@ -3,9 +3,15 @@
 from typing import Any
 
 from bypath.checkpoint.arch.base import TokenMoeArchitecture
+from bypath.errors import check_integer
 
 
 class Qwen3Moe(TokenMoeArchitecture):
+    defaults = {
+        **{"intermediate_size": 6144, "num_key_value_heads": 4, "max_position_embeddings": 32768},
+        **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": False},
+        **{"decoder_sparse_step": 1, "mlp_only_layers": None, "sliding_window": 4096},
+    }
     renamed_fields = {
         "num_experts": "num_token_experts",
         "num_experts_per_tok": "experts_per_token",
@@ -14,7 +20,8 @@ class Qwen3Moe(TokenMoeArchitecture):
     }
 
     def fields(self) -> dict[str, Any]:
-        step, dense = self.settings["decoder_sparse_step"], self.settings["mlp_only_layers"]
+        step, dense = self.settings["decoder_sparse_step"], self.settings["mlp_only_layers"] or ()
+        check_integer("decoder_sparse_step", step)
         layers = [layer for layer in range(step - 1, self.settings["num_hidden_layers"], step) if layer not in dense]
         return super().fields() | {"qk_norm": True, "token_expert_layers": layers}
 

@@ -4,14 +4,16 @@ import math
 import re
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 
-from bypath.checkpoint.arch.base import Architecture, refuse_missing_features
+from bypath.checkpoint.arch.base import Architecture
+from bypath.rope import halves_to_pairs, pairs_to_halves
 
 ROTATED = re.compile(r"\.[qk]_(proj|norm)\.")
 
 
 class Slmoe(Architecture):
+    defaults = {"tie_word_embeddings": True}
     renamed_fields = {
         "num_experts": "num_experts",
         "num_experts_per_sequence": "experts_per_plan",
@@ -33,10 +35,6 @@ class Slmoe(Architecture):
         (r"experts\.(\w+)_proj", r"experts.\1_weight"),
     )
 
-    def complete(self, settings: dict[str, Any]) -> dict[str, Any]:
-        refuse_missing_features(settings)
-        return settings
-
     def fields(self) -> dict[str, Any]:
         return super().fields() | {
             "qk_norm": True,
@@ -46,16 +44,11 @@ class Slmoe(Architecture):
             "freeze_pad_embedding": False,
         }
 
-    def to_ours(self, name: str, tensor: Tensor) -> Tensor:
-        """SLMoE rotates features (2j, 2j + 1), where we rotate (j, j + head_dim / 2)."""
-        if not ROTATED.search(name):
-            return tensor
-        return tensor.unflatten(0, (-1, self.config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+    def to_ours(self, name: str, values: np.ndarray) -> np.ndarray:
+        return pairs_to_halves(values, self.config.head_dim) if ROTATED.search(name) else values
 
-    def to_theirs(self, name: str, tensor: Tensor) -> Tensor:
-        if not ROTATED.search(name):
-            return tensor
-        return tensor.unflatten(0, (-1, 2, self.config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+    def to_theirs(self, name: str, values: Any) -> Any:
+        return halves_to_pairs(values, self.config.head_dim) if ROTATED.search(name) else values
 
 
 ARCHITECTURE = Slmoe

@@ -1,6 +1,6 @@
-"""GGUF files as a source. Each is imported once into the cache, as an ordinary model folder.
+"""GGUF files as a source. The weights are read from the user's own file, and only its header is put in the cache.
 
-This file needs neither torch nor the gguf package, so a model that is imported already starts without them.
+This file does not import the gguf package, so a model that is packed already starts without it.
 """
 
 import re
@@ -8,32 +8,27 @@ from importlib import import_module
 from pathlib import Path
 
 from bypath.cache import code_digest, derived_folder, held_entry
-from bypath.errors import UsageError, require_extra
+from bypath.checkpoint.snapshot import Shard, Snapshot
+from bypath.errors import UsageError
 from bypath.files import file_identity
 
 SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
 def is_gguf(path: Path) -> bool:
-    return path.suffix.lower() == ".gguf"
+    """Repositories on the hub are often called something.GGUF too, but in capitals."""
+    return path.suffix.lower() == ".gguf" and not path.is_dir() and (path.exists() or path.suffix.islower())
 
 
-def imported_folder(path: Path) -> Path:
+def open_gguf(path: Path) -> Snapshot:
     """`path` may be any one part of a split file."""
-    parts = _parts(path)
-    identities = _identities(parts)
-
-    def write(folder: Path) -> None:
-        require_extra("gguf", "gguf")
-        import_module(f"{__name__}.importer").write_folder(parts, folder)  # imports torch
-        if _identities(parts) != identities:
-            raise UsageError(f"{path} changed while it was being read. Try again once it is whole.")
-
-    entry = held_entry("gguf", [identities, code_digest("checkpoint/gguf/*.py")])
+    parts = [*map(Shard, _parts(path))]
+    entry = held_entry("gguf", [[file_identity(part.state) for part in parts], code_digest("checkpoint/gguf/*.py")])
     try:
-        return derived_folder(entry, write, _size_and_time)
+        folder = derived_folder(entry, lambda new: import_module(f"{__name__}.importer").write_header(parts, new))
     except OSError as error:
         raise UsageError(f"Cannot import {path}. {error} BYPATH_CACHE names another place.") from error
+    return Snapshot(folder, parts)
 
 
 def _parts(path: Path) -> list[Path]:
@@ -46,13 +41,3 @@ def _parts(path: Path) -> list[Path]:
     if missing := next((part for part in parts if not part.is_file()), None):
         raise UsageError(f"There is no file {missing}" + (", which is a part of this model." if split else "."))
     return parts
-
-
-def _identities(parts: list[Path]) -> list[object]:
-    return [file_identity(part.stat()) for part in parts]
-
-
-def _size_and_time(path: Path) -> list[int]:
-    """A change or a truncation shows in these, without reading gigabytes at every start."""
-    state = path.stat()
-    return [state.st_size, state.st_mtime_ns]

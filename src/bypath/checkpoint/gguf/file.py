@@ -1,6 +1,5 @@
 """The metadata and the tensors of a GGUF file, or of the parts of a split one."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,10 @@ REQUIRED: Any = object()
 
 
 class GgufFile:
-    def __init__(self, parts: Sequence[Path]) -> None:
-        self.path, readers = parts[0], [_read(part) for part in parts]
+    def __init__(self, parts: dict[Path, str]) -> None:
+        """`parts` gives, for each file, the name to open it by."""
+        self.path, readers = next(iter(parts)), [_read(*part) for part in parts.items()]
+        self.part_of = {tensor.name: part for part, reader in enumerate(readers) for tensor in reader.tensors}
         self._fields = readers[0].fields
         self.tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
         if (count := self.get("split.count", int, 1)) > len(parts):
@@ -54,9 +55,9 @@ class _BoundedReader(gguf.GGUFReader):
         return super()._get(offset, dtype, count, *args, **kwargs)
 
 
-def _read(path: Path) -> gguf.GGUFReader:
+def _read(path: Path, name: str) -> gguf.GGUFReader:
     try:
-        reader = _BoundedReader(path)
+        reader = _BoundedReader(name)
     except EOFError as error:
         raise UsageError(f"{path} is cut short or damaged. Copy or download it again.") from error
     except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:

@@ -1,27 +1,23 @@
-"""From a GGUF file to a model folder. All that can be refused is refused before any weight is read."""
+"""From a GGUF file's header to a small folder: a config, a tokenizer, and an index of where each tensor lies."""
 
-import json
 import logging
 from collections.abc import Sequence
-from itertools import groupby
+from contextlib import ExitStack
 from pathlib import Path
 
+import gguf
 import numpy as np
 from huggingface_hub import ModelCardData
-from torch import Tensor
 
-from bypath.checkpoint import quantised
-from bypath.checkpoint.gguf import weights
 from bypath.checkpoint.gguf.file import GgufFile
 from bypath.checkpoint.gguf.settings import ROPE_FACTORS, ROTATES_NEIGHBOURS, gain_of, gguf_names, read_config
 from bypath.checkpoint.gguf.vocabulary import Vocabulary
-from bypath.checkpoint.reader import tensor_shapes
-from bypath.checkpoint.roles import matrix_roles
-from bypath.checkpoint.save import write_shards
+from bypath.checkpoint.gguf.weights import KEPT_BITS, Place, is_quantised
+from bypath.checkpoint.snapshot import GGUF_INDEX, Shard
 from bypath.errors import UsageError
+from bypath.fields import ModelFields
 from bypath.files import write_json
-from bypath.model.causal_lm import BypathForCausalLM
-from bypath.progress import with_progress
+from bypath.tensors import model_tensors
 
 log = logging.getLogger("bypath")
 
@@ -33,71 +29,42 @@ CARD_KEYS = {
 }
 
 
-class Importer:
-    def __init__(self, file: GgufFile) -> None:
-        self.file, self.config = file, read_config(file)
-        self.shapes = tensor_shapes(self.config)
-        self.names = gguf_names([*self.shapes], self.config.num_hidden_layers, bool(self.config.num_token_experts))
-        self._check_tensors()
-        matrices = [name for names in matrix_roles(self.shapes).values() for name in names]
-        self.quantised = {name for name in matrices if self._type(name) not in weights.FLOAT_TYPES}
-
-    def write_weights(self, folder: Path) -> None:
-        """A shard for each layer, so that memory holds only one."""
-        groups = [list(names) for _, names in groupby(self.shapes, lambda name: name.split(".")[:3])]
-        shards = (
-            {key: tensor for name in names for key, tensor in self._convert(name).items()}
-            for names in with_progress(groups, "Importing", "layers")
-        )
-        write_shards(shards, len(groups), folder)
-
-    def _convert(self, name: str) -> dict[str, Tensor]:
-        rows, kind = np.asarray(self.file.tensors[self.names[name]].data), self._type(name)
-        if self.file.architecture in ROTATES_NEIGHBOURS and (".q_proj." in name or ".k_proj." in name):
-            order = np.arange(len(rows)).reshape(-1, self.config.head_dim // 2, 2).swapaxes(1, 2)
-            rows = rows[order.flatten()]
-        gain = gain_of(self.file, self.config, name)
-        if name in self.quantised:
-            return weights.as_levels(name, rows, kind, gain)
-        return {name: weights.as_floats(rows, kind, gain).view(self.shapes[name])}
-
-    def _type(self, name: str) -> weights.Type:
-        return self.file.tensors[self.names[name]].tensor_type
-
-    def _check_tensors(self) -> None:
-        path = self.file.path
-        if unknown := sorted(self.file.tensors.keys() - {*self.names.values(), ROPE_FACTORS}):
-            raise UsageError(f"{path} has tensors that Bypath has no place for, such as {unknown[0]}.")
-        for name, theirs in self.names.items():
-            found, wanted = self.file.shape(theirs), self.shapes[name]
-            if [size for size in found if size != 1] != [
-                size for size in wanted if size != 1
-            ]:  # the file may drop these
-                raise UsageError(f"The tensor {theirs} in {path} has the shape {found}, where {wanted} is implied.")
-        for kind in {*map(self._type, self.names)}:
-            if not weights.is_readable(kind):
-                raise UsageError(f"{path} has tensors of the type {kind.name}, which the gguf package cannot read.")
+def write_header(parts: Sequence[Shard], folder: Path) -> None:
+    with ExitStack() as stack:
+        file = GgufFile({part.path: stack.enter_context(part.reading()) for part in parts})
+        config, vocabulary = read_config(file), Vocabulary(file)
+        if len(vocabulary.tokens) > config.vocab_size:
+            raise UsageError(f"The tokenizer of {file.path} has more tokens than its model.")
+        write_json(folder / GGUF_INDEX, find_tensors(file, config))
+        kinds = {tensor.tensor_type for tensor in file.tensors.values() if is_quantised(tensor.tensor_type)}
+        if widened := sorted(kind.name for kind in kinds - KEPT_BITS.keys()):
+            log.info(f"The {', '.join(widened)} weights of {file.path.name} will take 8 bits, to keep their accuracy.")
+        ids = {"bos_token_id": vocabulary.ids.get("bos"), "eos_token_id": vocabulary.stop_ids() or None}
+        settings = vars(config) | ids | {"model_type": "bypath"} | ({"quantised": STORED_NAME} if kinds else {})
+        write_json(folder / "config.json", settings)
+        write_json(folder / "generation_config.json", ids)
+        vocabulary.write(folder)
+        if licence := {name: value for name, key in CARD_KEYS.items() if (value := file.get(key, str, ""))}:
+            (folder / "README.md").write_text(f"---\n{ModelCardData(**licence).to_yaml()}\n---\n", encoding="utf-8")
 
 
-def write_folder(parts: Sequence[Path], folder: Path) -> None:
-    file = GgufFile(parts)
-    importer, vocabulary = Importer(file), Vocabulary(file)
-    if len(vocabulary.tokens) > importer.config.vocab_size:
-        raise UsageError(f"The tokenizer of {file.path} has more tokens than its model.")
-    before = sum(tensor.n_bytes for tensor in file.tensors.values()) / 1e6
-    after = sum(map(weights.stored_bytes, file.tensors.values())) / 1e6
-    grown = (
-        " Types other than Q4_0, Q5_0 and Q8_0 take 8 bits, to keep their accuracy." if after > 1.01 * before else ""
-    )
-    log.info(f"Importing {file.path.name}: its {before:,.0f} MB become {after:,.0f} MB in the cache.{grown}")
-
-    importer.write_weights(folder)
-    ids = {"bos_token_id": vocabulary.ids.get("bos"), "eos_token_id": vocabulary.stop_ids() or None}
-    settings = json.loads(importer.config.to_json_string()) | ids | {"architectures": [BypathForCausalLM.__name__]}
-    if importer.quantised:
-        settings |= {"format_version": quantised.FORMAT_VERSION, "quantised": STORED_NAME}
-    write_json(folder / "config.json", settings)
-    write_json(folder / "generation_config.json", ids)
-    vocabulary.write(folder)
-    if licence := {name: value for name, key in CARD_KEYS.items() if (value := file.get(key, str, ""))}:
-        (folder / "README.md").write_text(f"---\n{ModelCardData(**licence).to_yaml()}\n---\n", encoding="utf-8")
+def find_tensors(file: GgufFile, config: ModelFields) -> dict[str, Place]:
+    """By our names. The file must hold exactly what the config implies."""
+    tensors, places = model_tensors(config.spec()), {}
+    names = gguf_names([*tensors], config.num_hidden_layers, bool(config.num_token_experts))
+    if unknown := sorted(file.tensors.keys() - {*names.values(), ROPE_FACTORS}):
+        raise UsageError(f"{file.path} has tensors that Bypath has no place for, such as {unknown[0]}.")
+    for name, theirs in names.items():
+        found, wanted = file.shape(theirs), tensors[name].shape
+        if [size for size in found if size != 1] != [size for size in wanted if size != 1]:  # the file may drop these
+            raise UsageError(f"The tensor {theirs} in {file.path} has the shape {found}, where {wanted} is implied.")
+        stored = file.tensors[theirs]
+        is_paired = file.architecture in ROTATES_NEIGHBOURS and (".q_proj." in name or ".k_proj." in name)
+        where = file.part_of[theirs], int(stored.data_offset), stored.tensor_type.name
+        places[name] = Place(*where, gain_of(file, config, name), config.head_dim * is_paired)
+    for kind in {tensor.tensor_type for tensor in file.tensors.values()}:
+        try:
+            gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+        except NotImplementedError as error:
+            raise UsageError(f"{file.path} has tensors of the type {kind.name}, which Bypath cannot read.") from error
+    return places

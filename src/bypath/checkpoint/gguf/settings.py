@@ -1,4 +1,4 @@
-"""A GGUF file's metadata as a BypathConfig, and its names for our tensors."""
+"""A GGUF file's metadata as our settings, and its names for our tensors."""
 
 import math
 import re
@@ -7,11 +7,11 @@ from typing import Any
 import gguf
 import numpy as np
 
-from bypath.checkpoint.arch import import_config
+from bypath.checkpoint.arch import read_architecture
 from bypath.checkpoint.gguf.file import GgufFile
-from bypath.config import BypathConfig
 from bypath.errors import UsageError, check_number
-from bypath.model.layers import rotary_frequencies
+from bypath.fields import ModelFields
+from bypath.rope import RopeSpec
 
 # Mistral and Mixtral are "llama" too.
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "granite", "granitemoe", "qwen2moe", "qwen3moe", "olmoe")
@@ -38,7 +38,7 @@ def gguf_names(names: list[str], layers: int, has_experts: bool) -> dict[str, st
     return found
 
 
-def read_config(file: GgufFile) -> BypathConfig:
+def read_config(file: GgufFile) -> ModelFields:
     if file.architecture not in ARCHITECTURES:
         raise UsageError(
             f"{file.path} holds a model of the architecture {file.architecture[:40]}. "
@@ -69,7 +69,7 @@ def read_config(file: GgufFile) -> BypathConfig:
         "output_bias": "blk.0.attn_output.bias" in file.tensors,
         "tie_word_embeddings": "output.weight" not in file.tensors,
     }
-    config = import_config(settings | _experts(file))
+    config = read_architecture(settings | _experts(file)).config
     if ROPE_FACTORS in file.tensors:
         _check_rope_factors(file, config)
     return config
@@ -82,11 +82,16 @@ def multiplier(file: GgufFile, key: str) -> float:
     return float(value)
 
 
-def gain_of(file: GgufFile, config: BypathConfig, name: str) -> float:
+def gain_of(file: GgufFile, config: ModelFields, name: str) -> float:
     """What our tensor `name` is multiplied by, to take in Granite's other two multipliers."""
     if ".q_proj." in name and file.setting("attention.scale", float, 0):
         return multiplier(file, "attention.scale") * math.sqrt(config.head_dim)
     return 1 / multiplier(file, "logit_scale") if name == "model.norm.weight" else 1.0
+
+
+def rope_factors(rope: RopeSpec, head_dim: int) -> np.ndarray:
+    """llama.cpp stores a rope scaling as what each plain frequency is divided by."""
+    return RopeSpec("default", rope.theta).frequencies(head_dim) / rope.frequencies(head_dim)
 
 
 def _experts(file: GgufFile) -> dict[str, Any]:
@@ -115,10 +120,10 @@ def _rope(file: GgufFile) -> dict[str, Any]:
     return rope | {"rope_type": "linear", "factor": factor} if is_scaled else rope
 
 
-def _check_rope_factors(file: GgufFile, config: BypathConfig) -> None:
+def _check_rope_factors(file: GgufFile, config: ModelFields) -> None:
     """The file holds only the outcome of its rope scaling, so Llama 3's settings are tried against that."""
-    plain = (config.rope_parameters or {})["rope_theta"] ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
-    stored, ours = file.tensors[ROPE_FACTORS].data, plain / rotary_frequencies(config).numpy()
+    stored = file.tensors[ROPE_FACTORS].data
+    ours = rope_factors(RopeSpec.from_parameters(config.rope_parameters or {}), config.head_dim)
     if stored.shape != ours.shape or not np.allclose(stored, ours, rtol=1e-3):
         raise UsageError(f"{ROPE_FACTORS} in {file.path} is a rope scaling other than Llama 3's, which Bypath lacks.")
 

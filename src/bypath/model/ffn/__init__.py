@@ -1,10 +1,6 @@
 """The kinds of FFN, a file each, named as `FfnSpec.kind` is. A file's `FFN` is its module.
 
-Each is built from `(config, spec)`, stands in the block under its `attribute`, and is called alike:
-
-    ffn(x, segments, chosen, values) -> FfnOutput
-
-`x` is [tokens, hidden]. `chosen` and `values` are what the caller has already decided for this layer, or None.
+Each is built from `(config, spec)`, and called as `ffn(x, context)` on [tokens, hidden]. It returns an `FfnOutput`.
 """
 
 from typing import Any

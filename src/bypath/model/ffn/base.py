@@ -7,14 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bypath.config import BypathConfig
+from bypath.model.context import Choices
 from bypath.model.devices import to_device
 from bypath.spec import FfnSpec
 
 
 class FfnOutput(NamedTuple):
     output: Tensor  # [tokens, hidden]
-    chosen: Tensor | None = None  # the experts or neurons that it chose itself, if it chooses
-    values: Tensor | None = None  # their weights, or a pool's offsets
+    choices: Choices | None = None
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
 
 
 class ExpertBank(nn.Module):
@@ -38,7 +42,7 @@ class ExpertBank(nn.Module):
         tokens = order // experts.shape[1]
         groups = zip(x[tokens].split(counts), self.gate_proj.unbind(), self.up_proj.unbind(), self.down_proj.unbind())
         outputs = [
-            F.linear(F.silu(F.linear(rows, gate)) * F.linear(rows, up), down)
+            F.linear(swiglu(F.linear(rows, gate), F.linear(rows, up)), down)
             for rows, gate, up, down in groups
             if len(rows) or not len(x)  # with no token at all, the weights must still get their gradient
         ]

@@ -1,31 +1,27 @@
 """The SwiGLU that every token runs. Beside experts, it is the shared expert."""
 
-from typing import Any
-
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bypath.config import BypathConfig
-from bypath.model.ffn.base import FfnOutput
+from bypath.model.context import Context
+from bypath.model.ffn.base import FfnOutput, swiglu
 from bypath.model.layers import Router
 from bypath.model.whole_experts import linear, own_experts
 from bypath.spec import FfnSpec
 
 
 class Dense(nn.Module):
-    attribute = "mlp"
-
     def __init__(self, config: BypathConfig, spec: FfnSpec) -> None:
         super().__init__()
         self.config = config
         self.gate_proj = linear(config, config.hidden_size, spec.width)
         self.up_proj = linear(config, config.hidden_size, spec.width)
         self.down_proj = linear(config, spec.width, config.hidden_size)
-        self.router = Router(1, config.hidden_size) if spec.router_rows else None  # Qwen2-MoE's gate on the output
+        self.router = Router(1, config.hidden_size) if spec.router else None  # Qwen2-MoE's gate on the output
 
-    def forward(self, x: Tensor, segments: Any = None, chosen: Any = None, values: Any = None) -> FfnOutput:
-        own = own_experts(self.config, chosen, segments)
-        output = self.down_proj(F.silu(self.gate_proj(x, *own)) * self.up_proj(x, *own), *own)
+    def forward(self, x: Tensor, context: Context) -> FfnOutput:
+        own = own_experts(self.config, context.plan.experts, context.segments)
+        output = self.down_proj(swiglu(self.gate_proj(x, *own), self.up_proj(x, *own)), *own)
         return FfnOutput(output if self.router is None else output * self.router(x).sigmoid().to(output.dtype))
 
 

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bypath.config import BypathConfig
-from bypath.model.ffn.base import FfnOutput
+from bypath.model.context import Choices, Context
+from bypath.model.ffn.base import FfnOutput, swiglu
 from bypath.model.layers import ExactBuffers, LowRank
-from bypath.model.segments import FIRST, RESPONSE, Segments
+from bypath.model.segments import FIRST, RESPONSE
 from bypath.spec import PRIOR_TOKENS, FfnSpec
 
 
@@ -26,7 +27,6 @@ class NeuronPlan(NamedTuple):
 
 
 class NeuronPool(ExactBuffers):
-    attribute = "neurons"
     prior: Tensor  # [2, pool] each activation's mean and mean square on the calibration text
     input_prior: Tensor  # [hidden] the mean input there
     worth: Tensor  # [pool] what a unit of an activation's variance is worth to the loss
@@ -43,8 +43,9 @@ class NeuronPool(ExactBuffers):
         for name, shape in (("prior", (2, pool)), ("input_prior", (hidden,)), ("worth", (pool,))):
             self.register_buffer(name, torch.empty(shape, dtype=torch.float32))
 
-    def forward(self, x: Tensor, segments: Segments, chosen: Tensor | None, offsets: Tensor | None) -> FfnOutput:
+    def forward(self, x: Tensor, context: Context) -> FfnOutput:
         """Each document's neurons and offset are made from its prompt, unless they are given."""
+        segments, chosen, offsets = context.segments, context.plan.neurons, context.plan.offsets
         assert segments.roles is not None
         outputs, plans = [], []
         for document, (rows, roles) in enumerate(
@@ -59,7 +60,7 @@ class NeuronPool(ExactBuffers):
                 plans.append((chosen[document], offsets[document]))
             outputs += [activations @ self.down_proj, self._respond(rows[prompt:], *plans[-1])]
         neurons, means = map(torch.stack, zip(*plans))
-        return FfnOutput(torch.cat(outputs), neurons, means)
+        return FfnOutput(torch.cat(outputs), Choices(neurons=neurons, offsets=means))
 
     def plan(self, inputs: Tensor, activations: Tensor) -> tuple[Tensor, Tensor]:
         """The neurons and the offset for a prompt with these inputs and activations."""
@@ -82,7 +83,7 @@ class NeuronPool(ExactBuffers):
 
 
 def _activations(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(F.linear(x, gate)) * F.linear(x, up)
+    return swiglu(F.linear(x, gate), F.linear(x, up))
 
 
 FFN = NeuronPool

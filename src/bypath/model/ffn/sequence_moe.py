@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bypath.config import BypathConfig
-from bypath.model.ffn.base import ExpertBank, FfnOutput
+from bypath.model.context import Context
+from bypath.model.ffn.base import ExpertBank, FfnOutput, swiglu
 from bypath.model.layers import ExactBuffers, RMSNorm, Router
 from bypath.model.segments import Segments, is_uniform, owners
 from bypath.spec import FfnSpec
@@ -89,15 +90,14 @@ def _best_experts(config: BypathConfig, logits: Tensor, ranking: Tensor, prefix:
 
 
 class SequenceMoe(ExpertBank):
-    attribute = "experts"
-
     def __init__(self, config: BypathConfig, spec: FfnSpec) -> None:
         super().__init__(config, spec)
         self.scale = config.expert_output_scale
 
-    def forward(self, x: Tensor, segments: Segments, experts: Tensor, weights: Tensor) -> FfnOutput:
-        """Row i of `experts` and of `weights` is the plan of document i."""
-        lengths, weights = segments.lengths, (weights * self.scale).to(x.dtype)
+    def forward(self, x: Tensor, context: Context) -> FfnOutput:
+        experts, weights = context.plan.experts, context.plan.weights
+        assert experts is not None and weights is not None
+        lengths, weights = context.segments.lengths, (weights * self.scale).to(x.dtype)
         # Gathering copies weights for each plan, which only pays when many tokens then share them.
         if is_uniform(lengths) and (self.training or lengths[0] >= self.gate_proj.shape[1]):
             return FfnOutput(self._by_plan(x, experts.to(x.device), weights))
@@ -111,7 +111,7 @@ class SequenceMoe(ExpertBank):
         down = self.down_proj.index_select(0, chosen).unflatten(0, experts.shape)  # [plans, top_k, hidden, width]
         down = (down * weights[..., None, None]).transpose(1, 2).flatten(2)
         rows = x.view(plans, -1, hidden)
-        return ((F.silu(rows @ gate.mT) * (rows @ up.mT)) @ down.mT).flatten(0, 1)
+        return (swiglu(rows @ gate.mT, rows @ up.mT) @ down.mT).flatten(0, 1)
 
 
 def expert_counts(plan: Plan) -> Tensor:

@@ -1,15 +1,14 @@
 """Experts that each token chooses in each layer, as in Mixtral, and the rule by which a response sticks to a plan."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bypath.config import BypathConfig
+from bypath.model.context import Choices, Context
 from bypath.model.ffn.base import ExpertBank, FfnOutput
 from bypath.model.layers import Router
-from bypath.model.segments import Segments
 from bypath.spec import ALWAYS_RUN, BONUS_DEVIATIONS, PLAN_DECAY, FfnSpec
 
 
@@ -23,7 +22,7 @@ class TokenRouter(Router):
 
     def __init__(self, config: BypathConfig, spec: FfnSpec) -> None:
         super().__init__(spec.experts, config.hidden_size)
-        bias = torch.empty(spec.experts, dtype=torch.float32) if config.balance_bias_rate else None
+        bias = torch.empty(spec.experts, dtype=torch.float32) if spec.router and spec.router.has_bias else None
         self.register_buffer("balance_bias", bias)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,25 +60,23 @@ class StickyPlan:
 
 
 class TokenMoe(ExpertBank):
-    attribute = "moe"
-
     def __init__(self, config: BypathConfig, spec: FfnSpec) -> None:
         super().__init__(config, spec)
         self.router = TokenRouter(config, spec)
-        self.top_k, self.normalise = spec.top_k, config.normalise_top_k
+        self.top_k, self.normalise = spec.top_k, bool(spec.router and spec.router.normalise_top_k)
 
-    def forward(self, x: Tensor, segments: Segments, plans: Sequence[StickyPlan | None] | None, _: None) -> FfnOutput:
-        """`plans` has one for each document that is sticky, and they move on with its tokens."""
-        logits, ranking = self.router(x)
+    def forward(self, x: Tensor, context: Context) -> FfnOutput:
+        """A document's sticky plan moves on with its tokens."""
+        (logits, ranking), plans = self.router(x), context.plan.sticky
         experts = _best(ranking, self.top_k)
         # What each expert would weigh. An expert that a plan brings in is weighed on the exact choice's scale too.
         scores = (logits - (logits.gather(1, experts) if self.normalise else logits).logsumexp(1, keepdim=True)).exp()
         if plans and any(plans):
-            owners = [plan for plan, length in zip(plans, segments.lengths) for _ in range(length)]
+            owners = [plan for plan, length in zip(plans, context.segments.lengths) for _ in range(length)]
             tokens = zip(owners, experts.cpu(), *torch.stack([logits, ranking, scores]).detach().cpu())
             experts = torch.stack([plan.choose(*rest) if plan else rest[0] for plan, *rest in tokens]).to(x.device)
         weights = scores.gather(1, experts)
-        return FfnOutput(self.run(x, experts, weights.to(x.dtype)), experts, weights)
+        return FfnOutput(self.run(x, experts, weights.to(x.dtype)), Choices(experts, weights))
 
 
 def _best(values: Tensor, count: int) -> Tensor:

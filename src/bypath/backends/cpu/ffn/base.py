@@ -1,28 +1,26 @@
 """What a kind of FFN must say to this backend."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from bypath.spec import FfnSpec
+import numpy as np
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from bypath.backends.cpu.placement import Placer
+from bypath.backends.cpu.writer import Writer
+from bypath.spec import FfnSpec, ModelSpec
+from bypath.tensors import PROJECTIONS
 
-    from bypath.backends.cpu.layout import Layout
-    from bypath.backends.cpu.pack import Packer
-    from bypath.backends.cpu.store import PackedModel
-
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+Tables = dict[str, np.ndarray]  # the values of `Placer.tables`
 
 
 class Ffn:
-    """Built as `(layout, spec)`, when it takes its room in the layout."""
+    """Built as `(placer, spec)`, when it takes its room in the layout."""
 
     jobs: tuple[Callable[..., None], ...] = ()  # those of kernels/jobs.py that only this kind needs
     decode_bytes: int  # what a decoding token reads of it
     operand_bytes: int  # the working memory that it needs for each token
 
-    def pack(self, packer: "Packer", prefix: str, gain: "Tensor") -> None:
+    def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
         """`prefix` starts the names of the layer's tensors, and `gain` is that of the norm before the FFN."""
         raise NotImplementedError
 
@@ -34,9 +32,7 @@ class Ffn:
 class FfnState:
     """The defaults are for a kind that keeps nothing."""
 
-    boundary: int | None = None  # see engine.backend.SequenceState
-
-    def __init__(self, model: "PackedModel", prompt: list[int], capacity: int, stickiness: float) -> None:
+    def __init__(self, spec: ModelSpec, tables: Tables, prompt: list[int], capacity: int, stickiness: float) -> None:
         """`capacity` is the most tokens that the sequence will run."""
 
     def fields(self) -> dict[str, Any]:
@@ -57,17 +53,15 @@ class FfnState:
 class ExpertFfn(Ffn):
     """A bank of experts, which lie in the expert cache's part of the file."""
 
-    attribute: str  # the torch module's
-
-    def __init__(self, layout: "Layout", spec: FfnSpec) -> None:
+    def __init__(self, placer: Placer, spec: FfnSpec) -> None:
         self.spec = spec
-        self.first, self.expert = layout.add_experts(spec)
+        self.first, self.expert = placer.add_experts(spec)
         self.decode_bytes, self.operand_bytes = spec.top_k * self.expert.size, spec.top_k * self.expert.operand_bytes
 
-    def pack(self, packer: "Packer", prefix: str, gain: "Tensor") -> None:
+    def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
         for expert in range(self.spec.experts):
-            matrices = [packer.read_matrix(f"{prefix}{self.attribute}.{name}", expert) for name in PROJECTIONS]
-            packer.put_swiglu(self.expert, matrices, gain, packer.layout.expert_offset(self.first + expert))
+            matrices = [writer.read_matrix(f"{prefix}{self.spec.name}.{name}", expert) for name in PROJECTIONS]
+            writer.put_swiglu(self.expert, matrices, gain, writer.placer.expert_offset(self.first + expert))
 
     def fields(self) -> dict[str, Any]:
         return {

@@ -1,27 +1,26 @@
 """The SwiGLU that every token runs."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from bypath.backends.cpu.ffn.base import PROJECTIONS, Ffn, FfnState
+import numpy as np
+
+from bypath.backends.cpu.ffn.base import Ffn, FfnState
+from bypath.backends.cpu.placement import Placer
+from bypath.backends.cpu.writer import Writer
 from bypath.spec import FfnSpec
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from bypath.backends.cpu.layout import Layout
-    from bypath.backends.cpu.pack import Packer
+from bypath.tensors import PROJECTIONS
 
 
 class Dense(Ffn):
-    def __init__(self, layout: "Layout", spec: FfnSpec) -> None:
-        self.swiglu = layout.place_swiglu(spec.width)
-        self.gate = layout.floats(layout.width * spec.router_rows)
+    def __init__(self, placer: Placer, spec: FfnSpec) -> None:
+        self.swiglu = placer.swiglu(spec.width)
+        self.gate = placer.floats(placer.width if spec.router else 0)
         self.decode_bytes, self.operand_bytes = self.swiglu.size, self.swiglu.operand_bytes
 
-    def pack(self, packer: "Packer", prefix: str, gain: "Tensor") -> None:
-        packer.put_swiglu(self.swiglu, [packer.read_matrix(f"{prefix}mlp.{name}.weight") for name in PROJECTIONS], gain)
+    def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
+        writer.put_swiglu(self.swiglu, [writer.read_matrix(f"{prefix}mlp.{name}.weight") for name in PROJECTIONS], gain)
         if self.gate.length:
-            packer.put_floats(self.gate, packer.read(f"{prefix}mlp.router.weight"))
+            writer.put_floats(self.gate, writer.read(f"{prefix}mlp.router.weight"))
 
     def fields(self) -> dict[str, Any]:
         return {

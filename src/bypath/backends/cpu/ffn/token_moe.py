@@ -1,51 +1,44 @@
 """Experts that each token chooses in each layer. kernels/routing.py chooses, and keeps a sticky request's plan."""
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
-from bypath.backends.cpu.ffn.base import ExpertFfn, FfnState
-from bypath.backends.cpu.formats import weight_format
+from bypath.backends.cpu.ffn.base import ExpertFfn, FfnState, Tables
 from bypath.backends.cpu.kernels import jobs
 from bypath.backends.cpu.native import lazy_zeros
-from bypath.spec import FfnSpec
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from bypath.backends.cpu.layout import Layout
-    from bypath.backends.cpu.pack import Packer
-    from bypath.backends.cpu.store import PackedModel
+from bypath.backends.cpu.placement import Placer
+from bypath.backends.cpu.writer import Writer
+from bypath.spec import FfnSpec, ModelSpec
 
 KIND = "token_moe"
 
 
 class TokenMoe(ExpertFfn):
-    attribute, jobs = "moe", (jobs.score_experts, jobs.stick, jobs.group_experts)
+    jobs = (jobs.score_experts, jobs.stick, jobs.group_experts)
 
-    def __init__(self, layout: "Layout", spec: FfnSpec) -> None:
-        super().__init__(layout, spec)
-        self.index = len(layout.ffns(KIND))
+    def __init__(self, placer: Placer, spec: FfnSpec) -> None:
+        super().__init__(placer, spec)
+        self.index = list(placer.spec.ffns(KIND)).index(placer.layer)
         # Rounding the router would change which experts run, and not only what they give.
-        self.router = layout.matrix(weight_format("f32"), spec.experts, layout.spec.hidden)
-        self.bias = layout.floats(spec.experts)
+        self.router = placer.matrix(placer.used("f32"), spec.experts, placer.spec.hidden)
+        self.bias = placer.floats(spec.experts)
         self.decode_bytes += self.router.size
 
-    def pack(self, packer: "Packer", prefix: str, gain: "Tensor") -> None:
-        super().pack(packer, prefix, gain)
-        packer.put_matrix(self.router, packer.read(f"{prefix}moe.router.weight"))
-        packer.put_if_stored(self.bias, f"{prefix}moe.router.balance_bias")
+    def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
+        super().pack(writer, prefix, gain)
+        writer.put_matrix(self.router, writer.read(f"{prefix}moe.router.weight"))
+        writer.put_if_stored(self.bias, f"{prefix}moe.router.balance_bias")
 
     def fields(self) -> dict[str, Any]:
         router = {"has_router": True, "router": self.router, "router_bias": self.bias, "router_index": self.index}
-        return super().fields() | router
+        return super().fields() | router | {"normalise_top_k": self.spec.router and self.spec.router.normalise_top_k}
 
 
 class Choices(FfnState):
     """The plan follows from the choices so far, so only they need to be copied or cut."""
 
-    def __init__(self, model: "PackedModel", prompt: list[int], capacity: int, stickiness: float) -> None:
-        spec = model.spec
+    def __init__(self, spec: ModelSpec, tables: Tables, prompt: list[int], capacity: int, stickiness: float) -> None:
         self.layers = list(spec.ffns(KIND))
         choices, plans = (capacity, len(self.layers), spec.top_k(KIND)), (len(self.layers), spec.experts(KIND))
         self.experts, self.weights = lazy_zeros(choices, np.int64), lazy_zeros(choices, np.float32)

@@ -1,78 +1,18 @@
-"""What a weight format must say. docs/engine.md draws the layouts.
-
-A matrix is a run of tiles. A tile holds 16 rows side by side, so one vector holds one sum for each row and no kernel
-ever adds across a vector. Columns come in blocks of 32, and activations are quantised in the same blocks.
-
-What is read a neuron at a time lies as rows instead: a float32 scale, padding, and the blocks.
-
-A format writes with torch, which it imports only then, and reads by emitting LLVM IR for kernels/sums.py.
-"""
+"""The formats with a scale for each block, which differ only in their bits."""
 
 from functools import reduce
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 from llvmlite import ir
 
+from bypath.backends.cpu.kernels.compiled import native_function
 from bypath.backends.cpu.kernels.isa import BYTES, HALVES, ISA, SHORTS, Plain, constant
 from bypath.backends.cpu.kernels.memory import read
-from bypath.backends.cpu.sizes import BLOCK, HALF_BLOCK_LENGTH, LANES, LINE, round_up
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from bypath.checkpoint.quantised import Quantised
-
-ROW_HEADER_BYTES = 16
-
-
-class WeightFormat:
-    name: str
-    fine: str  # the format for the matrices that suffer most: the embedding, the head and low-rank maps
-    is_fit_for_head = False  # whether the embedding and the head take this format all the same
-    tile_header_bytes = 0
-    tile_block_bytes: int
-    row_block_bytes = 0  # a format without rows leaves them to its `fine` one
-    zero_point = 0  # what an integer format stores for 0, since x86's byte products take unsigned weights
-    is_rotated = False  # whether each block of a tile's row has been through `vectors.hadamard`
-    needs_wide_sums = False  # whether half a block of weights can be longer than sizes.HALF_BLOCK_LENGTH
-
-    def tile_bytes(self, columns: int) -> int:
-        return self.tile_header_bytes + round_up(columns, BLOCK) // BLOCK * self.tile_block_bytes
-
-    def row_bytes(self, columns: int) -> int:
-        return ROW_HEADER_BYTES + round_up(columns, BLOCK) // BLOCK * self.row_block_bytes
-
-    def encode_tiles(self, tiles: "Tensor", gain: "Tensor | None") -> "Tensor":
-        """[tiles, 16, columns] -> [tiles, bytes]. `gain` is that of the norm which makes the input, if one does."""
-        raise NotImplementedError
-
-    def encode_rows(self, rows: "Tensor") -> tuple["Tensor", "Tensor"]:
-        """[rows, columns] -> a scale [rows, 1], and the blocks [rows, bytes]."""
-        raise NotImplementedError
-
-    def read_row_block(self, builder: ir.IRBuilder, block: ir.Value) -> list[ir.Value]:
-        """One block of a row as two vectors of floats, without the row's scale."""
-        raise NotImplementedError
-
-
-class FloatFormat(WeightFormat):
-    def read_column(self, builder: ir.IRBuilder, tile: ir.Value, column: ir.Value) -> ir.Value:
-        """A vector with one float for each row."""
-        raise NotImplementedError
-
-
-class IntegerFormat(WeightFormat):
-    def read_quad(self, builder: ir.IRBuilder, isa: Plain, block: ir.Value, quad: int) -> ir.Value:
-        """Columns `4 * quad` to `4 * quad + 3` of a tile's block, as 16 rows of 4 unsigned bytes."""
-        raise NotImplementedError
-
-    def read_block_scales(self, builder: ir.IRBuilder, block: ir.Value) -> ir.Value | None:
-        """A vector with one float for each row, if the format has a scale for each block."""
-        return None
-
-    def read_row_scales(self, builder: ir.IRBuilder, tile: ir.Value) -> ir.Value | None:
-        """Likewise, if it has a scale for each whole row."""
-        return None
+from bypath.backends.cpu.kernels.scales import search_scales
+from bypath.backends.cpu.kernels.weights import IntegerFormat
+from bypath.backends.cpu.sizes import BLOCK, HALF_BLOCK_LENGTH, LANES, LINE, padded
+from bypath.checkpoint.quantised import Encoding, Quantised
 
 
 class Field(NamedTuple):
@@ -115,55 +55,50 @@ class BlockFormat(IntegerFormat):
         self.needs_wide_sums = self.zero_point * (BLOCK // 2) ** 0.5 > HALF_BLOCK_LENGTH
         self._fields = _place_quads(bits)
 
-    def quantise(self, matrix: "Tensor", importance: "Tensor") -> "Quantised":
+    @property
+    def encoding(self) -> Encoding:
+        """Of the stored matrices that it takes as they are."""
+        return Encoding(self.bits, bool(self.table))
+
+    def quantise(self, matrix: np.ndarray, importance: np.ndarray) -> Quantised:
         """Round a float32 matrix of whole blocks. Each scale is the trial's with the least error, by `importance`."""
-        import torch.nn.functional as F
+        tiles, weighing = (in_tiles(padded(each, LANES, 0)).mT.copy() for each in (matrix, importance))
+        found = np.empty((len(tiles), tiles.shape[1] // BLOCK, LANES), np.float32)
+        trials, table = np.array(self.trials, np.float32), np.array(self.table, np.float32)
+        addresses = (each.ctypes.data for each in (tiles, weighing, found))
+        lists = trials.ctypes.data, len(trials), table.ctypes.data, len(table)
+        native_function(search_scales)(*addresses, found.size // LANES, *lists, self.zero_point)
+        scales = self.storable(found.mT.reshape(-1, found.shape[1])[: len(matrix)])
+        inverses = np.divide(1, scales, out=np.zeros(scales.shape, np.float32), where=scales != 0, dtype=np.float32)
+        levels = self.nearest(matrix.reshape(len(matrix), -1, BLOCK) * inverses[..., None])
+        return Quantised(levels.astype(np.int8), scales, self.encoding)
 
-        from bypath.backends.cpu.kernels.compiled import native_function
-        from bypath.backends.cpu.kernels.scales import search_scales
-        from bypath.checkpoint.quantised import Quantised
-
-        padding = (0, 0, 0, -len(matrix) % LANES)
-        tiles, weighing = (
-            F.pad(each, padding).unflatten(0, (-1, LANES)).mT.contiguous() for each in (matrix, importance)
-        )
-        found, trials = tiles.new_empty(len(tiles), tiles.shape[1] // BLOCK, LANES), tiles.new_tensor(self.trials)
-        addresses, blocks = (each.data_ptr() for each in (tiles, weighing, found)), found.numel() // LANES
-        table = tiles.new_tensor(self.table)
-        lists = trials.data_ptr(), len(trials), table.data_ptr(), len(table)
-        native_function(search_scales)(*addresses, blocks, *lists, self.zero_point)
-        scales = self.storable(found.mT.flatten(0, 1)[: len(matrix)])
-        levels = matrix.unflatten(1, (-1, BLOCK)) * scales.float().reciprocal().nan_to_num(0, 0, 0)[..., None]
-        return Quantised(self.nearest(levels).char(), scales, self.bits, bool(self.table))
-
-    def storable(self, scales: "Tensor") -> "Tensor":
+    @np.errstate(over="ignore")  # the engine and `quantize` both refuse what is not finite
+    def storable(self, scales: np.ndarray) -> np.ndarray:
         """The nearest scales that the format holds, as float16."""
-        return scales.half()
+        return scales.astype(np.float16)
 
-    def nearest(self, values: "Tensor") -> "Tensor":
+    def nearest(self, values: np.ndarray) -> np.ndarray:
         """The level for each. `values` may be overwritten."""
-        return values.round_().clamp_(-self.zero_point, self.zero_point - 1)
+        return np.rint(values, out=values).clip(-self.zero_point, self.zero_point - 1, out=values)
 
-    def encode_tiles(self, tiles: "Tensor", gain: "Tensor | None") -> "Tensor":
+    def encode_tiles(self, tiles: np.ndarray, gain: np.ndarray | None) -> np.ndarray:
         # An error costs most on a large weight, and in a column whose inputs are large.
-        rows = tiles.flatten(0, 1)
-        found = self.quantise(rows, rows.abs() * (1 if gain is None else gain.square() + 1e-8))
+        rows = tiles.reshape(-1, tiles.shape[2])
+        found = self.quantise(rows, abs(rows) if gain is None else abs(rows) * (gain * gain + 1e-8))
         return self.encode_levels(found.levels, found.scales)
 
-    def encode_levels(self, levels: "Tensor", scales: "Tensor") -> "Tensor":
+    def encode_levels(self, levels: np.ndarray, scales: np.ndarray) -> np.ndarray:
         """[rows, blocks, 32] signed levels and [rows, blocks] scales, of whole tiles -> [tiles, bytes]"""
-        import torch
+        halves = in_tiles(scales.astype(np.float16)).mT.copy().view(np.uint8)
+        codes = levels.astype(np.int8).view(np.uint8) + np.uint8(self.zero_point)
+        return to_bytes(np.concatenate([*self.lines(codes), halves], 2))
 
-        halves = scales.half().unflatten(0, (-1, LANES)).mT.contiguous().view(torch.uint8)
-        return to_bytes(torch.cat([*self.lines((levels.short() + self.zero_point).byte()), halves], 2))
-
-    def lines(self, codes: "Tensor") -> "Tensor":
+    def lines(self, codes: np.ndarray) -> np.ndarray:
         """[rows, blocks, 32] bytes -> [bits, tiles, blocks, 64]"""
-        import torch
-
-        words = codes.contiguous().unflatten(0, (-1, LANES)).view(torch.int32)
-        quads = words.permute(3, 0, 2, 1).contiguous().view(torch.uint8)  # [quads, tiles, blocks, 64]
-        lines = quads.new_zeros(self.bits, *quads.shape[1:])
+        words = in_tiles(np.ascontiguousarray(codes)).view(np.int32)
+        quads = words.transpose(3, 0, 2, 1).copy().view(np.uint8)  # [quads, tiles, blocks, 64]
+        lines = np.zeros((self.bits, *quads.shape[1:]), np.uint8)
         for quad, fields in zip(quads, self._fields):
             for field in fields:
                 lines[field.line] |= (quad >> field.in_level & 2**field.width - 1) << field.in_line
@@ -181,8 +116,11 @@ class BlockFormat(IntegerFormat):
         return ISA.widen(builder, read(builder, block, HALVES, self.bits * LINE))
 
 
-def to_bytes(tensor: "Tensor") -> "Tensor":
-    """[items, ...] -> [items, bytes]"""
-    import torch
+def in_tiles(rows: np.ndarray) -> np.ndarray:
+    """[rows, ...] -> [tiles, 16, ...]"""
+    return rows.reshape(-1, LANES, *rows.shape[1:])
 
-    return tensor.flatten(1).contiguous().view(torch.uint8)
+
+def to_bytes(array: np.ndarray) -> np.ndarray:
+    """[items, ...] -> [items, bytes]"""
+    return np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8)

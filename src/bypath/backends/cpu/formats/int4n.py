@@ -3,19 +3,15 @@
 A tile starts with a float32 unit for each row. A block of it is four lines, then each row's scale as a byte, in units.
 """
 
-from functools import cached_property
-from typing import TYPE_CHECKING
-
+import numpy as np
 from llvmlite import ir
 
-from bypath.backends.cpu.formats.base import BlockFormat, to_bytes
+from bypath.backends.cpu.formats.base import BlockFormat, in_tiles, to_bytes
 from bypath.backends.cpu.kernels.isa import FLOATS, I8, INTS, Plain
 from bypath.backends.cpu.kernels.memory import read
 from bypath.backends.cpu.sizes import LANES, LINE
+from bypath.checkpoint.quantised import from_units, in_units, uneven_codes
 from bypath.spec import UNEVEN_LEVELS
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class UnevenInt4(BlockFormat):
@@ -24,33 +20,22 @@ class UnevenInt4(BlockFormat):
     def __init__(self, name: str, trials: list[float]) -> None:
         super().__init__(name, 4, trials)
         self.zero_point, self.tile_block_bytes = -self.table[0], 4 * LINE + LANES
+        table, centres = np.array(self.table, np.float32), np.arange(-self.zero_point + 0.25, self.zero_point, 0.5)
+        self._level_of_half = table[abs(centres[:, None] - table).argmin(1)]
 
-    def storable(self, scales: "Tensor") -> "Tensor":
-        from bypath.checkpoint.quantised import in_units
+    def storable(self, scales: np.ndarray) -> np.ndarray:
+        return from_units(*in_units(scales))
 
-        counts, exponents = in_units(scales)
-        return (counts * exponents.float().exp2()).half()
-
-    def nearest(self, values: "Tensor") -> "Tensor":
+    def nearest(self, values: np.ndarray) -> np.ndarray:
         # The midpoints between levels are multiples of a half, so each half between two integers has one answer.
-        halves = values.mul_(2).add_(2 * self.zero_point).clamp_(0, 4 * self.zero_point - 1)
-        return self._level_of_half.take(halves.nan_to_num_().long())
+        values *= 2
+        values += 2 * self.zero_point
+        return self._level_of_half.take(np.fmax(values, 0, out=values).clip(max=255).astype(np.uint8), mode="clip")
 
-    @cached_property
-    def _level_of_half(self) -> "Tensor":
-        import torch
-
-        table, centres = torch.tensor(self.table).float(), torch.arange(-self.zero_point + 0.25, self.zero_point, 0.5)
-        return table[(centres[:, None] - table).abs().argmin(1)]
-
-    def encode_levels(self, levels: "Tensor", scales: "Tensor") -> "Tensor":
-        import torch
-
-        from bypath.checkpoint.quantised import in_units, uneven_codes
-
-        counts, exponents = (each.unflatten(0, (-1, LANES)) for each in in_units(scales))
-        blocks = torch.cat([*self.lines(uneven_codes(levels)), counts.mT.view(torch.uint8)], 2)
-        return torch.cat([to_bytes(exponents.float().exp2()), to_bytes(blocks)], 1)
+    def encode_levels(self, levels: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        counts, exponents = map(in_tiles, in_units(scales))
+        blocks = np.concatenate([*self.lines(uneven_codes(levels)), counts.mT.view(np.uint8)], 2)
+        return np.concatenate([to_bytes(np.ldexp(np.float32(1), exponents)), to_bytes(blocks)], 1)
 
     def read_quad(self, builder: ir.IRBuilder, isa: Plain, block: ir.Value, quad: int) -> ir.Value:
         codes = super().read_quad(builder, isa, block, quad)

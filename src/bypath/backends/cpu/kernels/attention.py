@@ -6,13 +6,24 @@ rows, and values with slots for columns.
 
 import math
 
-from numba import float32
+from numba import float32, int64
 
 from bypath.backends.cpu.kernels.matmul import multiply_tiles
-from bypath.backends.cpu.kernels.memory import Address, as_bytes, as_floats, kernel
+from bypath.backends.cpu.kernels.memory import (
+    Address,
+    FloatPointer,
+    IntPointer,
+    Struct,
+    as_bytes,
+    as_floats,
+    bytes_at,
+    kernel,
+    struct_at,
+)
 from bypath.backends.cpu.kernels.operands import store_operand
-from bypath.backends.cpu.kernels.residual import add_to, inverse_rms
-from bypath.backends.cpu.kernels.structs import SPAN
+from bypath.backends.cpu.kernels.residual import inverse_rms
+from bypath.backends.cpu.kernels.structs import Format
+from bypath.backends.cpu.kernels.threads import ROW_WORK, run_job
 from bypath.backends.cpu.kernels.vectors import (
     exp,
     filled,
@@ -27,19 +38,76 @@ from bypath.backends.cpu.kernels.vectors import (
 )
 from bypath.backends.cpu.sizes import BLOCK, LANES
 
+SPAN = 4  # consecutive tokens of one sequence that attend together
+SLOT_WORK, ANGLE_WORK = 8, 256  # for `run_job`: of a query's number against one slot, and of a sine
+
+# Layers with the same frequencies share one, so that a step works out its tokens' rotations once.
+Rope = Struct("Rope", frequencies=FloatPointer, rotations=FloatPointer, step_number=int64)
+
+# A layer's state is [kv_head, keys | values], each with room for the sequence's `capacity`.
+Attention = Struct(
+    "Attention",
+    **dict.fromkeys(("find_rotations", "rotate", "attend"), int64),  # the addresses of the jobs below
+    heads=int64,
+    kv_heads=int64,
+    head_dim=int64,  # each half is padded, so that rotation pairs whole vectors
+    true_head_dim=int64,
+    rope=Rope,
+    qk_norm=int64,
+    qk_norm_across_heads=int64,
+    qk_gain=FloatPointer,  # [query and key heads, head_dim]
+    cache_format=Format,
+    cache_number_bytes=int64,
+    spans=IntPointer,  # where in `Step.active` each starts
+    span_count=int64,
+)
+_attention_at = struct_at(Attention)
+
+
+def mix(step: Address, first: int, last: int, thread: int) -> None:
+    layer = step.layers[step.layer]
+    own = _attention_at(layer.mixer)
+    if own.rope.step_number != step.number:
+        own.rope.step_number = step.number
+        run_job(step, own.find_rotations, step.count, step.count * own.head_dim * ANGLE_WORK)
+    run_job(step, own.rotate, step.active_count, 2 * step.active_count * step.width * ROW_WORK)
+    slots = _find_spans(step, own)
+    run_job(step, own.attend, own.span_count * own.kv_heads, slots * own.heads * own.head_dim * SLOT_WORK)
+
+
+def find_rotations(step: Address, first: int, last: int, thread: int) -> None:
+    own = _attention_at(step.layers[step.layer].mixer)
+    half = own.head_dim // 2
+    for number in range(first, last):
+        rotation = own.rope.rotations + number * own.head_dim
+        for pair in range(half):
+            angle = float32(step.tokens[number].position) * own.rope.frequencies[pair]
+            rotation[pair], rotation[half + pair] = math.cos(angle), math.sin(angle)
+
+
+def rotate(step: Address, first: int, last: int, thread: int) -> None:
+    for index in range(first, last):
+        _rotate_and_cache(step, _attention_at(step.layers[step.layer].mixer), step.active[index])
+
+
+def attend(step: Address, first: int, last: int, thread: int) -> None:
+    own = _attention_at(step.layers[step.layer].mixer)
+    for unit in range(first, last):
+        _attend(step, own, unit % own.span_count, unit // own.span_count, step.scratch[thread])
+
 
 @kernel
-def _head_cache(step: Address, sequence: Address, head: int) -> tuple[Address, Address, int]:
+def _head_cache(step: Address, own: Address, sequence: Address, head: int) -> tuple[Address, Address, int]:
     """Where a head's keys and values start, and the bytes of one number."""
-    size = step.cache_number_bytes
-    room = sequence.capacity * step.head_dim * size
-    keys = sequence.cache + 2 * room * (step.layer * step.kv_heads + head)
+    size = own.cache_number_bytes
+    room = sequence.capacity * own.head_dim * size
+    keys = bytes_at(sequence.states[step.layer]) + 2 * room * head
     return keys, keys + room, size
 
 
 @kernel
-def _scatter(step: Address, token: Address, target: Address, stride: int, source: Address) -> None:
-    if step.cache_number_bytes == 2:
+def _scatter(step: Address, size: int, token: Address, target: Address, stride: int, source: Address) -> None:
+    if size == 2:
         if not fits_float16(load(source)):
             token.sequence.overflowed = step.overflowed = 1
         scatter_float16(target, 2 * stride, load(source))
@@ -49,36 +117,34 @@ def _scatter(step: Address, token: Address, target: Address, stride: int, source
 
 
 @kernel
-def rotate_and_cache(step: Address, layer: Address, number: int) -> None:
-    token, dim, half = step.tokens[number], step.head_dim, step.head_dim // 2
-    qkv, rotation = step.qkv + number * layer.qkv.tiles * LANES, step.rotations + number * dim
-    if step.biased:
-        add_to(qkv, layer.qkv_bias, layer.qkv.tiles * LANES)
+def _rotate_and_cache(step: Address, own: Address, number: int) -> None:
+    token, dim, half = step.tokens[number], own.head_dim, own.head_dim // 2
+    qkv, rotation = step.projected + number * (own.heads + 2 * own.kv_heads) * dim, own.rope.rotations + number * dim
     scale = float32(1)
-    for head in range(step.heads + step.kv_heads):
-        x, gain = qkv + head * dim, layer.qk_gain + head * dim
-        if step.qk_norm and (not step.qk_norm_across_heads or head in (0, step.heads)):
-            heads = 1 if not step.qk_norm_across_heads else step.heads if head == 0 else step.kv_heads
-            scale = inverse_rms(x, heads * dim, heads * step.true_head_dim, step.eps)
+    for head in range(own.heads + own.kv_heads):
+        x, gain = qkv + head * dim, own.qk_gain + head * dim
+        if own.qk_norm and (not own.qk_norm_across_heads or head in (0, own.heads)):
+            heads = 1 if not own.qk_norm_across_heads else own.heads if head == 0 else own.kv_heads
+            scale = inverse_rms(x, heads * dim, heads * own.true_head_dim, step.eps)
         for at in range(0, half, LANES):
             a, b = load(x + at), load(x + half + at)
-            if step.qk_norm:
+            if own.qk_norm:
                 a, b = a * scale * load(gain + at), b * scale * load(gain + half + at)
             cos, sin = load(rotation + at), load(rotation + half + at)
             store(x + at, a * cos - b * sin)
             store(x + half + at, b * cos + a * sin)
 
-    tile, lane = token.slot // LANES, token.slot % LANES
-    for head in range(step.kv_heads):
-        keys, values, size = _head_cache(step, token.sequence, head)
-        key, value = qkv + (step.heads + head) * dim, qkv + (step.heads + step.kv_heads + head) * dim
+    tile, lane, capacity = token.slot // LANES, token.slot % LANES, token.sequence.capacity
+    for head in range(own.kv_heads):
+        keys, values, size = _head_cache(step, own, token.sequence, head)
+        key, value = qkv + (own.heads + head) * dim, qkv + (own.heads + own.kv_heads + head) * dim
         for at in range(0, dim, LANES):
-            _scatter(step, token, keys + size * ((tile * dim + at) * LANES + lane), LANES, key + at)
-            _scatter(step, token, values + size * (at * token.sequence.capacity + token.slot * LANES), 1, value + at)
+            _scatter(step, size, token, keys + size * ((tile * dim + at) * LANES + lane), LANES, key + at)
+            _scatter(step, size, token, values + size * (at * capacity + token.slot * LANES), 1, value + at)
 
 
 @kernel
-def find_spans(step: Address) -> int:
+def _find_spans(step: Address, own: Address) -> int:
     """Group the active tokens into spans. Return how many slots they will read in all."""
     count = slots = 0
     for index in range(step.active_count):
@@ -86,12 +152,12 @@ def find_spans(step: Address) -> int:
         slots += token.slot + 1
         if (
             not count
-            or index - step.spans[count - 1] == SPAN
+            or index - own.spans[count - 1] == SPAN
             or step.tokens[step.active[index - 1]].sequence is not token.sequence
         ):
-            step.spans[count] = index
+            own.spans[count] = index
             count += 1
-    step.spans[count], step.span_count = step.active_count, count
+    own.spans[count], own.span_count = step.active_count, count
     return slots
 
 
@@ -110,36 +176,35 @@ def _exponentiate(scores: Address, visible: int, size: int, scale: float) -> flo
 
 
 @kernel
-def attend(step: Address, layer: Address, span: int, head: int, scratch: Address) -> None:
+def _attend(step: Address, own: Address, span: int, head: int, scratch: Address) -> None:
     """All the queries of one span that share KV head `head`, into their tokens' operand rows."""
-    numbers, count = step.active + step.spans[span], step.spans[span + 1] - step.spans[span]
-    last, dim, group = step.tokens[numbers[count - 1]], step.head_dim, step.heads // step.kv_heads
+    numbers, count = step.active + own.spans[span], own.spans[span + 1] - own.spans[span]
+    last, dim, group = step.tokens[numbers[count - 1]], own.head_dim, own.heads // own.kv_heads
     queries, slots = count * group, (last.slot // LANES + 1) * LANES
     for query in range(queries):
-        scratch.index[query] = numbers[query // group] * (step.heads + 2 * step.kv_heads) + head * group + query % group
+        scratch.index[query] = numbers[query // group] * (own.heads + 2 * own.kv_heads) + head * group + query % group
     mixed = scratch.floats
     factors = mixed + queries * dim
     scores = factors + (queries // LANES + 1) * LANES
     score_rows = (as_bytes(scores), 4 * slots, step.counting)
 
-    keys, values, size = _head_cache(step, last.sequence, head)
+    keys, values, size = _head_cache(step, own, last.sequence, head)
     key_tiles, query_rows = (
         (keys, size * LANES * dim, dim, slots // LANES),
-        (as_bytes(step.qkv), 4 * dim, scratch.index),
+        (as_bytes(step.projected), 4 * dim, scratch.index),
     )
-    multiply_tiles(step.cache_format, key_tiles, query_rows, score_rows, queries, False)
-    scale = float32(1 / math.sqrt(step.true_head_dim))
+    multiply_tiles(own.cache_format, key_tiles, query_rows, score_rows, queries, False)
+    scale = float32(1 / math.sqrt(own.true_head_dim))
     for query in range(queries):
         factors[query] = _exponentiate(
             scores + query * slots, step.tokens[numbers[query // group]].slot + 1, slots, scale
         )
     value_tiles = (values, size * LANES * last.sequence.capacity, last.slot // 2 * 2 + 2, dim // LANES)
-    multiply_tiles(
-        step.cache_format, value_tiles, score_rows, (as_bytes(mixed), 4 * dim, step.counting), queries, False
-    )
+    multiply_tiles(own.cache_format, value_tiles, score_rows, (as_bytes(mixed), 4 * dim, step.counting), queries, False)
 
+    reader = step.layers[step.layer].mixer_out.matrix.format
     for query in range(queries):
         operand, factor = step.operands + numbers[query // group] * step.operand_stride, factors[query]
         for at in range(0, dim, BLOCK):
             x, block = mixed + (query * dim + at), ((head * group + query % group) * dim + at) // BLOCK
-            store_operand(layer.output.format, operand, block, load(x) * factor, load(x + LANES) * factor)
+            store_operand(reader, operand, block, load(x) * factor, load(x + LANES) * factor)

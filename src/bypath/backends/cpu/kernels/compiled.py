@@ -8,24 +8,24 @@ import logging
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from subprocess import DEVNULL, Popen
-from typing import Any
+from subprocess import DEVNULL, PIPE, Popen
+from typing import IO, Any, cast
 
 import numba
 from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from bypath.backends.cpu.formats.base import WeightFormat
-from bypath.backends.cpu.kernels import forward, jobs, rows, tiles
+from bypath.backends.cpu.kernels import forward, rows, tiles
 from bypath.backends.cpu.kernels.isa import ISA, TARGET
 from bypath.backends.cpu.kernels.matmul import routine_type
 from bypath.backends.cpu.kernels.memory import OPTIONS
 from bypath.backends.cpu.kernels.structs import Step
+from bypath.backends.cpu.kernels.weights import WeightFormat
 from bypath.cache import code_digest, derived_folder, entry_path
 from bypath.files import atomic_file, digest_of, make_writable
 from bypath.machine import usable_cores
@@ -49,7 +49,7 @@ def native_function(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def job_address(job: Callable[..., None]) -> int:
-    """Compile one of jobs.py, for the step to call."""
+    """Compile a job, such as one of jobs.py, for the step to call."""
     with global_compiler_lock:
         return _load(_compile_job, job).address
 
@@ -62,34 +62,41 @@ def format_routines(weights: WeightFormat) -> dict[str, int]:
 
 
 @contextmanager
-def compiling_meanwhile() -> Iterator[None]:
+def compiling_meanwhile(jobs: Collection[Callable[..., None]], formats: Collection[WeightFormat]) -> Iterator[None]:
     """On a first start, another process fills the cache while this one packs. Both hold the GIL, so no thread could.
 
-    Whatever it fails to leave there is compiled later, here.
+    The compiler's memory goes with that process. Whatever it fails to leave in the cache is compiled later, here.
     """
-    is_first = not _load.cache_info().currsize and not _function_folder(forward.enter).exists()
-    is_first = is_first and make_writable(_folder())
+    is_missing = not all(_function_folder(each).exists() for each in (forward.enter, *jobs))
+    is_missing = is_missing or not all(_routines_path(each).exists() for each in formats)
+    is_first = is_missing and not _load.cache_info().currsize and make_writable(_folder())
     if is_first:
         log.info(f"Compiling the engine for {ISA.name}. This takes some seconds, once.")
     with ExitStack() as stack:
         child = None
         # A program that embeds Python names itself as the executable.
         if is_first and usable_cores() > 1 and Path(sys.executable or "").name.startswith("python"):
-            command = [sys.executable, "-P", "-c", f"from {__name__} import compile_step; compile_step()"]
+            command = [sys.executable, "-P", "-c", f"from {__name__} import compile_listed; compile_listed()"]
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
             with suppress(OSError):
-                child = stack.enter_context(Popen(command, stdout=DEVNULL, stderr=DEVNULL, env=environment))
+                child = stack.enter_context(
+                    Popen(command, 0, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, env=environment)
+                )
                 stack.callback(child.kill)
+                pickle.dump((jobs, formats), cast(IO[bytes], child.stdin))
         yield
         if child:
             child.wait()
 
 
-def compile_step() -> None:
-    """What every model needs."""
+def compile_listed() -> None:
+    """The other process of `compiling_meanwhile`."""
+    jobs, formats = pickle.load(sys.stdin.buffer)
     native_function(forward.enter)
-    for job in jobs.EVERY_MODELS:
+    for job in jobs:
         job_address(job)
+    for weights in formats:
+        format_routines(weights)
 
 
 def _folder() -> Path:
@@ -133,6 +140,10 @@ def _compile_job(job: Any, cached: bool) -> Any:
     return numba.cfunc(signature, cache=cached, **OPTIONS | {"no_cfunc_wrapper": False})(job)
 
 
+def _routines_path(weights: WeightFormat) -> Path:
+    return _folder() / f"{weights.name}.routines"
+
+
 def _routines(weights: WeightFormat) -> list[str]:
     return [name for name in EMITTERS if weights.row_block_bytes or name in ("multiply", "read_row")]
 
@@ -140,7 +151,7 @@ def _routines(weights: WeightFormat) -> list[str]:
 @cache
 def _load_routines(weights: WeightFormat) -> Any:
     """A library of Numba's own code generator, so that its target is the step's."""
-    codegen, path = cpu_target.target_context.codegen(), _folder() / f"{weights.name}.routines"
+    codegen, path = cpu_target.target_context.codegen(), _routines_path(weights)
     with suppress(*DAMAGE):
         checksum, _, stored = path.read_bytes().partition(b" ")
         if hashlib.sha256(stored).hexdigest().encode() == checksum:

@@ -1,6 +1,6 @@
 """SwiGLUs over groups of tokens. Tokens that chose the same expert share the read of its weights.
 
-A layer's groups come in a fixed order: the dense FFN, the experts by index, the pool. They are added into the residual
+A layer's groups come in a fixed order: the dense FFN, then the experts by index. They are added into the residual
 stream in that order, so that neither batching nor the order in which experts arrive from disk can change a result.
 """
 
@@ -11,8 +11,7 @@ from numba import float32
 from bypath.backends.cpu.kernels.matmul import multiply
 from bypath.backends.cpu.kernels.memory import Address, as_bytes, bytes_at, kernel
 from bypath.backends.cpu.kernels.operands import store_operand
-from bypath.backends.cpu.kernels.pools import record_activations, record_input
-from bypath.backends.cpu.kernels.residual import dot, normalise_floats, scale_by
+from bypath.backends.cpu.kernels.residual import dot
 from bypath.backends.cpu.kernels.vectors import Lanes, exp, filled, load, store, unzip
 from bypath.backends.cpu.sizes import BLOCK, LANES, STREAMED_BLOCKS, STREAMING_TOKENS
 
@@ -22,7 +21,7 @@ TILES_PER_BLOCK = 2 * BLOCK // LANES  # gate and up rows for one block of the in
 @kernel
 def group_dense(step: Address, layer: Address) -> None:
     """Start the layer's list of groups."""
-    step.group_count = step.groups_done = step.planned_count = 0
+    step.group_count = step.groups_done = 0
     if layer.has_dense:
         group = _add_group(step, layer.dense, -1, 0)
         for index in range(step.active_count):
@@ -68,28 +67,10 @@ def group_experts(step: Address, layer: Address) -> None:
 
 
 @kernel
-def group_pool(step: Address, layer: Address) -> None:
-    """A prompt's token runs the whole pool as one more group; a later one reads its plan's neurons."""
-    group = _add_group(step, layer.pool.whole, -1, step.active_count * (1 + layer.top_k))
-    group.is_pool = 1
-    for index in range(step.active_count):
-        number = step.active[index]
-        scale_by(normalise_floats(step, number), layer.ffn_gain, step.width)
-        if step.tokens[number].position < step.tokens[number].sequence.prompt_length:
-            _join(group, number, float32(1))
-            record_input(step, layer, number)
-        else:
-            step.planned[step.planned_count] = number
-            step.planned_count += 1
-    if not group.count:
-        step.group_count -= 1
-
-
-@kernel
 def _add_group(step: Address, swiglu: Address, expert: int, first_member: int) -> Address:
     group = step.groups[step.group_count]
     group.swiglu, group.expert, group.base = swiglu, expert, step.weights
-    group.is_pool = group.expanded = group.count = 0
+    group.expanded = group.count = 0
     group.tokens, group.weights = step.group_tokens + first_member, step.group_weights + first_member
     step.group_count += 1
     return group
@@ -130,19 +111,19 @@ def _swiglu(tiles: Address) -> Lanes:
 
 
 @kernel
-def expand(step: Address, layer: Address, first: int, last: int, scratch: Address) -> None:
+def expand(step: Address, first: int, last: int, scratch: Address) -> None:
     """Inner blocks `first` to `last`, counted through the selected groups: gate, up, activation and quantising."""
     for index in range(step.selection_count):
         group = step.groups[step.selection[index]]
         blocks = group.swiglu.down.columns // BLOCK
         at_once, end = STREAMED_BLOCKS if group.count <= STREAMING_TOKENS else 1, min(last, blocks)
         for block in range(max(first, 0), end, at_once):
-            _expand_blocks(step, layer, group, block, min(block + at_once, end), scratch)
+            _expand_blocks(step, group, block, min(block + at_once, end), scratch)
         first, last = first - blocks, last - blocks
 
 
 @kernel
-def _expand_blocks(step: Address, layer: Address, group: Address, first: int, last: int, scratch: Address) -> None:
+def _expand_blocks(step: Address, group: Address, first: int, last: int, scratch: Address) -> None:
     gate_up, stride = group.swiglu.gate_up, 2 * BLOCK * (last - first)
     start, end = first * TILES_PER_BLOCK, min(last * TILES_PER_BLOCK, gate_up.tiles)
     inputs = (step.operands, step.operand_stride, group.tokens)
@@ -156,9 +137,6 @@ def _expand_blocks(step: Address, layer: Address, group: Address, first: int, la
         for block in range(first, last):
             low, high = _swiglu(row) * weight, _swiglu(row + BLOCK) * weight
             store_operand(group.swiglu.down.format, operands, block, low, high)
-            if group.is_pool:
-                record_activations(layer, step.tokens[group.tokens[member]], block * BLOCK, low)
-                record_activations(layer, step.tokens[group.tokens[member]], block * BLOCK + LANES, high)
             row = row + 2 * BLOCK
 
 

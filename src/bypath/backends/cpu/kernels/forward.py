@@ -2,33 +2,27 @@
 
 from numba import types
 
-from bypath.backends.cpu.kernels.attention import find_spans
 from bypath.backends.cpu.kernels.ffn import group_dense, place_inner, select_groups
 from bypath.backends.cpu.kernels.memory import ADDRESS, Address, kernel, primitive
-from bypath.backends.cpu.kernels.residual import add_to, apply_gates, select_tokens
-from bypath.backends.cpu.kernels.structs import MAKE_OFFSETS, RESUME, SLICES, START, Step
-from bypath.backends.cpu.kernels.threads import STEPPING, assist, publish, run_job
+from bypath.backends.cpu.kernels.residual import apply_gates, select_tokens
+from bypath.backends.cpu.kernels.structs import Step
+from bypath.backends.cpu.kernels.threads import FLOAT_WORK, ROW_WORK, STEPPING, assist, publish, run_job
 from bypath.backends.cpu.sizes import BLOCK, LANES
-
-# What other work costs, in the multiply-adds of the integer kernel.
-ROW_WORK, ATTENTION_WORK, FLOAT_WORK = 32, 8, 4
 
 _step_at = primitive(Step, types.int64)(lambda builder, address: builder.inttoptr(address, ADDRESS))
 
 
 def enter(address: int, thread: int) -> None:
-    """Thread 0 runs the step's command, and the others assist."""
+    """Thread 0 runs the step, and the others assist."""
     step = _step_at(address)
     if thread:
         assist(step, thread)
         return
     publish(step.board + STEPPING, 1)
-    if step.command == START:
-        step.layer = 0
-        run_job(step, step.jobs.embed, step.count, 4 * step.count * step.width * ROW_WORK)
-    if step.command == MAKE_OFFSETS:
-        run_job(step, step.jobs.make_offsets, step.layer_count, step.layer_count * step.width * step.width)
-    elif _run_layers(step, step.command == RESUME):
+    if not step.resumes:
+        step.layer, step.number = 0, step.number + 1
+        run_job(step, step.jobs.embed, step.count, step.count * step.width * ROW_WORK)
+    if _run_layers(step, step.resumes != 0):
         _predict(step)
     publish(step.board + STEPPING, 0)
 
@@ -44,11 +38,11 @@ def _run_layers(step: Address, resuming: bool) -> bool:
                 skipped = step.count - step.active_count
                 run_job(step, step.jobs.bypass, skipped, skipped * layer.bypass.count * 2 * step.width * FLOAT_WORK)
             if step.active_count:
-                _attention(step, layer)
+                _mix(step, layer)
                 if not _route(step, layer):
                     return False
         if step.active_count:
-            if not _ffn(step, layer):
+            if not _ffn(step):
                 return False
             if layer.routed:
                 apply_gates(step)
@@ -59,26 +53,23 @@ def _run_layers(step: Address, resuming: bool) -> bool:
 @kernel
 def _normalise(step: Address, gain: Address, reader: Address) -> None:
     """`reader` is a matrix that the result is for."""
-    step.norm_gain, step.matrix = gain, reader
+    step.norm_gain, step.norm_reader = gain, reader
     run_job(step, step.jobs.normalise, step.active_count, step.active_count * step.width * ROW_WORK)
 
 
 @kernel
-def _project(step: Address, matrix: Address, product: Address, rows: Address, adds: bool) -> None:
-    step.matrix, step.product, step.product_rows, step.product_adds = matrix, product, rows, adds
-    run_job(step, step.jobs.project, matrix.tiles, step.active_count * matrix.tiles * LANES * matrix.columns)
+def _project(step: Address, projection: Address, product: Address, rows: Address, adds: bool) -> None:
+    step.projection, step.product, step.product_rows, step.product_adds = projection, product, rows, adds
+    tiles = projection.matrix.tiles
+    run_job(step, step.jobs.project, tiles, step.active_count * tiles * LANES * projection.matrix.columns)
 
 
 @kernel
-def _attention(step: Address, layer: Address) -> None:
-    _normalise(step, layer.input_gain, layer.qkv)
-    _project(step, layer.qkv, step.qkv, step.active, False)
-    run_job(step, step.jobs.rotate, step.active_count, 2 * step.active_count * step.width * ROW_WORK)
-    slots = find_spans(step)
-    run_job(step, step.jobs.attend, step.span_count * step.kv_heads, slots * layer.output.columns * ATTENTION_WORK)
-    _project(step, layer.output, step.hidden, step.active, True)
-    for index in range(step.active_count if step.biased else 0):
-        add_to(step.hidden + step.active[index] * step.width, layer.output_bias, step.width)
+def _mix(step: Address, layer: Address) -> None:
+    _normalise(step, layer.input_gain, layer.mixer_in.matrix)
+    _project(step, layer.mixer_in, step.projected, step.active, False)
+    run_job(step, layer.mix, 1, 0)  # on this thread, which shares out the mixer's own jobs
+    _project(step, layer.mixer_out, step.hidden, step.active, True)
 
 
 @kernel
@@ -91,23 +82,18 @@ def _route(step: Address, layer: Address) -> bool:
     group_dense(step, layer)
     if layer.experts:
         run_job(step, step.jobs.group_experts, 1, 0)
-    if layer.has_pool:
-        run_job(step, step.jobs.group_pool, 1, 0)
     return place_inner(step)
 
 
 @kernel
-def _ffn(step: Address, layer: Address) -> bool:
+def _ffn(step: Address) -> bool:
     """Run what is in memory. Return whether that was all."""
-    width, planned = step.width, step.planned_count
+    width = step.width
     blocks, token_blocks = select_groups(step, True)
     run_job(step, step.jobs.expand, blocks, 2 * token_blocks * BLOCK * width)
     token_blocks = select_groups(step, False)[1]
     run_job(step, step.jobs.contract, width // LANES, token_blocks * BLOCK * width)
     step.groups_done += step.selection_count
-    if planned:
-        run_job(step, step.jobs.run_neurons, planned * SLICES, planned * layer.pool.chosen * 3 * width * FLOAT_WORK)
-        run_job(step, step.jobs.add_neurons, width // LANES, planned * SLICES * width * FLOAT_WORK)
     return step.groups_done == step.group_count
 
 
@@ -120,5 +106,5 @@ def _predict(step: Address) -> None:
             count += 1
     step.active_count = count
     if count:
-        _normalise(step, step.final_gain, step.head)
+        _normalise(step, step.final_gain, step.head.matrix)
         _project(step, step.head, step.logits, step.counting, False)

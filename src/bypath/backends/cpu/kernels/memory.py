@@ -169,6 +169,11 @@ def _is(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.
     return builder.icmp_unsigned("==", *values)
 
 
+def struct_at(struct: Struct) -> Any:
+    """A kernel that takes an address for that of this struct."""
+    return primitive(struct, BytePointer)(lambda builder, address: address)
+
+
 as_bytes = primitive(BytePointer, FloatPointer)(lambda builder, address: address)
 bytes_at = primitive(BytePointer, types.int64)(lambda builder, address: builder.inttoptr(address, ADDRESS))
 as_floats = primitive(FloatPointer, BytePointer)(lambda builder, address: address)

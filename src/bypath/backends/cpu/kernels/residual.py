@@ -32,7 +32,7 @@ def inverse_rms(x: Address, size: int, true_size: int, eps: float) -> float:
 
 @kernel
 def embed(step: Address, number: int) -> None:
-    """Read the token's row out of its tile, and work out the rotation that every layer will use."""
+    """Read the token's row out of its tile."""
     token, hidden = step.tokens[number], step.hidden + number * step.width
     read_row(step.embedding, step.weights, token.id // LANES, token.id % LANES, hidden)
     for at in range(0, step.width, BLOCK):
@@ -41,10 +41,6 @@ def embed(step: Address, number: int) -> None:
             low, high = hadamard(low, high)
         store(hidden + at, low * step.embedding_scale)
         store(hidden + at + LANES, high * step.embedding_scale)
-    half, rotation = step.head_dim // 2, step.rotations + number * step.head_dim
-    for pair in range(half):
-        angle = float32(token.position) * step.frequencies[pair]
-        rotation[pair], rotation[half + pair] = math.cos(angle), math.sin(angle)
 
 
 @kernel
@@ -103,8 +99,8 @@ def select_tokens(step: Address, layer: Address) -> None:
             token.gate = score if step.raw_gate else float32(2) / (float32(1) + math.exp(-score))
             for at in range(0, step.width, LANES):
                 store(step.before + (number * step.width + at), load(hidden + at))
-        token.slot = token.sequence.kv_lengths[step.layer]
-        token.sequence.kv_lengths[step.layer] = token.slot + 1
+        token.slot = token.sequence.ran[step.layer]
+        token.sequence.ran[step.layer] = token.slot + 1
         step.active[count] = number
         count += 1
     step.active_count = count

@@ -32,8 +32,8 @@ def score_experts(step: Address, layer: Address, first: int, last: int, scratch:
             ranking[expert], peak = _rank(logits[expert] + layer.router_bias[expert]), max(peak, logits[expert])
         _take_best(layer, ranking, token.experts, 0)
         total = float32(0)
-        for at in range(layer.top_k if step.normalise_top_k else layer.experts):
-            total += math.exp(logits[token.experts[at] if step.normalise_top_k else at] - peak)
+        for at in range(layer.top_k if layer.normalise_top_k else layer.experts):
+            total += math.exp(logits[token.experts[at] if layer.normalise_top_k else at] - peak)
         for choice in range(layer.top_k):
             token.expert_weights[choice] = math.exp(logits[token.experts[choice]] - peak) / total
 

@@ -1,4 +1,4 @@
-"""Weights stored a row at a time, against float activations: what a plan reads in place, a neuron here and there."""
+"""Weights stored a row at a time, against float activations: the low-rank map of a bypass."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from llvmlite import ir
 from numba.core import cgutils
 
-from bypath.backends.cpu.formats.base import ROW_HEADER_BYTES, WeightFormat
 from bypath.backends.cpu.kernels.isa import FLOAT, FLOATS, I32, I64, constant, lanewise, prefetch, splat
 from bypath.backends.cpu.kernels.memory import read, write
 from bypath.backends.cpu.kernels.vectors import fold
+from bypath.backends.cpu.kernels.weights import ROW_HEADER_BYTES, WeightFormat
 from bypath.backends.cpu.sizes import BLOCK, LANES
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from bypath.backends.cpu.formats.base import FloatFormat, IntegerFormat, WeightFormat
 from bypath.backends.cpu.kernels.isa import BYTES, FLOAT, FLOATS, I32, I64, Plain, constant, lanewise, prefetch, splat
 from bypath.backends.cpu.kernels.memory import read
+from bypath.backends.cpu.kernels.weights import FloatFormat, IntegerFormat, WeightFormat
 from bypath.backends.cpu.sizes import BLOCK, LINE, OPERAND_BLOCK_BYTES
 
 Sums = list[list[ir.Value]]  # a vector for each tile and token, or its address

@@ -16,6 +16,7 @@ UNCLAIMED, JOB, UNITS, TASKS, STEPPING, FINISHED, BOARD_SIZE = 0, 1, 2, 3, 4, 16
 # Work is counted in multiply-adds of the integer kernel. A task below the first is not worth a handover; one above the
 # second is cut finer, so that a slow thread holds up less.
 LEAST_TASK, LARGE_TASK = 20_000, 2_000_000
+ROW_WORK, FLOAT_WORK = 32, 4  # what one number costs in a pass over a row, and one multiply-add of floats
 SPINS_BEFORE_YIELD, SPINS_BEFORE_SLEEP = 256, 2048
 
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from bypath.backends.cpu.formats.base import FloatFormat, IntegerFormat, WeightFormat
 from bypath.backends.cpu.kernels.isa import (
     FLOAT,
     FLOATS,
@@ -28,6 +27,7 @@ from bypath.backends.cpu.kernels.isa import (
 )
 from bypath.backends.cpu.kernels.memory import read, write
 from bypath.backends.cpu.kernels.sums import Sums, Tiles, add_block, block_address, float_sums, integer_sums, scaled
+from bypath.backends.cpu.kernels.weights import FloatFormat, IntegerFormat, WeightFormat
 from bypath.backends.cpu.sizes import BLOCK, LANES, LINE, STREAMING_TOKENS
 
 # The tiles and the tokens of one pass: as many as fit the registers. Two tiles share each load of an activation.

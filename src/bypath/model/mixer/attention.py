@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bypath.config import BypathConfig
+from bypath.model.context import Context
 from bypath.model.layers import RMSNorm, rotate
 from bypath.model.segments import Segments, is_uniform
-from bypath.model.whole_experts import linear
+from bypath.model.whole_experts import linear, own_experts
+from bypath.spec import AttentionSpec
 
 QUERY_BLOCK = 128
 
@@ -29,20 +31,21 @@ class KvCache(Protocol):
 
 
 class Attention(nn.Module):
-    def __init__(self, config: BypathConfig) -> None:
+    def __init__(self, config: BypathConfig, spec: AttentionSpec) -> None:
         super().__init__()
-        self.config = config
-        hidden, size = config.hidden_size, config.head_dim
-        self.q_proj = linear(config, hidden, config.num_attention_heads * size, bias=config.qkv_bias)
-        self.k_proj = linear(config, hidden, config.num_key_value_heads * size, bias=config.qkv_bias)
-        self.v_proj = linear(config, hidden, config.num_key_value_heads * size, bias=config.qkv_bias)
-        self.o_proj = linear(config, config.num_attention_heads * size, hidden, bias=config.output_bias)
-        self.q_norm = self._norm(config.num_attention_heads)
-        self.k_norm = self._norm(config.num_key_value_heads)
+        self.config, self.spec = config, spec
+        hidden, queries, keys = config.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        self.q_proj = linear(config, hidden, queries, bias=spec.qkv_bias)
+        self.k_proj = linear(config, hidden, keys, bias=spec.qkv_bias)
+        self.v_proj = linear(config, hidden, keys, bias=spec.qkv_bias)
+        self.o_proj = linear(config, queries, hidden, bias=spec.output_bias)
+        self.q_norm, self.k_norm = self._norm(queries), self._norm(keys)
 
-    def forward(self, x: Tensor, rotation: Tensor, segments: Segments, cache: KvCache | None, *own: Tensor) -> Tensor:
-        lengths = segments.lengths
-        v = self.v_proj(x, *own).unflatten(1, (-1, self.config.head_dim))  # [tokens, heads, head_dim]
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        segments, rotation, cache = context.segments, context.rotation, context.cache
+        assert rotation is not None
+        lengths, own = segments.lengths, own_experts(self.config, context.plan.experts, segments)
+        v = self.v_proj(x, *own).unflatten(1, (-1, self.spec.head_dim))  # [tokens, heads, head_dim]
         q = rotate(self._normed_heads(self.q_proj(x, *own), self.q_norm), rotation).to(v.dtype)
         k = rotate(self._normed_heads(self.k_proj(x, *own), self.k_norm), rotation).to(v.dtype)
 
@@ -62,14 +65,13 @@ class Attention(nn.Module):
         attend = _written_out if self.config._attn_implementation == "eager" else _fused
         return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
-    def _norm(self, heads: int) -> nn.Module:
-        config = self.config
-        size = config.head_dim * (heads if config.qk_norm_across_heads else 1)
-        return RMSNorm(size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
+    def _norm(self, width: int) -> nn.Module:
+        size = width if self.spec.qk_norm == "token" else self.spec.head_dim
+        return RMSNorm(size, self.config.rms_norm_eps) if self.spec.qk_norm else nn.Identity()
 
     def _normed_heads(self, x: Tensor, norm: nn.Module) -> Tensor:
-        heads = (-1, self.config.head_dim)
-        return norm(x).unflatten(1, heads) if self.config.qk_norm_across_heads else norm(x.unflatten(1, heads))
+        heads = (-1, self.spec.head_dim)
+        return norm(x).unflatten(1, heads) if self.spec.qk_norm == "token" else norm(x.unflatten(1, heads))
 
 
 def attend_by_document(
@@ -100,3 +102,6 @@ def _written_out(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         scores = torch.baddbmm(future, block.reshape(len(k), group * count, size), k[:, :seen].mT)
         mixed.append((scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v[:, :seen]).view(rows, heads, count, size))
     return torch.cat(mixed, 2)
+
+
+MIXER = Attention

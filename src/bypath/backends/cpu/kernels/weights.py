@@ -1,0 +1,67 @@
+"""What the kernels need of a weight format. formats/ has the formats, and docs/engine.md draws their layouts.
+
+A matrix is a run of tiles. A tile holds 16 rows side by side, so one vector holds one sum for each row and no kernel
+ever adds across a vector. Columns come in blocks of 32, and activations are quantised in the same blocks.
+
+A low-rank map lies as rows instead: a float32 scale, padding, and the blocks.
+
+A format writes its bytes with numpy, and reads them by emitting LLVM IR for sums.py.
+"""
+
+import numpy as np
+from llvmlite import ir
+
+from bypath.backends.cpu.kernels.isa import Plain
+from bypath.backends.cpu.sizes import BLOCK, round_up
+
+ROW_HEADER_BYTES = 16
+
+
+class WeightFormat:
+    name: str
+    fine: str  # the format for the matrices that suffer most: the embedding, the head and low-rank maps
+    is_fit_for_head = False  # whether the embedding and the head take this format all the same
+    tile_header_bytes = 0
+    tile_block_bytes: int
+    row_block_bytes = 0  # only a format that is some other's `fine` one has rows
+    zero_point = 0  # what an integer format stores for 0, since x86's byte products take unsigned weights
+    is_rotated = False  # whether each block of a tile's row has been through `vectors.hadamard`
+    needs_wide_sums = False  # whether half a block of weights can be longer than sizes.HALF_BLOCK_LENGTH
+
+    def tile_bytes(self, columns: int) -> int:
+        return self.tile_header_bytes + round_up(columns, BLOCK) // BLOCK * self.tile_block_bytes
+
+    def row_bytes(self, columns: int) -> int:
+        return ROW_HEADER_BYTES + round_up(columns, BLOCK) // BLOCK * self.row_block_bytes
+
+    def encode_tiles(self, tiles: np.ndarray, gain: np.ndarray | None) -> np.ndarray:
+        """[tiles, 16, columns] -> [tiles, bytes]. `gain` is that of the norm which makes the input, if one does."""
+        raise NotImplementedError
+
+    def encode_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """[rows, columns] -> a scale [rows, 1], and the blocks [rows, bytes]."""
+        raise NotImplementedError
+
+    def read_row_block(self, builder: ir.IRBuilder, block: ir.Value) -> list[ir.Value]:
+        """One block of a row as two vectors of floats, without the row's scale."""
+        raise NotImplementedError
+
+
+class FloatFormat(WeightFormat):
+    def read_column(self, builder: ir.IRBuilder, tile: ir.Value, column: ir.Value) -> ir.Value:
+        """A vector with one float for each row."""
+        raise NotImplementedError
+
+
+class IntegerFormat(WeightFormat):
+    def read_quad(self, builder: ir.IRBuilder, isa: Plain, block: ir.Value, quad: int) -> ir.Value:
+        """Columns `4 * quad` to `4 * quad + 3` of a tile's block, as 16 rows of 4 unsigned bytes."""
+        raise NotImplementedError
+
+    def read_block_scales(self, builder: ir.IRBuilder, block: ir.Value) -> ir.Value | None:
+        """A vector with one float for each row, if the format has a scale for each block."""
+        return None
+
+    def read_row_scales(self, builder: ir.IRBuilder, tile: ir.Value) -> ir.Value | None:
+        """Likewise, if it has a scale for each whole row."""
+        return None

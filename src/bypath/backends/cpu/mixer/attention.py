@@ -1,0 +1,91 @@
+"""Attention, and its KV cache."""
+
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from bypath.backends.cpu.kernels import attention
+from bypath.backends.cpu.kernels.tiles import Float16
+from bypath.backends.cpu.mixer.base import Copies, Mixer, MixerState
+from bypath.backends.cpu.native import Structs, lazy_zeros
+from bypath.backends.cpu.placement import Placer
+from bypath.backends.cpu.sizes import BLOCK, LANES, padded, round_up
+from bypath.backends.cpu.writer import Writer
+from bypath.spec import AttentionSpec
+
+FLOAT16 = Float16()
+
+
+class KvCache(MixerState):
+    """Slots past the layer's length may hold old keys and values. Attention gives them a weight of exactly 0."""
+
+    def copy(self, source: Self, tokens: int) -> Copies:
+        slots = (..., slice(round_up(tokens, LANES)), slice(None))
+        return [partial(np.copyto, ours[slots], theirs[slots]) for ours, theirs in zip(self._views(), source._views())]
+
+    def _views(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of the keys and the values. In both, the next to last axis grows with the slots, a tile at a time."""
+        heads, groups = self.mixer.spec.kv_heads, self.mixer.head_dim // LANES
+        keys, values = self.memory.reshape(heads, 2, -1).swapaxes(0, 1)
+        return keys.reshape(heads, self.capacity, -1), values.reshape(heads, groups, self.capacity, -1)
+
+
+class Attention(Mixer):
+    jobs = (attention.mix, attention.find_rotations, attention.rotate, attention.attend)
+    state = KvCache
+
+    def __init__(self, placer: Placer, spec: AttentionSpec) -> None:
+        self.spec, self.head_dim = spec, round_up(spec.head_dim, BLOCK)
+        rows = (spec.heads + 2 * spec.kv_heads) * self.head_dim
+        self.into = placer.projection("mixer_in", rows, placer.spec.hidden, spec.qkv_bias)
+        self.out = placer.projection("mixer_out", placer.width, spec.heads * self.head_dim, spec.output_bias)
+        self.qk_gain = placer.floats((spec.heads + spec.kv_heads) * self.head_dim)
+        # Keys and values take 16 bits beside quantised weights.
+        self.cache_format, self.number_bytes = (FLOAT16, 2) if placer.format.zero_point else (placer.format, 4)
+        self.token_bytes = 2 * spec.kv_heads * self.head_dim * self.number_bytes
+        placer.formats.add(self.cache_format)
+
+    def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
+        spec, projections = self.spec, [f"{prefix}{name}_proj." for name in "qkv"]
+        if spec.qk_norm:
+            norms = (("q_norm.weight", spec.heads), ("k_norm.weight", spec.kv_heads))
+            gains = [np.resize(writer.read(prefix + name), heads * spec.head_dim) for name, heads in norms]
+            writer.put_floats(self.qk_gain, self._pad_heads(np.concatenate(gains)))
+        if spec.qkv_bias:
+            bias = np.concatenate([writer.read(each + "bias") for each in projections])
+            writer.put_floats(self.into.bias, self._pad_heads(bias))
+        writer.put_if_stored(self.out.bias, prefix + "o_proj.bias")
+        qkv = np.concatenate([writer.read_matrix(each + "weight") for each in projections])
+        writer.put_matrix(self.into.matrix, self._pad_heads(qkv), gain)
+        writer.put_matrix(self.out.matrix, self._pad_heads(writer.read_matrix(prefix + "o_proj.weight").T).T)
+
+    def struct(self, structs: Structs, step_tokens: int) -> np.ndarray:
+        spec = self.spec
+        if (key := (spec.rope, spec.head_dim)) not in structs.shared:
+            frequencies = padded(spec.rope.frequencies(spec.head_dim), self.head_dim // 2)
+            rope = {"frequencies": frequencies, "rotations": lazy_zeros((step_tokens, self.head_dim))}
+            structs.shared[key] = structs.build(attention.Rope, rope)
+        fields = {
+            **{job.__name__: job for job in self.jobs[1:]},
+            **{"heads": spec.heads, "kv_heads": spec.kv_heads},
+            **{"head_dim": self.head_dim, "true_head_dim": spec.head_dim, "rope": structs.shared[key]},
+            **{"qk_norm": spec.qk_norm is not None, "qk_norm_across_heads": spec.qk_norm == "token"},
+            **{"qk_gain": self.qk_gain, "cache_format": self.cache_format, "cache_number_bytes": self.number_bytes},
+            "spans": structs.shared.setdefault("spans", np.zeros(step_tokens + 1, np.int64)),
+        }
+        return structs.build(attention.Attention, fields)
+
+    def scratch_size(self, context: int) -> tuple[int, int]:
+        queries = attention.SPAN * self.spec.heads // self.spec.kv_heads
+        return queries * (self.head_dim + 1 + round_up(context, LANES)) + LANES, queries
+
+    def _pad_heads(self, rows: np.ndarray) -> np.ndarray:
+        """Pad each half of each head along the first axis."""
+        if self.head_dim == self.spec.head_dim:
+            return rows
+        halves = rows.reshape(-1, self.spec.head_dim // 2, *rows.shape[1:])
+        return padded(halves, self.head_dim // 2, 1).reshape(-1, *rows.shape[1:])
+
+
+MIXER = Attention

@@ -1,0 +1,38 @@
+"""LFM2's gated convolution over the last few tokens, as model/mixer/short_conv.py defines it."""
+
+import numpy as np
+
+from bypath.backends.cpu.kernels import short_conv
+from bypath.backends.cpu.mixer.base import RecurrentMixer
+from bypath.backends.cpu.native import Structs
+from bypath.backends.cpu.placement import Placer
+from bypath.backends.cpu.sizes import BLOCK, padded, round_up
+from bypath.backends.cpu.writer import Writer
+from bypath.errors import UsageError
+from bypath.spec import RecurrentSpec
+
+
+class ShortConv(RecurrentMixer):
+    jobs = (short_conv.mix, short_conv.convolve)
+
+    def __init__(self, placer: Placer, spec: RecurrentSpec) -> None:
+        self.width, self.taps = round_up(spec.outputs, BLOCK), spec.state_size // spec.outputs + 1
+        if (spec.inputs, spec.tensors.get("conv.weight")) != (3 * spec.outputs, [spec.outputs, 1, self.taps]):
+            raise UsageError("The sizes of a short_conv in layer_mixers do not fit each other.")
+        super().__init__(placer, spec, 3 * self.width, (self.taps - 1) * self.width)
+        self.weights, self.bias = placer.floats(self.taps * self.width), placer.floats(self.width)
+
+    def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
+        super().pack(writer, prefix, gain)
+        writer.put_floats(self.weights, padded(writer.read(prefix + "conv.weight")[:, 0].T, BLOCK))
+        writer.put_if_stored(self.bias, prefix + "conv.bias")
+
+    def laid_out(self, rows: np.ndarray) -> np.ndarray:
+        return np.concatenate([padded(third, BLOCK, 0) for third in np.split(rows, 3)])
+
+    def struct(self, structs: Structs, step_tokens: int) -> np.ndarray:
+        fields = {name: getattr(self, name) for name in ("width", "taps", "weights", "bias")}
+        return structs.build(short_conv.ShortConv, fields | {"convolve": short_conv.convolve})
+
+
+MIXER = ShortConv

@@ -1,0 +1,112 @@
+"""The tensors of a folder of safetensors, checked strictly against what its config.json implies."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import ml_dtypes  # noqa: F401 - it gives numpy bfloat16
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from bypath.checkpoint.arch import folder_architecture
+from bypath.checkpoint.arch.base import Slice
+from bypath.checkpoint.quantised import BITS, SCALES, Encoding, Quantised
+from bypath.checkpoint.snapshot import Shard, Snapshot
+from bypath.checkpoint.tensor_source import ALL, TensorSource
+from bypath.errors import UsageError, some_names
+from bypath.tensors import EMBEDDING, HEAD, differences_name
+
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+ROWS_COMPARED = 4096
+
+
+class Stored(NamedTuple):
+    shard: Shard
+    shape: list[int]
+    dtype: str
+
+
+class SafetensorsSource(TensorSource):
+    def __init__(self, folder: Snapshot) -> None:
+        self._stored = {name: stored for shard in folder.shards for name, stored in _list_tensors(shard).items()}
+        self._architecture = folder_architecture(folder)
+        spec = self._architecture.config.spec()
+        # As in transformers, the weights win over the setting.
+        super().__init__(replace(spec, tied=spec.tied and not self._has_a_head_of_its_own()))
+        self.encodings = {name: found for name in self.tensors if (found := self._encoding(name))}
+        locate = self._architecture.locate
+        self._slices = {name: locate(name, tensor, self._stored) for name, tensor in self.tensors.items()}
+        # Quantised whole experts are stored as sums, which leaves nothing shared.
+        self._slices |= {name: [] for name in self.tensors if differences_name(name) in self.encodings}
+        # A tied pair may be stored under either name.
+        if self.spec.tied and HEAD in self._stored and self._slices[EMBEDDING][0].name not in self._stored:
+            self._slices[EMBEDDING] = [Slice(HEAD, self.tensors[EMBEDDING].shape)]
+        self._check(folder)
+
+    def read_floats(self, name: str, expert: int | None, rows: slice) -> np.ndarray:
+        if not self._slices[name]:
+            return np.zeros(self.tensors[name].shape, np.float32)
+        where = self._slices[name][expert or 0]
+        return self._architecture.to_ours(name, self._read_stored(where.name, where.part, rows))
+
+    def read_quantised(self, name: str, expert: int | None = None, rows: slice = ALL) -> Quantised:
+        part = () if expert is None else (expert,)
+        found = Quantised.from_stored(*(self._read_stored(each, part, rows) for each in (name, name + SCALES)))
+        if not np.isfinite(found.scales).all():
+            raise UsageError(f"The quantised tensor {name} is damaged. Copy or download the model again.")
+        return found
+
+    def _encoding(self, name: str) -> Encoding | None:
+        if len(self.tensors[name].shape) < 2 or not {name, name + SCALES} <= self._stored.keys():
+            return None
+        planes, scales = self._stored[name], self._stored[name + SCALES]
+        bits = planes.shape[-2] if len(planes.shape) > 3 else 0
+        if planes.dtype != "U8" or bits not in BITS or (scales.dtype != "F16" and (scales.dtype, bits) != ("I8", 4)):
+            raise UsageError(f"The quantised tensor {name} is damaged. Copy or download the model again.")
+        return Encoding(bits, scales.dtype == "I8")
+
+    def _read_stored(self, name: str, part: tuple[int | slice, ...], rows: slice) -> np.ndarray:
+        """A copy. Only a mapped file gives a part of a tensor without reading the rest."""
+        stored = self._stored[name]
+        if rows != ALL:
+            part = (*part, slice(*rows.indices(stored.shape[len(part)])))
+        with stored.shard.reading() as path, safe_open(path, "np", backend="mmap" if part else "pread") as shard:
+            return shard.get_slice(name)[part] if part else shard.get_tensor(name)
+
+    def _has_a_head_of_its_own(self) -> bool:
+        names = [self._architecture.stored_name(name) for name in (EMBEDDING, HEAD)]
+        if not all(name in self._stored and self._stored[name].dtype in FLOAT_TYPES for name in names):
+            return False
+        if (shape := self._stored[names[0]].shape) != self._stored[names[1]].shape or not shape:
+            return True
+        parts = (slice(start, start + ROWS_COMPARED) for start in range(0, shape[0], ROWS_COMPARED))
+        pairs = ([self._read_stored(name, (), rows).astype(np.float32) for name in names] for rows in parts)
+        return not all(np.array_equal(embedding, head) for embedding, head in pairs)
+
+    def _check(self, folder: Snapshot) -> None:
+        wanted = {each.name: each.shape for slices in self._slices.values() for each in slices}
+        floats = wanted.keys() - self.encodings.keys()
+        for name, encoding in self.encodings.items():
+            wanted |= encoding.stored_shapes(name, self.tensors[name].shape)
+        if missing := wanted.keys() - self._stored.keys():
+            raise UsageError(f"{folder} lacks the tensors {some_names(missing)}. Copy or download the model again.")
+        for name, shape in wanted.items():
+            _, found, dtype = self._stored[name]
+            if found != shape:
+                raise UsageError(
+                    f"The tensor {name} in {folder} has the shape {found}, but config.json implies {shape}."
+                )
+            if name in floats and dtype not in FLOAT_TYPES:
+                raise UsageError(f"The tensor {name} is {dtype}. Bypath reads only floating-point checkpoints.")
+        # Some stock files repeat what follows from the rest: the rotary frequencies, or a tied head.
+        unknown = {name for name in self._stored.keys() - wanted.keys() if not name.endswith("rotary_emb.inv_freq")}
+        if unknown := unknown - {HEAD}:
+            raise UsageError(f"{folder} has tensors that its config.json does not account for: {some_names(unknown)}.")
+
+
+def _list_tensors(shard: Shard) -> dict[str, Stored]:
+    try:
+        with shard.reading() as path, safe_open(path, "np") as tensors:
+            slices = {name: tensors.get_slice(name) for name in tensors.offset_keys()}
+            return {name: Stored(shard, each.get_shape(), each.get_dtype()) for name, each in slices.items()}
+    except SafetensorError as error:
+        raise UsageError(f"{shard.path} is truncated or damaged ({error}). Copy or download it again.") from error

@@ -1,0 +1,65 @@
+"""A model's weights, whatever files hold them: under Bypath's names, in numpy, a tensor or some rows at a time."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bypath.checkpoint.quantised import Encoding, Quantised
+from bypath.errors import UsageError
+from bypath.spec import ModelSpec
+from bypath.tensors import Tensors, differences_name, model_tensors
+
+ALL = slice(None)
+
+
+class TensorSource:
+    """In both reads, `expert` picks one matrix of a bank. `rows` is for the embedding and the head, which are large."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.tensors: Tensors = model_tensors(spec)
+        self.encodings: dict[str, Encoding] = {}  # of the matrices that are quantised
+
+    def read(self, name: str, expert: int | None = None, rows: slice = ALL) -> np.ndarray:
+        """Floats, in the type that they are stored in."""
+        tensor = self.tensors[name]
+        if name in self.encodings:
+            return self.read_quantised(name, expert, rows).weights(tensor.shape[-1])
+        if tensor.is_bank and expert is None:
+            return np.stack([self.read(name, each) for each in range(tensor.shape[0])])
+        values = self.read_floats(name, expert, rows)
+        # A depth router that was saved at a share of 0 or 1 has an infinite threshold.
+        if np.isnan(values) if name.endswith(".threshold") else not np.isfinite(values).all():
+            raise UsageError(f"The tensor {name} holds values that are not finite, so this model cannot run.")
+        return values
+
+    def read_floats(self, name: str, expert: int | None, rows: slice) -> np.ndarray:
+        raise NotImplementedError
+
+    def read_quantised(self, name: str, expert: int | None = None, rows: slice = ALL) -> Quantised:
+        raise NotImplementedError
+
+
+class ExpertSource(TensorSource):
+    """One expert of a model whose experts are whole models, read as a model with no experts."""
+
+    def __init__(self, source: TensorSource, expert: int) -> None:
+        super().__init__(replace(source.spec, whole_experts=0))
+        self._source, self._expert = source, expert
+        banks = {name: differences_name(name) for name, tensor in self.tensors.items() if tensor.role}
+        self.encodings = {name: source.encodings[bank] for name, bank in banks.items() if bank in source.encodings}
+
+    def read_floats(self, name: str, expert: int | None, rows: slice) -> np.ndarray:
+        shared = self._source.read(name, rows=rows)
+        if not self.tensors[name].role:
+            return shared
+        return shared.astype(np.float32) + self._source.read(differences_name(name), self._expert, rows)
+
+    def read_quantised(self, name: str, expert: int | None = None, rows: slice = ALL) -> Quantised:
+        """Quantised experts are stored as sums, which leaves nothing shared."""
+        return self._source.read_quantised(differences_name(name), self._expert, rows)
+
+
+def dense_sources(source: TensorSource) -> list[TensorSource]:
+    """One for each whole expert, or else the source itself."""
+    return [ExpertSource(source, expert) for expert in range(source.spec.whole_experts)] or [source]

@@ -1,0 +1,128 @@
+"""Every tensor that a spec implies, under the names of the torch model's state. A test holds the two together."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from bypath.spec import QUANTILES, AttentionSpec, FfnSpec, LayerSpec, ModelSpec, RecurrentSpec
+
+EMBEDDING, HEAD, VOTES = "model.embed_tokens.weight", "lm_head.weight", "model.planner.votes"
+PROJECTIONS = {"gate_proj": "gate_up", "up_proj": "gate_up", "down_proj": "down"}  # a SwiGLU's, with their roles
+
+
+class TensorSpec(NamedTuple):
+    shape: list[int]
+    # Of a matrix that may be quantised. In a layer, those of one role read the same input, and share a format.
+    role: str | None = None
+    is_bank: bool = False  # its first axis counts experts
+    is_exact: bool = False  # it stays in float32, since its rounding would change what a router chooses
+
+
+Tensors = dict[str, TensorSpec]
+
+
+def model_tensors(spec: ModelSpec) -> Tensors:
+    """A layer's roles start with its index, as in "3.down". A tied pair is one tensor, whose role is "head"."""
+    table = [spec.vocab, spec.hidden]
+    found = {EMBEDDING: TensorSpec(table, "head" if spec.tied else "embedding")}
+    found |= {} if spec.tied else {HEAD: TensorSpec(table, "head")}
+    found |= _under("model.planner", _planner(spec))
+    for index, layer in enumerate(spec.layers):
+        for name, tensor in layer_tensors(layer, spec).items():
+            found[f"model.layers.{index}.{name}"] = tensor._replace(role=tensor.role and f"{index}.{tensor.role}")
+    found["model.norm.weight"] = TensorSpec([spec.hidden])
+    matrices = {name: tensor.shape for name, tensor in found.items() if tensor.role and spec.whole_experts}
+    return found | {
+        differences_name(name): TensorSpec([spec.whole_experts, *shape], is_bank=True)
+        for name, shape in matrices.items()
+    }
+
+
+def layer_tensors(layer: LayerSpec, spec: ModelSpec) -> Tensors:
+    hidden, found = spec.hidden, Tensors()
+    if layer.routed:
+        found |= {"router.weight": TensorSpec([1, hidden]), "router.threshold": _exact()}
+        found |= {"router.quantiles": _exact(QUANTILES)} if spec.depth_tracking else {}
+    if layer.bypass_rank:
+        found |= _under("bypass", _low_rank(layer.bypass_rank, hidden) | {"bias": TensorSpec([hidden])})
+    if layer.dropped:
+        return found
+    found |= dict.fromkeys(("input_layernorm.weight", "post_attention_layernorm.weight"), TensorSpec([hidden]))
+    mixer = layer.mixer
+    found |= _under(mixer.name, _attention(mixer, hidden) if isinstance(mixer, AttentionSpec) else _scan(mixer, hidden))
+    for ffn in layer.ffns:
+        found |= _under(ffn.name, _pool(ffn, hidden) if ffn.kind == "neuron_pool" else _swiglu(ffn, spec))
+    return found
+
+
+def matrix_roles(tensors: Tensors) -> dict[str, list[str]]:
+    """From each role to the names of its matrices."""
+    roles = defaultdict(list)
+    for name, tensor in tensors.items():
+        if tensor.role:
+            roles[tensor.role].append(name)
+    return dict(roles)
+
+
+def differences_name(name: str) -> str:
+    """The bank that holds each whole expert's difference from the matrix `name`."""
+    return "model.expert_embeddings.differences" if name == EMBEDDING else name.removesuffix("weight") + "differences"
+
+
+def _attention(mixer: AttentionSpec, hidden: int) -> Tensors:
+    queries, keys, found = mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim, Tensors()
+    for name, rows in (("q_proj", queries), ("k_proj", keys), ("v_proj", keys)):
+        found |= _linear(name, rows, hidden, "mixer_in", mixer.qkv_bias)
+    found |= _linear("o_proj", hidden, queries, "mixer_out", mixer.output_bias)
+    for name, rows in (("q_norm", queries), ("k_norm", keys)) if mixer.qk_norm else ():
+        found[f"{name}.weight"] = TensorSpec([rows if mixer.qk_norm == "token" else mixer.head_dim])
+    return found
+
+
+def _scan(mixer: RecurrentSpec, hidden: int) -> Tensors:
+    found = _linear("in_proj", mixer.inputs, hidden, "mixer_in", mixer.bias)
+    found |= _linear("out_proj", hidden, mixer.outputs, "mixer_out", mixer.bias)
+    return found | {name: TensorSpec(list(shape)) for name, shape in mixer.tensors.items()}
+
+
+def _swiglu(ffn: FfnSpec, spec: ModelSpec) -> Tensors:
+    is_bank, found = ffn.kind != "dense", Tensors()
+    for name, role in PROJECTIONS.items():
+        shape = [spec.hidden, ffn.width] if role == "down" else [ffn.width, spec.hidden]
+        found[name if is_bank else f"{name}.weight"] = TensorSpec([ffn.experts] * is_bank + shape, role, is_bank)
+    if ffn.router:
+        found["router.weight"] = TensorSpec([ffn.experts, spec.hidden], is_exact=is_bank)
+        found |= {"router.balance_bias": _exact(ffn.experts)} if ffn.router.has_bias else {}
+    return found
+
+
+def _pool(ffn: FfnSpec, hidden: int) -> Tensors:
+    found = dict.fromkeys(PROJECTIONS, TensorSpec([ffn.experts, hidden])) | {"gain": TensorSpec([ffn.experts])}
+    found |= {"prior": _exact(2, ffn.experts), "input_prior": _exact(hidden), "worth": _exact(ffn.experts)}
+    return found | (_under("correction", _low_rank(ffn.correction_rank, hidden)) if ffn.correction_rank else {})
+
+
+def _planner(spec: ModelSpec) -> Tensors:
+    if not (experts := spec.planned_experts):
+        return {}
+    if spec.planner == "clusters":
+        return {"votes": _exact(spec.vocab, experts)}
+    found = {"weight": TensorSpec([experts, spec.hidden]), "norm.weight": TensorSpec([spec.hidden])}
+    return found | ({"balance_bias": _exact(experts)} if spec.planner_has_bias else {})
+
+
+def _linear(name: str, rows: int, columns: int, role: str, bias: bool) -> Tensors:
+    return {f"{name}.weight": TensorSpec([rows, columns], role)} | (
+        {f"{name}.bias": TensorSpec([rows])} if bias else {}
+    )
+
+
+def _low_rank(rank: int, hidden: int) -> Tensors:
+    return dict.fromkeys(("reads", "writes"), TensorSpec([rank, hidden]))
+
+
+def _exact(*shape: int) -> TensorSpec:
+    return TensorSpec(list(shape), is_exact=True)
+
+
+def _under(module: str, tensors: Tensors) -> Tensors:
+    return {f"{module}.{name}": tensor for name, tensor in tensors.items()}
