@@ -191,7 +191,8 @@ class ModelFields:
         )
 
     def _check_mixers(self) -> None:
-        if self.layer_mixers is None:
+        if self.layer_mixers in (None, [None] * self.num_hidden_layers):
+            self.layer_mixers = None
             return
         if not isinstance(self.layer_mixers, list) or len(self.layer_mixers) != self.num_hidden_layers:
             raise UsageError(f"layer_mixers must list {self.num_hidden_layers} entries, one for each layer.")

@@ -180,4 +180,4 @@ def test_the_routes_are_the_torch_models(place, routing):
     for prompt, found in zip(prompts, figures["plans"], strict=True):
         plan, chosen = model.make_plan(torch.tensor([prompt])), [each for layer in found["neurons"] for each in layer]
         assert found["experts"] + chosen == ([] if plan is None else plan.experts[0].tolist())
-    assert (figures["parameters"] < figures["dense_parameters"]) == (routing != "dense")
+    assert (figures["parameters"] < figures["dense_parameters"]) == (routing not in ("dense", "recurrent"))

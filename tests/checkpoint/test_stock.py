@@ -5,11 +5,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
-from support import DENSE, TRACKED, close, edit_json, new_model, random_ids
+from support import DENSE, TRACKED, changed_names, close, edit_json, new_model, random_ids
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import bypath
 from bypath.checkpoint.arch import read_architecture
+from bypath.checkpoint.tokenizer import copy_tokenizer
 from bypath.errors import UsageError
 from bypath.tensors import model_tensors
 
@@ -27,7 +28,10 @@ STOCK = {
     "mistral": ("mistral", {"sliding_window": 80}),
     "granite": ("granite", GRANITE | {"attention_bias": True}),
     "lfm2": ("lfm2", {"full_attn_idxs": [1], "block_multiple_of": 8, "tie_word_embeddings": True}),
-    "lfm2 with biases": ("lfm2", {"layer_types": ["conv"] * 3, "conv_bias": True, "conv_L_cache": 4}),
+    "lfm2 with biases": (
+        "lfm2",
+        {"layer_types": ["conv", "conv", "full_attention"], "conv_bias": True, "conv_L_cache": 4},
+    ),
 }
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3}
 QWEN_EXPERTS = EXPERTS | {"moe_intermediate_size": 20}
@@ -98,12 +102,27 @@ def test_lfm2_matches_transformers_with_drafts_and_the_prefix_cache(tmp_path, ba
         close(found, logprobs[range(30), done.token_ids], 1e-4)
 
 
+def test_lfm2_trains_on_and_keeps_its_layers(tmp_path, trained_dense, text_file, command):
+    save_stock(tmp_path / "stock", "lfm2", **STOCK["lfm2"][1], vocab_size=320)
+    copy_tokenizer(trained_dense, tmp_path / "stock")
+    flags = [f"--data={text_file}", "--steps=2", "--set=row_length=32", "--set=batch_rows=2", "--set=compile=false"]
+    command("train", f"--from={tmp_path / 'stock'}", f"--out={tmp_path / 'run'}", *flags)
+    before, after = (bypath.load(tmp_path / name) for name in ("stock", "run"))
+    assert (after.config.layer_mixers, after.config.format_version) == (before.config.layer_mixers, 7)
+    assert "model.layers.0.mixer.conv.weight" in changed_names(after, before.state_dict())
+    assert (
+        "recurrent layers"
+        in command("export", tmp_path / "run", "--format=hf", f"--out={tmp_path / 'hf'}", status=2).err
+    )
+
+
 @pytest.mark.parametrize("kind", sorted({*(kind for kind, _ in STOCK.values()), *MOES}))
 def test_a_setting_that_is_left_out_has_transformers_default(kind):
     least = {"vocab_size": 60000, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 32}
     ours = read_architecture(least | {"model_type": kind})
     theirs = read_architecture(AutoConfig.for_model(kind, **least).to_dict())
     assert vars(ours.config) == vars(theirs.config)
+    assert ours.config.format_version < 7  # no layer is recurrent by default
     assert {name: ours.settings[name] for name in ours.defaults.keys() - {"sliding_window", "rope_theta"}}.items() <= (
         theirs.settings | {"mlp_only_layers": None}
     ).items()
@@ -158,6 +177,7 @@ def test_a_head_that_differs_wins_over_a_config_that_says_tied(tmp_path):
     "changes",
     [
         {"attention_dropout": 0.1},
+        {"use_sliding_window": True, "sliding_window": None, "max_window_layers": 0, "layer_types": None},
         {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 3, "layer_types": None},
         {"use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 0, "layer_types": None},
         {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}},

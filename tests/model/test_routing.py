@@ -26,7 +26,9 @@ def test_skipped_work_is_not_done(routing):
     with FlopCounterMode(display=False) as counter:
         out = model(ids)
     shape, ran = model.config.spec(), [counts[0] for counts in out.cache.slot_counts()]
-    masked_half = sum(2 * shape.heads * shape.head_dim * count * (count - 1) for count in ran)
+    masked_half = sum(
+        2 * model.config.num_attention_heads * model.config.head_dim * count * (count - 1) for count in ran
+    )
     planner = 2 * shape.experts("sequence_moe") * shape.hidden
     assert counter.get_total_flops() == shape.flops(60, ran, 60) + masked_half + planner
     assert (shape.flops(60, ran, 60) < shape.dense_flops(60, 60)) == (routing != "dense")
@@ -114,7 +116,7 @@ def test_a_converted_model_does_only_the_work_that_it_counts():
         [count for (count,) in each.slot_counts()] for each in (cache, model(ids[:, :20], plan=plan).cache)
     )
     # Eager attention fills the whole square, and the counter sees no additions.
-    square = sum(2 * shape.heads * shape.head_dim * count * (count - 1) for count in ran)
+    square = sum(2 * model.config.num_attention_heads * model.config.head_dim * count * (count - 1) for count in ran)
     offsets = sum(2 * shape.hidden * (ran[layer] - prompt_ran[layer]) for layer in (0, 2))
     assert counter.get_total_flops() == shape.flops(60, ran, 60, prompt_ran) + square - offsets
 

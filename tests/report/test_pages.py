@@ -61,7 +61,7 @@ def test_every_kind_of_model_gets_a_page(routing, trained, tmp_path, command, vi
     assert all("token →" in each for each in page.locator(".map, .choices").all_text_contents())
     assert page.locator(".choices").count() or routing != "moe"
     assert (page.locator(".text").text_content(), page.title()) == (HOSTILE, f"Routing in {model.name}")
-    assert page.locator(".prompt").count() == (0 if routing in ("dense", "depth", "moe") else 6)
+    assert page.locator(".prompt").count() == (0 if routing in ("dense", "depth", "recurrent", "moe") else 6)
 
 
 def test_the_comparison_page(text_file, tmp_path, command, visit):

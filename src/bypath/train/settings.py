@@ -25,7 +25,7 @@ COUNTS = (
     "own_period",
     "hub_characters",
 )
-MODEL_KEYS = [name for name in ModelFields.__annotations__ if name not in ("format_version", "layer_mixers")]
+MODEL_KEYS = [name for name in ModelFields.__annotations__ if name != "format_version"]
 RECORD_KEY = "provenance"  # what a run's own record adds to its settings
 
 

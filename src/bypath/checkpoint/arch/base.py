@@ -135,9 +135,8 @@ def refuse_missing_features(settings: dict[str, Any], recurrent: tuple[str, ...]
     for name, off in FEATURES_OFF.items():
         if settings.get(name) not in (None, *off):
             raise UsageError(f"This model sets {name} to {settings[name]!r}, which Bypath does not support.")
-    kinds = settings.get("layer_types") or [
-        "sliding_attention" if settings.get("use_sliding_window") else "full_attention"
-    ]
+    slides = settings.get("use_sliding_window") and settings.get("sliding_window", 0) is not None
+    kinds = settings.get("layer_types") or ["sliding_attention" if slides else "full_attention"]
     # A window as long as the context hides nothing.
     is_idle = (settings.get("sliding_window") or 0) >= settings.get("max_position_embeddings", math.inf)
     if unknown := set(kinds) - {"full_attention", *recurrent, *["sliding_attention"] * is_idle}:

@@ -63,7 +63,9 @@ class RecurrentMixer(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         projected, cache = self.in_proj(x), context.cache
-        start, outputs = projected.new_zeros(self.spec.state_size), [projected.new_zeros(0, self.spec.outputs)]
+        start, outputs = projected.new_zeros(self.spec.state_size), []
+        if not len(x):  # every weight must still get the gradient that other ranks wait for
+            outputs.append(self.scan(projected.sum(0, keepdim=True), start)[0][:0])
         if cache is not None and not cache.histories:
             cache.histories += [History()] * len(context.segments.lengths)
         for document, inputs in enumerate(projected.split(context.segments.lengths)):

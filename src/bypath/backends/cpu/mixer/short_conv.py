@@ -17,7 +17,8 @@ class ShortConv(RecurrentMixer):
 
     def __init__(self, placer: Placer, spec: RecurrentSpec) -> None:
         self.width, self.taps = round_up(spec.outputs, BLOCK), spec.state_size // spec.outputs + 1
-        if (spec.inputs, spec.tensors.get("conv.weight")) != (3 * spec.outputs, [spec.outputs, 1, self.taps]):
+        expected = 3 * spec.outputs, (self.taps - 1) * spec.outputs, [spec.outputs, 1, self.taps]
+        if (spec.inputs, spec.state_size, spec.tensors.get("conv.weight")) != expected:  # the kernel checks no bounds
             raise UsageError("The sizes of a short_conv in layer_mixers do not fit each other.")
         super().__init__(placer, spec, 3 * self.width, (self.taps - 1) * self.width)
         self.weights, self.bias = placer.floats(self.taps * self.width), placer.floats(self.width)
