@@ -1,9 +1,12 @@
 """This checkout against another, in turns and in new processes: speed, and the time and memory that starting takes."""
 
+import json
 import os
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 from harness import (
     CHECKOUT,
@@ -23,10 +26,24 @@ from harness import (
 
 from bypath.checkpoint.source import find_folder
 
+# Each side stays loaded, and runs a round for each line that it reads. Short turns keep drift out of the ratios.
+WORKER = """
+import json, random, sys
+from bypath.engine.runtime import Runtime
+from bypath.evaluate.speed import time_requests
 
-def run(checkout, cache, *arguments):
-    environment = os.environ | {"PYTHONPATH": str(checkout.resolve() / "src"), "BYPATH_CACHE": cache}
-    return run_bypath(*arguments, "--threads", THREADS, environment=environment)
+runtime, draw = Runtime(sys.argv[1], None, int(sys.argv[2])), random.Random(0)
+ids = [draw.randrange(runtime.spec.vocab) for _ in range(256)]
+for _ in sys.stdin:
+    one = time_requests(runtime, [ids], 32)
+    eight = time_requests(runtime, [ids[start : start + 8] for start in range(0, 64, 8)], 16)
+    print(json.dumps([one.prefill, one.decode, eight.decode]), flush=True)
+"""
+RATES = ("Prefill, tokens a second", "Decode, tokens a second", "Decode of 8 requests, tokens a second")
+
+
+def environment_of(checkout, caches):
+    return os.environ | {"PYTHONPATH": str(checkout.resolve() / "src"), "BYPATH_CACHE": caches[checkout].name}
 
 
 def starts(checkout, model, caches):
@@ -34,22 +51,22 @@ def starts(checkout, model, caches):
     if checkout in caches:
         caches[checkout].cleanup()
     caches[checkout] = tempfile.TemporaryDirectory(dir=work_path(""))  # /tmp may be in memory
-    command = "generate", model, "--prompt", "Once upon a", "--max-new-tokens", 1
-    first, later = (run(checkout, caches[checkout].name, *command) for _ in range(2))
+    command = "generate", model, "--prompt", "Once upon a", "--max-new-tokens", 1, "--threads", THREADS
+    first, later = (run_bypath(*command, environment=environment_of(checkout, caches)) for _ in range(2))
     return {
         **{"First start, seconds": first["seconds"], "First start, peak MB": first["peak_mb"]},
         **{"Later start, seconds": later["seconds"], "Later start, peak MB": later["peak_mb"]},
     }
 
 
-def speeds(checkout, model, caches):
-    bench = partial(run, checkout, caches[checkout].name, "bench", model, "--repeats", 1, "--new-tokens", 64)
-    one, eight = bench("--prompt-tokens", 512), bench("--prompt-tokens", 32, "--batch", 8)
-    return {
-        "Prefill, tokens a second": one["prefill_tokens_per_second"],
-        "Decode, tokens a second": one["decode_tokens_per_second"],
-        "Decode of 8 requests, tokens a second": eight["decode_tokens_per_second"],
-    }
+def start_worker(checkout, model, caches):
+    command = [sys.executable, "-c", WORKER, model, str(THREADS)]
+    return Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=environment_of(checkout, caches))
+
+
+def speeds(worker):
+    print(file=worker.stdin, flush=True)
+    return dict(zip(RATES, json.loads(worker.stdout.readline())))
 
 
 def compare(table, model, arguments):
@@ -58,9 +75,11 @@ def compare(table, model, arguments):
             while file.read(2**24):
                 pass
     caches, checkouts = {}, {"this": CHECKOUT, "other": arguments.other}
-    for measure, rounds in ((starts, arguments.starts), (speeds, arguments.rounds)):
-        contenders = {side: partial(measure, checkout, model, caches) for side, checkout in checkouts.items()}
-        runs = interleaved(contenders, rounds, warm_up=False)
+    starting = {side: partial(starts, checkout, model, caches) for side, checkout in checkouts.items()}
+    started = interleaved(starting, arguments.starts, warm_up=False)
+    with start_worker(CHECKOUT, model, caches) as this, start_worker(arguments.other, model, caches) as other:
+        timed = interleaved({"this": partial(speeds, this), "other": partial(speeds, other)}, arguments.rounds)
+    for runs in (started, timed):
         for name in runs["this"][0]:
             this, other = ([figures[name] for figures in runs[side]] for side in checkouts)
             cells = medians(this, other, digits=1 if name.endswith("seconds") else 0), ratio(this, other)
@@ -73,8 +92,8 @@ if __name__ == "__main__":
     parser = new_parser(__doc__)
     parser.add_argument("other", type=Path, help="a checkout of another commit")
     parser.add_argument("--models", nargs="+", default=[SMALL, MOE])
-    parser.add_argument("--starts", type=int, default=1, help="rounds of starting, each from an empty cache")
-    parser.add_argument("--rounds", type=int, default=3, help="rounds of `bypath bench`")
+    parser.add_argument("--starts", type=int, default=3, help="rounds of starting, each from an empty cache")
+    parser.add_argument("--rounds", type=int, default=21, help="rounds of the speeds")
     arguments = parser.parse_args()
     if not (arguments.other / "src" / "bypath").is_dir():  # Python would silently fall back on the installed copy
         parser.error(f"{arguments.other} has no src/bypath. Give the root of a checkout.")

@@ -88,7 +88,7 @@ def with_tools_as_text(messages: list[Message], tools: list[Any]) -> list[Messag
 
 def _standard_call(call: dict[str, Any]) -> dict[str, Any]:
     function = call["function"] if isinstance(call.get("function"), dict) else call
-    arguments = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
+    arguments: Any = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):  # a model's own broken call stays as it wrote it
             arguments = json.loads(arguments)
