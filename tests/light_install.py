@@ -38,6 +38,9 @@ def check_stored_models():
         engine = bypath.Engine(FIXTURES / f"format_{version}" / "run", "f32")
         scores = engine.score(expected["context"], expected["continuation"])
         assert max(abs(ours - stored) for ours, stored in zip(scores, expected["scores"], strict=True)) < 1e-3, version
+    schema = {"$defs": {"a": {"enum": ["heron"]}}, "type": "array", "items": {"$ref": "#/$defs/a"}, "minItems": 1}
+    (done,) = engine.generate(["A"], 40, json_schema=schema | {"maxItems": 1})
+    assert (json.loads(done.text), done.finish_reason) == (["heron"], "stop")
 
 
 def check_commands(scratch):
