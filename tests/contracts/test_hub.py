@@ -45,7 +45,7 @@ def test_a_run_shares_no_training_state_or_local_path(trained, text_file):
 def test_the_card_gives_routing_budget_scores_and_lines_that_run(trained, monkeypatch):
     text = ModelCard.load(trained / "README.md").text
     total = bypath.load(trained).parameter_budget()["total"]
-    for fact in ("12.5% of the tokens", "2 of 4", f"{total:,}", "bits per byte", "`pip install .`"):
+    for fact in ("12.5% of the tokens", "2 of 4", f"{total:,}", "bits per byte", "`pip install .`", "'.[train]'"):
         assert fact in text
     assert "install bypath" not in text
     monkeypatch.chdir(trained)

@@ -16,7 +16,8 @@ MARK = "<!-- Bypath rewrites this card at every save, unless you remove this lin
 USAGE = """\
 ## Use
 
-Install Bypath from its source, with `pip install .` in a clone of its repository. Then:
+Install Bypath from its source, with `pip install .` in a clone of its repository. That is enough for the engine;
+the transformers model needs `pip install '.[train]'`. Then:
 
 ```python
 import bypath
