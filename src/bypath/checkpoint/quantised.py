@@ -55,7 +55,7 @@ class Quantised(NamedTuple):
         levels, scales, encodings = zip(*parts)
         return cls(np.concatenate(levels, axis), np.concatenate(scales, axis), encodings[0])
 
-    def at(self, *index: int | slice | None) -> Self:
+    def at(self, *index: int | slice) -> Self:
         """Some of its matrices or rows."""
         return self._replace(levels=self.levels[index], scales=self.scales[index])
 

@@ -48,12 +48,9 @@ class SafetensorsSource(TensorSource):
         where = self._slices[name][expert or 0]
         return self._architecture.to_ours(name, self._read_stored(where.name, where.part, rows))
 
-    def read_quantised(self, name: str, expert: int | None = None, rows: slice = ALL) -> Quantised:
+    def read_levels(self, name: str, expert: int | None, rows: slice) -> Quantised:
         part = () if expert is None else (expert,)
-        found = Quantised.from_stored(*(self._read_stored(each, part, rows) for each in (name, name + SCALES)))
-        if not np.isfinite(found.scales).all():
-            raise UsageError(f"The quantised tensor {name} is damaged. Copy or download the model again.")
-        return found
+        return Quantised.from_stored(*(self._read_stored(each, part, rows) for each in (name, name + SCALES)))
 
     def _encoding(self, name: str) -> Encoding | None:
         if len(self.tensors[name].shape) < 2 or not {name, name + SCALES} <= self._stored.keys():

@@ -23,20 +23,27 @@ class TensorSource:
     def read(self, name: str, expert: int | None = None, rows: slice = ALL) -> np.ndarray:
         """Floats, in the type that they are stored in."""
         tensor = self.tensors[name]
-        if name in self.encodings:
-            return self.read_quantised(name, expert, rows).weights(tensor.shape[-1])
         if tensor.is_bank and expert is None:
             return np.stack([self.read(name, each) for each in range(tensor.shape[0])])
+        if name in self.encodings:
+            return self.read_quantised(name, expert, rows).weights(tensor.shape[-1])
         values = self.read_floats(name, expert, rows)
         # A depth router that was saved at a share of 0 or 1 has an infinite threshold.
         if np.isnan(values) if name.endswith(".threshold") else not np.isfinite(values).all():
             raise UsageError(f"The tensor {name} holds values that are not finite, so this model cannot run.")
         return values
 
+    def read_quantised(self, name: str, expert: int | None = None, rows: slice = ALL) -> Quantised:
+        """One matrix of `encodings`, as it is stored."""
+        if not np.isfinite((found := self.read_levels(name, expert, rows)).scales).all():
+            raise UsageError(f"The quantised tensor {name} is damaged. Copy or download the model again.")
+        return found
+
     def read_floats(self, name: str, expert: int | None, rows: slice) -> np.ndarray:
+        """A kind of source provides this and `read_levels`, and the reads above check what they give."""
         raise NotImplementedError
 
-    def read_quantised(self, name: str, expert: int | None = None, rows: slice = ALL) -> Quantised:
+    def read_levels(self, name: str, expert: int | None, rows: slice) -> Quantised:
         raise NotImplementedError
 
 
@@ -55,7 +62,7 @@ class ExpertSource(TensorSource):
             return shared
         return shared.astype(np.float32) + self._source.read(differences_name(name), self._expert, rows)
 
-    def read_quantised(self, name: str, expert: int | None = None, rows: slice = ALL) -> Quantised:
+    def read_levels(self, name: str, expert: int | None, rows: slice) -> Quantised:
         """Quantised experts are stored as sums, which leaves nothing shared."""
         return self._source.read_quantised(differences_name(name), self._expert, rows)
 

@@ -11,8 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from bypath.checkpoint.arch import folder_architecture
 from bypath.checkpoint.quantised import Encoding, Quantised
 from bypath.checkpoint.snapshot import GGUF_INDEX, Snapshot
-from bypath.checkpoint.tensor_source import ALL, TensorSource
-from bypath.errors import UsageError
+from bypath.checkpoint.tensor_source import TensorSource
 from bypath.files import read_json
 from bypath.rope import pairs_to_halves
 from bypath.spec import QUANTISED_BLOCK
@@ -50,17 +49,11 @@ class GgufSource(TensorSource):
         values = pairs_to_halves(values, place.paired_head_dim) if place.paired_head_dim else values
         return values if place.gain == 1 else values.astype(np.float32) * place.gain
 
-    def read_quantised(self, name: str, expert: int | None = None, rows: slice = ALL) -> Quantised:
-        if self.tensors[name].is_bank and expert is None:
-            parts = [self.read_quantised(name, each) for each in range(self.tensors[name].shape[0])]
-            return Quantised.joined([part.at(np.newaxis) for part in parts])
+    def read_levels(self, name: str, expert: int | None, rows: slice) -> Quantised:
         place, stored = self._places[name], self._read_rows(name, expert, rows)
         stored = pairs_to_halves(stored, place.paired_head_dim) if place.paired_head_dim else stored
         step = max(1, WEIGHTS_AT_ONCE // stored.shape[1])
-        found = Quantised.joined([_quantised(stored[at : at + step], place) for at in range(0, len(stored), step)])
-        if not np.isfinite(found.scales).all():
-            raise UsageError(f"The quantised tensor {name} is damaged. Copy or download the model again.")
-        return found
+        return Quantised.joined([_quantised(stored[at : at + step], place) for at in range(0, len(stored), step)])
 
     def _read_rows(self, name: str, expert: int | None, rows: slice) -> np.ndarray:
         """[rows, the bytes of one]. A vector is one row."""
