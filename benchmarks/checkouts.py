@@ -24,7 +24,7 @@ from harness import (
     work_path,
 )
 
-from bypath.checkpoint.source import find_folder
+from bypath.checkpoint.source import open_source
 
 # Each side stays loaded, and runs a round for each line that it reads. Short turns keep drift out of the ratios.
 WORKER = """
@@ -70,7 +70,7 @@ def speeds(worker):
 
 
 def compare(table, model, arguments):
-    for path in find_folder(model).glob("*.safetensors"):  # so that neither side is the first to read it from disk
+    for path in open_source(model).path.glob("*.safetensors"):  # so that neither side is the first to read it from disk
         with path.open("rb") as file:
             while file.read(2**24):
                 pass

@@ -14,7 +14,7 @@ import numpy as np
 
 import bypath
 from bypath.cache import cache_folder
-from bypath.checkpoint.source import find_folder
+from bypath.checkpoint.source import open_source
 from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.engine.runtime import Runtime
 from bypath.evaluate.stickiness import FullScoring
@@ -168,7 +168,7 @@ def random_prompts(count, length, vocab):
 
 def text_windows(model, text, count, size):
     """`count` lists of `size` ids, spread evenly over the text."""
-    ids = read_tokenizer(find_folder(model)).encode(text).ids
+    ids = read_tokenizer(open_source(model)).encode(text).ids
     if len(ids) < count * size:
         raise SystemExit(f"The text has {len(ids):,} tokens, and {count * size:,} are needed. Give a longer one.")
     return [ids[number * (len(ids) // count) :][:size] for number in range(count)]

@@ -28,7 +28,7 @@ from harness import (
 )
 from ik_peer import SETTINGS, IkPeer
 
-from bypath.checkpoint.source import find_folder
+from bypath.checkpoint.source import open_source
 from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.engine.runtime import Runtime
 from bypath.evaluate.speed import time_requests
@@ -51,7 +51,7 @@ def exact_logprobs(model, windows):
 def measure_kl(model, runtimes, peers, text, count):
     """The peer cuts the text into windows, and Bypath scores the same ids."""
     spans, path = text_windows(model, text, count + 1, WINDOW), work_path("windows.txt")
-    path.write_text("".join(read_tokenizer(find_folder(model)).decode_batch(spans)), encoding="utf-8")
+    path.write_text("".join(read_tokenizer(open_source(model)).decode_batch(spans)), encoding="utf-8")
     kls = {}
     for name, peer in peers.items():
         windows, found = peer.score(path, count)

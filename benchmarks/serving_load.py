@@ -24,7 +24,7 @@ import psutil
 from harness import Table, new_parser, random_model
 from prometheus_client.parser import text_string_to_metric_families
 
-from bypath.checkpoint.source import find_folder
+from bypath.checkpoint.source import open_source
 
 CLIENTS, QUEUE, MOST_GROWTH, MOST_PAUSE_SECONDS = 8, 8, 1.03, 0.5
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -70,7 +70,7 @@ def tiny_model():
     rest = {"intermediate_size": 128, "vocab_size": 49152, "max_position_embeddings": 1024}
     folder = random_model("served-experts", **sizes, **experts, **rest, token_expert_layers=[0, 1, 2, 3])
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(find_folder(CHAT_MODEL) / name, folder / name)
+        shutil.copyfile(open_source(CHAT_MODEL).path / name, folder / name)
     return folder
 
 

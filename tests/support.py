@@ -17,6 +17,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from bypath import BypathConfig, BypathForCausalLM, Engine
+from bypath.backends.cpu.store import Store
+from bypath.checkpoint.source import open_source
 from bypath.train.loop import Run
 from bypath.train.settings import Settings
 
@@ -178,3 +180,7 @@ def run_example(name, *arguments, run_name="__main__"):
 
 def changed_names(model, before):
     return {name for name, tensor in model.state_dict().items() if not torch.equal(tensor, before[name])}
+
+
+def open_packed(folder, weights):
+    return Store(open_source(folder), weights).open()

@@ -7,6 +7,7 @@ An engine keeps its files open, so deleting them cannot harm it. A training run 
 """
 
 import json
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
@@ -30,12 +31,12 @@ from bypath.files import (
 
 KINDS = {
     "weights": "Models packed for the engine",
-    "gguf": "The configs and tokenizers of GGUF files",
     "kernels": "Compiled kernels",
     "tokens": "Trained tokenizers and tokenized data",
     "text": "Text streamed from hub data sets",
 }
 MANIFEST = "manifest.json"
+DEFAULT_GIGABYTES = 20  # for each kind
 KEY_DIGITS, CHECK_DIGITS = 32, 16
 _locks = ExitStack()  # they last as long as the process
 
@@ -111,12 +112,33 @@ def clear(kind: str) -> bool:
     return is_free is not False
 
 
+def make_room(kind: str, needed: int, most: float = math.inf) -> None:
+    """Delete the entries used longest ago until `needed` more bytes fit. An engine that has one open keeps it."""
+    setting = os.environ.get("BYPATH_CACHE_GB") or DEFAULT_GIGABYTES
+    try:
+        room = min(most, float(setting) * 1e9) - needed
+    except ValueError as error:
+        raise UsageError(f"BYPATH_CACHE_GB must be a number, not {setting!r}.") from error
+    used_at = {}
+    for path in entries(kind):
+        with suppress(FileNotFoundError):  # another process has just evicted it
+            # Measuring a folder reads it, so its own time of access would say nothing.
+            files = [each for each in path.rglob("*") if each.is_file()] or [path]
+            used_at[path] = max(each.stat().st_atime for each in files)
+    for path in sorted(used_at, key=used_at.__getitem__, reverse=True):
+        if (room := room - _size([path])) < 0:
+            remove(path)
+
+
 def _entry_name(key: str, suffix: str) -> str:
     return key + digest_of(["bypath", key, suffix])[:CHECK_DIGITS] + suffix
 
 
 @cache
 def _hold(folder: Path, inode: int) -> None:
+    with locked(folder) as is_free:
+        if is_free:  # no run is reading any of it
+            make_room(folder.name, 0)
     _locks.enter_context(locked(folder, shared=True))
 
 

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -41,6 +42,20 @@ def free_memory() -> int:
                 counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 limits.append(left + sum(int(counts.get(name, 0)) for name in cached))
     return max(0, min(limits))
+
+
+def resident_memory() -> int:
+    """The bytes that this process holds."""
+    return _process(os.getpid()).memory_info().rss
+
+
+def in_units(size: float) -> str:
+    return (
+        f"{size / 1e9:,.2f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB" if size >= 1e6 else f"{size / 1e3:,.0f} kB"
+    )
+
+
+_process = cache(psutil.Process)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

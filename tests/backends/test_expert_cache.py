@@ -10,10 +10,9 @@ import signal
 import threading
 
 import pytest
-from support import new_model, random_ids, run_python, saved_model, shared_engine
+from support import new_model, open_packed, random_ids, run_python, saved_model, shared_engine
 
 import bypath
-from bypath.backends.cpu.store import open_packed
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError
 

@@ -6,10 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import new_model, run_python, saved_model
+from support import new_model, open_packed, run_python, saved_model
 
 import bypath
-from bypath.backends.cpu.store import open_packed
 from bypath.cache import cache_folder
 from bypath.errors import UsageError
 from bypath.machine import usable_cores

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from huggingface_hub import ModelCard
 
-from bypath.checkpoint.source import HUB_ID, Source, download
+from bypath.checkpoint.hub import HUB_ID, HubName, download
+from bypath.checkpoint.source import Source
 from bypath.errors import UsageError
 from bypath.model.card import Origin
 
@@ -15,15 +16,20 @@ NOTICES = ["LICEN[CS]E*", "NOTICE*"]
 
 def read_origin(source: Source, folder: Path) -> Origin:
     """A local model passes on the hub id that its own card names."""
-    from_hub = not Path(source).expanduser().exists()
-    if from_hub:
+    on_hub = None if Path(source).expanduser().exists() else HubName.parse(source)
+    if folder.is_file():
+        from bypath.checkpoint.gguf.importer import read_licence
+
+        licence = {name: " ".join(value.split()) for name, value in read_licence(folder).items()}
+        return Origin(derived=True, hub_id=on_hub.repo if on_hub else None, licence=licence, card_read=bool(licence))
+    if on_hub:
         with suppress(Exception):  # offline, the weights may be here without the card
-            download(str(source), folder.name, ["README.md", *NOTICES])  # a snapshot's name is its revision
+            download(on_hub.repo, folder.name, ["README.md", *NOTICES])  # a snapshot's name is its revision
     card = _card_fields(folder / "README.md")
     fields = {name: " ".join(value.split()) for name, value in (card or {}).items() if isinstance(value, str)}
     if card and isinstance(licences := card.get("license"), list) and licences:
         fields["license"] = ", ".join(" ".join(str(each).split()) for each in licences)
-    base = str(source) if from_hub else fields.get("base_model", "")
+    base = on_hub.repo if on_hub else fields.get("base_model", "")
     return Origin(
         derived=True,
         hub_id=base if HUB_ID.fullmatch(base) else None,
@@ -37,9 +43,9 @@ def own_code(source: Source, folder: Path, auto_map: object) -> dict[str, bytes]
     """The Python files that a config's `auto_map` names, and those that they import. They are copied, never run."""
     if not isinstance(auto_map, dict) or not auto_map:
         return {}
-    if not Path(source).expanduser().exists():
+    if not Path(source).expanduser().exists() and (on_hub := HubName.parse(source)):
         with suppress(Exception):  # offline, they may be here already
-            download(str(source), folder.name, ["*.py"])
+            download(on_hub.repo, folder.name, ["*.py"])
     # A name with -- in it is of another repository's code, which transformers fetches itself.
     wanted, code = re.findall(r"'(\w+)\.\w+'", str([*auto_map.values()])), {}
     while wanted:

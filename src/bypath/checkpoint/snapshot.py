@@ -7,7 +7,7 @@ Its small files are read at once, and its weights are held open. So a model that
 import io
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -20,8 +20,8 @@ TOKENIZER_FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *TEMPLATE_FILES.values(),
 ]
-SINGLE_FILE, INDEX, GGUF_INDEX = "model.safetensors", "model.safetensors.index.json", "tensors.json"
-SMALL_FILES = ["config.json", "generation_config.json", INDEX, GGUF_INDEX, *TOKENIZER_FILES]
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SMALL_FILES = ["config.json", "generation_config.json", INDEX, *TOKENIZER_FILES]
 ATTEMPTS = 3
 
 
@@ -48,16 +48,16 @@ class SmallFile(NamedTuple):
 
 class Shard:
     def __init__(self, path: Path) -> None:
-        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self.state = os.fstat(self._descriptor)
+        self.path, self.descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self.state = os.fstat(self.descriptor)
 
     @contextmanager
     def reading(self) -> Iterator[str]:
         """Yield a name that leads to the open file. Whatever is to be kept must be copied within the block."""
         self._check_unchanged()
         try:
-            yield f"/dev/fd/{self._descriptor}" if os.name == "posix" else str(self.path)
+            yield f"/dev/fd/{self.descriptor}" if os.name == "posix" else str(self.path)
         finally:
             self._check_unchanged()
 
@@ -66,16 +66,20 @@ class Shard:
             file.seek(offset)
             file.readinto(target)
 
+    def has_changed(self) -> bool:
+        now = os.fstat(self.descriptor)
+        return (now.st_size, now.st_mtime_ns) != (self.state.st_size, self.state.st_mtime_ns)
+
     def _check_unchanged(self) -> None:
-        now = os.fstat(self._descriptor)
-        if (now.st_size, now.st_mtime_ns) != (self.state.st_size, self.state.st_mtime_ns):
+        if self.has_changed():
             raise UsageError(f"{self.path} changed while it was being read. Try again once it is whole.")
 
 
 class Snapshot:
-    def __init__(self, path: Path, gguf: Sequence[Shard] = ()) -> None:
-        """For a GGUF model, `gguf` is the user's own files, and `path` holds only what their headers say."""
-        self.path, self.gguf = path, list(gguf)
+    is_gguf = False
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
         for _ in range(ATTEMPTS):
             before = _identities(path)
             with suppress(FileNotFoundError):
@@ -98,6 +102,10 @@ class Snapshot:
         self.check_is_model()
         return self._shards
 
+    @property
+    def has_weights(self) -> bool:
+        return bool(self._shards)
+
     def check_is_model(self) -> None:
         """Only now is a folder refused for its weights, since it may have been given for its tokenizer alone."""
         if self._refusal:
@@ -107,7 +115,7 @@ class Snapshot:
         paths = {name: self.path / name for name in SMALL_FILES}
         self._files = {name: SmallFile(at, at.read_bytes() if at.is_file() else None) for name, at in paths.items()}
         try:
-            self._shards, self._refusal = self.gguf or [*map(Shard, self._weight_files())], ""
+            self._shards, self._refusal = [*map(Shard, self._weight_files())], ""
         except UsageError as error:
             self._shards, self._refusal = [], str(error)
 

@@ -1,12 +1,17 @@
 """From a folder or a hub id to the files of a model. Only data is ever fetched or opened: no code, no pickles."""
 
+import fnmatch
 import logging
 import os
-import re
+from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
-from bypath.checkpoint.gguf import is_gguf, open_gguf
+from bypath.checkpoint import gguf
+from bypath.checkpoint.arch import folder_architecture
+from bypath.checkpoint.gguf import is_gguf
+from bypath.checkpoint.hub import HubName, download, hub_failures, list_files
 from bypath.checkpoint.snapshot import TOKENIZER_FILES, Folder, Snapshot
 from bypath.checkpoint.tensor_source import TensorSource
 from bypath.checkpoint.tokenizer import eos_id, template_texts
@@ -16,70 +21,81 @@ from bypath.files import read_json
 log = logging.getLogger("bypath")
 
 Source = str | os.PathLike[str]
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-HUB_FILES = ["config.json", "generation_config.json", "model*.safetensors", "model*.index.json", *TOKENIZER_FILES]
+WEIGHT_FILES = "model*.safetensors"
+HUB_FILES = ["config.json", "generation_config.json", WEIGHT_FILES, "model*.index.json", *TOKENIZER_FILES]
+
+
+class Found(NamedTuple):
+    """A model that may have yet to be downloaded."""
+
+    folder: Snapshot  # its settings and its tokenizer, and its weights if they are here
+    download_bytes: int = 0
+    fetch: Callable[[], Snapshot] | None = None  # the whole of it
 
 
 def open_source(source: Source | Snapshot, revision: str | None = None, patterns: list[str] = HUB_FILES) -> Snapshot:
     if isinstance(source, Snapshot):
         return source
-    path = Path(source).expanduser()
-    return open_gguf(path) if is_gguf(path) else Snapshot(find_folder(source, revision, patterns))
+    found = find_source(source, revision, patterns)
+    return found.fetch() if found.fetch else found.folder
 
 
-def find_folder(source: Source, revision: str | None = None, patterns: list[str] = HUB_FILES) -> Path:
-    folder = Path(source).expanduser()
-    if folder.is_dir():
-        return folder
-    if folder.exists():
-        raise UsageError(f"{source} is a file. Give the folder that holds the model, or a .gguf file.")
-    if not isinstance(source, str) or not HUB_ID.fullmatch(source):
+def find_source(source: Source, revision: str | None = None, patterns: list[str] = HUB_FILES) -> Found:
+    """It downloads no weights, and refuses a model on the hub that could not run."""
+    path, name = Path(source).expanduser(), HubName.parse(source, revision)
+    if is_gguf(path):
+        return Found(_open_gguf(path))
+    if path.is_dir():
+        return Found(Snapshot(path))
+    if path.exists():
+        raise UsageError(f"{source} is a file, and not a GGUF one. Give the folder that holds the model.")
+    # Repositories are often called something.GGUF too, but in capitals.
+    if path.suffix == ".gguf" and not (name and name.file and not Path(path.parts[0]).is_dir()):
+        raise UsageError(f"There is no file {path}.")
+    if not name:
         raise UsageError(f"There is no folder {source}. Give a model's folder, or a hub id such as owner/name.")
+    with hub_failures(source, name.revision):
+        return _find_gguf(source, name) if name.tag or name.file else _find_on_hub(source, name, patterns)
+
+
+def _find_on_hub(source: Source, name: HubName, patterns: list[str]) -> Found:
     try:
-        return download(source, revision, patterns)
+        folder = Snapshot(download(name.repo, name.revision, [each for each in patterns if each != WEIGHT_FILES]))
+        if folder.has_weights or WEIGHT_FILES not in patterns:
+            return Found(folder)
+        sizes = list_files(name)
     except Exception as error:  # the hub's HTTP client has errors of its own
+        if import_module(f"{gguf.__name__}.remote").cached_files(name):
+            return _find_gguf(source, name)
         # Offline, the hub refuses a copy that lacks any one file. Whoever reads the folder names what it really needs.
         if not (partial := getattr(error, "snapshot_path", None)):
-            raise UsageError(f"There is no folder {source}, and {_hub_reason(error, revision)}") from error
+            raise
         log.warning(f"The hub cannot be reached, so this uses those files of {source} that are already here.")
-        return Path(partial)
+        return Found(Snapshot(Path(partial)))
+    if not (weights := fnmatch.filter(sizes, WEIGHT_FILES)):
+        return _find_gguf(source, name, sizes) if fnmatch.filter(sizes, "*.gguf") else Found(folder)
+    if (folder / "config.json").is_file():
+        folder_architecture(folder)
+
+    def fetch() -> Snapshot:
+        with hub_failures(source, name.revision):
+            return Snapshot(download(name.repo, name.revision, patterns))
+
+    return Found(folder, sum(sizes[each] for each in weights if not (folder.path / each).exists()), fetch)
 
 
-def download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download  # a third of a second, which a local model need not pay
-    from huggingface_hub.utils.tqdm import tqdm
+def _find_gguf(source: Source, name: HubName, sizes: dict[str, int] | None = None) -> Found:
+    remote = import_module(f"{gguf.__name__}.remote").RemoteGguf(name, sizes)
 
-    class LateBar(tqdm):
-        """Shows nothing if the files are already here, or if there is no terminal."""
+    def fetch() -> Snapshot:
+        with hub_failures(source, name.revision):
+            return _open_gguf(remote.fetch())
 
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"delay": 1, "disable": None})
-
-    return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns, tqdm_class=LateBar))
+    return Found(remote.header(), remote.download_bytes, fetch) if remote.download_bytes else Found(fetch())
 
 
-def _hub_reason(error: BaseException, revision: str | None) -> str:
-    from huggingface_hub import errors
-
-    # The hub reports most failures as a file missing from its cache, with the real one as the cause.
-    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
-    if isinstance(error, errors.GatedRepoError):
-        return "that model on the hub is gated. Accept its terms on its page, then log in with: hf auth login"
-    if isinstance(error, errors.RepositoryNotFoundError):
-        return "the hub has no such model. Check the spelling, or log in if it is private: hf auth login"
-    if isinstance(error, errors.RevisionNotFoundError):
-        return f"that model on the hub has no revision {revision or 'main'}."
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        return "HF_HUB_OFFLINE is set, so it cannot be downloaded. Unset that, or check the name."
-    if isinstance(error, errors.HfHubHTTPError):
-        status = error.response.status_code
-        remedy = "Check your token with: hf auth whoami" if status in (401, 403) else "Try again later."
-        return f"the hub answered with HTTP status {status}. {remedy}"
-    reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-    if isinstance(error, OSError | ValueError):
-        return f"its download failed: {reason}."
-    return f"the hub cannot be reached ({reason}). Check your connection."
+def _open_gguf(path: Path) -> Snapshot:
+    return import_module(f"{gguf.__name__}.importer").open_gguf(path)
 
 
 def model_name(source: str) -> str:
@@ -118,10 +134,10 @@ def _configured_stops(folder: Folder) -> list[int]:
 
 def open_tensors(folder: Snapshot) -> TensorSource:
     """The readers are imported only now, since a model that is packed already needs neither."""
-    if folder.gguf:
+    if folder.is_gguf:
         from bypath.checkpoint.gguf.weights import GgufSource
 
-        return GgufSource(folder)
+        return GgufSource(cast(Any, folder))
     from bypath.checkpoint.safetensors_source import SafetensorsSource
 
     return SafetensorsSource(folder)

@@ -19,6 +19,11 @@ class TensorSource:
         self.spec = spec
         self.tensors: Tensors = model_tensors(spec)
         self.encodings: dict[str, Encoding] = {}  # of the matrices that are quantised
+        self.ggml_types: dict[str, str] = {}  # or, in a GGUF file, the names of their types
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.encodings or self.ggml_types)
 
     def read(self, name: str, expert: int | None = None, rows: slice = ALL) -> np.ndarray:
         """Floats, in the type that they are stored in."""
@@ -45,6 +50,13 @@ class TensorSource:
 
     def read_levels(self, name: str, expert: int | None, rows: slice) -> Quantised:
         raise NotImplementedError
+
+    def read_bytes(self, name: str, expert: int | None = None, rows: slice = ALL) -> np.ndarray:
+        """One matrix of `ggml_types`, as [rows, bytes] in its type. Its weights are those times its `gain`."""
+        raise NotImplementedError
+
+    def gain(self, name: str) -> float:
+        return 1.0
 
 
 class ExpertSource(TensorSource):

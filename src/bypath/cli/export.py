@@ -20,7 +20,9 @@ def export(
     out: Annotated[Path, Option(help="The folder, or the GGUF file.")],
     prompt: Annotated[str | None, Option(help="The text that chooses the plan. Default: an empty one.")] = None,
     chat: Annotated[bool, Option("--chat", help="Put the prompt through the chat template.")] = False,
-    precision: Annotated[str | None, Option(help="f32 or f16. Default: f16 for gguf, else f32.")] = None,
+    precision: Annotated[
+        str | None, Option(help="f32 or f16; for gguf also q8_0 or q4_0. Default: f16 for gguf, else f32.")
+    ] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Write a model in a form that runs without Bypath."""

@@ -1,6 +1,8 @@
 """Options that several commands share, and how figures are printed."""
 
 import json
+import math
+import re
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -10,9 +12,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from bypath.errors import CONTROL_CHARACTERS, check_integer, printable
+from bypath.errors import CONTROL_CHARACTERS, UsageError, check_integer, printable
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A model's folder, its hub id, or a .gguf file.")]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A model's folder, a GGUF file, or a hub id such as owner/repo:Q4_K_M.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 Data = Annotated[
@@ -38,20 +42,26 @@ Tokenizer = Annotated[str | None, Option(help="Use this folder's or hub id's tok
 WEIGHTS_HELP = (
     "int8, int8r, int6, int5, int4 or f32. Default: as stored if quantised, else int8. Off the CPU: f32, bf16 or f16."
 )
+MEMORY_HELP = "The most for the whole process, such as 4GB or 800MB. Default: 85% of what is free."
 EngineOptions = dict[str, Any]  # fields of `EngineConfig`
 
 
 def _engine_options(
     weights: Annotated[str | None, Option(help=WEIGHTS_HELP)] = None,
     threads: Annotated[int | None, Option(help="Default: the physical cores that this process may use.")] = None,
-    context: Annotated[int | None, Option(help="The most tokens in a request. Default: the model's limit.")] = None,
+    context: Annotated[int | None, Option(help="The most tokens in a request. Default: as many as fit.")] = None,
+    memory: Annotated[str | None, Option(metavar="SIZE", help=MEMORY_HELP)] = None,
     share: Annotated[float | None, Option(help="Have the depth routers run about this share of tokens.")] = None,
     device: Annotated[str, Option(help="cpu; or cuda or mps, which run on the torch backend.")] = "cpu",
-    expert_mb: Annotated[int | None, Option(help="The most memory for experts. Default: what is free.")] = None,
+    expert_mb: Annotated[int | None, Option(help="The most memory for experts. Default: what --memory leaves.")] = None,
     stickiness: Annotated[float, Option(help="Above 0, a response prefers the experts of its plan. Try 0.2.")] = 0.0,
 ) -> EngineOptions:
     placement = {"device": device, "expert_bytes": megabytes("--expert-mb", expert_mb), "stickiness": stickiness}
-    return {"weights": weights, "threads": threads, "context": context, "share": share} | placement
+    return (
+        {"weights": weights, "threads": threads, "context": context, "share": share}
+        | placement
+        | {"memory_bytes": None if memory is None else size_in_bytes("--memory", memory)}
+    )
 
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -73,6 +83,15 @@ def megabytes(flag: str, count: int | None) -> int | None:
         return None
     check_integer(flag, count)
     return count * 10**6
+
+
+def size_in_bytes(flag: str, text: str) -> int:
+    """GB is 10 ** 9 bytes, and GiB is 2 ** 30."""
+    if not (found := re.fullmatch(r"(\d{1,15}\.?\d*|\.\d+) ?([kmgt])(i?)b?", text.strip().lower())) or not float(
+        found[1]
+    ):
+        raise UsageError(f"{flag} must be a size with its unit, such as 4GB, 1.5GiB or 800MB, not {text!r}.")
+    return math.ceil(float(found[1]) * (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1))
 
 
 def report(figures: dict[str, Any], as_json: bool, lines: list[str]) -> None:

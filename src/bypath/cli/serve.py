@@ -22,7 +22,7 @@ def serve(
     name: Annotated[str | None, Option(help="The model's id. Default: its hub id, or its folder's name.")] = None,
     max_queue: Annotated[int, Option(help="The most choices that may be running or waiting.")] = 128,
     keep_chats: Annotated[int, Option(help="How many finished requests the prefix cache keeps.")] = 64,
-    cache_mb: Annotated[int | None, Option(help="For the KV cache. Default: half the free memory.")] = None,
+    cache_mb: Annotated[int | None, Option(help="For the KV cache. Default: what --memory leaves.")] = None,
 ) -> None:
     """Serve a model through OpenAI's API, with a chat page."""
     check_integer("--max-queue", max_queue)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from bypath.checkpoint.chat import ChatTemplate
+from bypath.checkpoint.hub import HUB_ID
 from bypath.checkpoint.snapshot import Folder
-from bypath.checkpoint.source import HUB_ID
 from bypath.data import text
 from bypath.data.chat_format import ChatFormat, leaves_out
 from bypath.data.documents import Columns, Document, documents

@@ -89,10 +89,11 @@ class Backend(Protocol):
     spec: ModelSpec
     weights: str  # the name of their format
     threads: int
+    context: int  # the most tokens in a request
     weight_bytes: WeightBytes
     cache_bytes: int  # the budget for all sequences' states, which the scheduler keeps to
     cache_cost: CacheCost
-    step_tokens: int  # the most in one step
+    step_tokens: int  # the most in the next step
     step_predictions: int  # the most rows of logits in one step
     is_batch_invariant: bool  # a token's logits have the same bits in any step, so drafts cannot change them
 
@@ -136,6 +137,8 @@ def open_backend(folder: Snapshot, config: EngineConfig) -> Backend:
         name, work = "torch", "A model with converted FFNs"
     if name == "torch":
         require_extra("train", work)
+        if config.memory_bytes:
+            raise UsageError(f"{work} cannot keep to a limit on memory. Leave out memory_bytes (--memory).")
     elif sys.platform == "win32":
         raise UsageError('The native backend needs Linux or macOS. On Windows, run under WSL, or use backend="torch".')
     return import_module(BACKENDS[name]).open_backend(folder, config)

@@ -14,6 +14,7 @@ class EngineConfig:
     threads: int | None = None
     _: KW_ONLY
     context: int | None = None  # lowers the model's limit on the tokens in a request
+    memory_bytes: int | None = None  # bounds the whole process's peak
     cache_bytes: int | None = None  # bounds the KV cache
     expert_bytes: int | None = None  # bounds the experts in memory
     share: float | None = None  # sets the depth routers to run about this share of tokens
@@ -26,7 +27,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", str(self.device))  # it may be torch's own
-        for name in ("threads", "context", "cache_bytes", "expert_bytes"):
+        for name in ("threads", "context", "memory_bytes", "cache_bytes", "expert_bytes"):
             if (value := getattr(self, name)) is not None:
                 check_integer(name, value)
         check_number("stickiness", self.stickiness)

@@ -134,4 +134,6 @@ def _likeliest(logprobs: np.ndarray, count: int) -> list[tuple[int, float]]:
 
 def _check_finite(peak: float) -> None:
     if not np.isfinite(peak):
-        raise UsageError('The model\'s values passed the range of their number format. Try weights="f32".')
+        raise UsageError(
+            'The model\'s values passed the range of their number format, or its file is damaged. Try weights="f32".'
+        )

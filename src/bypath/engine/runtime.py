@@ -34,7 +34,7 @@ class Runtime:
         self.folder = open_source(source, config.revision)
         self.backend = open_backend(self.folder, config)
         self.spec, self.stop_ids = self.backend.spec, frozenset(stop_ids(self.folder))
-        self.stickiness, self.context = config.stickiness, config.context or self.spec.context
+        self.stickiness, self.context = config.stickiness, self.backend.context
         self._drafts = config.draft is not None and self.backend.is_batch_invariant
         self.encoder = Encoder(self.folder, self.context)
         self.scheduler = Scheduler(self.backend, config.cached_prefixes)

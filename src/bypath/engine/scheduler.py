@@ -20,6 +20,7 @@ from bypath.engine.request import Request
 
 MOST_RUNNING = 64  # well below any backend's step, so that a step always has room for prefill
 LEAST_PREFILL_TOKENS = 8
+MOST_PACED_TOKENS = 4096  # in a step, since a request that arrives during it must wait for its end
 OLDEST_FIRST_PERIOD = 4  # at every such step the oldest prompt goes first, so that short ones cannot starve it
 CALLERS_SHARE = 0.25  # of the pace, that one caller may take in a step for its copying, and again for its sampling
 
@@ -67,7 +68,7 @@ class Scheduler:
             self._admit()
         self.prefix_cache.trim(min(self.backend.cache_bytes // 4, self._free_bytes()))
         self._copy_prefixes()
-        scheduled, room, predictions = [], self.backend.step_tokens, self.backend.step_predictions
+        scheduled, room, predictions = [], self._step_tokens, self.backend.step_predictions
         if self.pace and (decoding := sum(_pending(request) <= 1 for request in self.running)):
             room = min(room, decoding + self._paced_tokens)
         for request in self._in_turn():
@@ -88,6 +89,10 @@ class Scheduler:
                 spent[request.caller] += time.perf_counter() - started
 
     @property
+    def _step_tokens(self) -> int:
+        return min(self.backend.step_tokens, MOST_PACED_TOKENS) if self.pace else self.backend.step_tokens
+
+    @property
     def _callers_seconds(self) -> float:
         return CALLERS_SHARE * self.pace if self.pace else math.inf
 
@@ -106,7 +111,7 @@ class Scheduler:
     def _admit(self) -> None:
         free = self._free_bytes()
         # A prompt that this step cannot start would only hold memory.
-        room = self.backend.step_tokens - sum(map(_pending, self.running))
+        room = self._step_tokens - sum(map(_pending, self.running))
         # A cached prefix takes none of that room, but finding it takes time.
         deadline = time.perf_counter() + self._callers_seconds
         while len(self.running) < MOST_RUNNING and (request := self._next_waiting(has_room=room > 0)):
@@ -135,7 +140,7 @@ class Scheduler:
     def _is_being_read(self, request: Request) -> bool:
         """Whether a running request is about to put more than a step of this prompt into the prefix cache."""
         for other in self.running if self.prefix_cache.most_entries else ():
-            end = len(other.tokens) - _pending(other) + self.backend.step_tokens
+            end = len(other.tokens) - _pending(other) + self._step_tokens
             is_long = end < min(len(request.prompt), len(other.prompt))
             if is_long and other.cache_scope == request.cache_scope and other.prompt[:end] == request.prompt[:end]:
                 return True

@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 from transformers import PreTrainedConfig
 
@@ -12,9 +14,11 @@ from bypath.errors import UsageError
 from bypath.export.gguf_vocabulary import Vocabulary
 from bypath.files import atomic_file
 from bypath.rope import RopeSpec, halves_to_pairs
+from bypath.spec import QUANTISED_BLOCK
 from bypath.tensors import EMBEDDING, HEAD
 
-FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "f32": gguf.LlamaFileType.ALL_F32}
+FILE_TYPES = {"f16": "MOSTLY_F16", "f32": "ALL_F32", "q8_0": "MOSTLY_Q8_0", "q4_0": "MOSTLY_Q4_0"}
+QUANTISED = {"q8_0": Type.Q8_0, "q4_0": Type.Q4_0}
 ARCHITECTURES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "qwen2_moe": "qwen2moe"}  # where the names differ
 NEEDS_OWN_HEAD = ("qwen3moe", "qwen2moe", "olmoe")
 
@@ -54,7 +58,8 @@ def write_gguf(
         tensors = {HEAD: tensors[EMBEDDING]} | tensors
     with atomic_file(path) as temp_path:
         writer = gguf.GGUFWriter(temp_path, kind)
-        writer.add_file_type(FILE_TYPES[precision])
+        writer.add_file_type(gguf.LlamaFileType[FILE_TYPES[precision]])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _write_shape(writer, stock, ours.spec().context)
         if ours.num_token_experts:
             _write_experts(writer, stock, ours)
@@ -63,11 +68,19 @@ def write_gguf(
         for name, tensor in tensors.items():
             if kind in ROTATES_NEIGHBOURS and ("q_proj" in name or "k_proj" in name):
                 tensor = halves_to_pairs(tensor, stock.head_dim)
-            writer.add_tensor(names[name], tensor.numpy())
+            _write_tensor(writer, names[name], tensor.numpy(), precision)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
+
+
+def _write_tensor(writer: gguf.GGUFWriter, name: str, values: np.ndarray, precision: str) -> None:
+    """What is to stay exact comes as float32. The embedding and the head suffer most, and get 8 bits at least."""
+    if precision not in QUANTISED or values.dtype == np.float32 or values.shape[-1] % QUANTISED_BLOCK:
+        return writer.add_tensor(name, values)
+    kind = QUANTISED[precision] if name.startswith("blk.") else Type.Q8_0
+    writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
 
 
 def _write_experts(writer: gguf.GGUFWriter, stock: PreTrainedConfig, ours: BypathConfig) -> None:

@@ -1,16 +1,20 @@
-"""A tokenizer as GGUF metadata."""
+"""A tokenizer, its end tokens and the settings for sampling, as GGUF metadata."""
 
 import json
+import logging
 from typing import Any
 
 import gguf
 from tokenizers import Tokenizer
 
-from bypath.checkpoint.gguf.vocabulary import PRE_TOKENIZERS
+from bypath.checkpoint.gguf.settings import SAMPLING_KEYS
+from bypath.checkpoint.gguf.vocabulary import END_KEYS, END_TOKENS, PRE_TOKENIZERS
 from bypath.checkpoint.snapshot import Folder
-from bypath.checkpoint.source import stop_ids
+from bypath.checkpoint.source import generation_settings, stop_ids
 from bypath.checkpoint.tokenizer import read_tokenizer, special_tokens, start_ids, template_texts
 from bypath.errors import UsageError
+
+log = logging.getLogger("bypath")
 
 
 class Vocabulary:
@@ -31,6 +35,7 @@ class Vocabulary:
                 )
 
     def write(self, writer: gguf.GGUFWriter, size: int) -> None:
+        _write_sampling(writer, generation_settings(self.folder))
         if (tokenizer := self.tokenizer) is None:
             writer.add_tokenizer_model("none")
             return
@@ -60,12 +65,32 @@ class Vocabulary:
         if first or last:
             writer.add_bos_token_id((first + last)[0])
             writer.add_eos_token_id((last + first)[0])
-        other_stops = [index for index in reversed(stops) if index != last[0]]
-        for add, index in zip((writer.add_eot_token_id, writer.add_eom_token_id), other_stops):
+
+        # llama.cpp knows some end tokens by their text, and has only two keys for the others.
+        def is_known(index: int) -> bool:
+            return tokenizer.id_to_token(index) in END_TOKENS.union(*END_KEYS.values())
+
+        others = sorted((index for index in reversed(stops) if index != last[0]), key=is_known)
+        for add, index in zip((writer.add_eot_token_id, writer.add_eom_token_id), others):
             add(index)
+        if lost := [index for index in others[2:] if not is_known(index)]:
+            log.warning(f"GGUF has no room for so many end tokens. The export will not stop at the ids {lost}.")
         for name, add in (("unk_token", writer.add_unk_token_id), ("pad_token", writer.add_pad_token_id)):
             for index in ids.get(name, ()):
                 add(index)
+
+
+def _write_sampling(writer: gguf.GGUFWriter, settings: dict[str, Any]) -> None:
+    if not settings.get("do_sample"):  # transformers then passes over all but the penalty
+        greedy = {"temperature": 0} if settings.get("do_sample") is False else {}
+        settings = {"repetition_penalty": settings.get("repetition_penalty")} | greedy
+    elif settings.get("temperature") is None:
+        settings = settings | {"temperature": 1}
+    for key, name in SAMPLING_KEYS.items():
+        if isinstance(settings.get(name), int | float):
+            writer.add_float32(f"general.sampling.{key}", settings[name])
+    if isinstance(settings.get("top_k"), int):
+        writer.add_int32("general.sampling.top_k", settings["top_k"])
 
 
 def _step_name(step: dict[str, Any]) -> str:

@@ -21,7 +21,7 @@ from bypath.engine.encoder import Encoder
 from bypath.errors import UsageError, check_choice, check_integer
 from bypath.export import standalone, token_moe
 from bypath.export.fold import check_foldable, fold
-from bypath.export.gguf_file import check_gguf, write_gguf
+from bypath.export.gguf_file import FILE_TYPES, check_gguf, write_gguf
 from bypath.export.gguf_vocabulary import Vocabulary
 from bypath.export.translate import REFERENCE_CLASSES, stored_tensors, to_reference, without_router_state
 from bypath.files import write_json
@@ -43,14 +43,14 @@ class Exported:
 
 def export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, precision: str | None) -> dict[str, Any]:
     check_choice("--format", kind, FORMATS)
-    precision = precision or ("f16" if kind == "gguf" else "f32")
-    check_choice("--precision", precision, PRECISIONS)
+    precision = precision.lower() if precision else ("f16" if kind == "gguf" else "f32")
+    check_choice("--precision", precision, FILE_TYPES if kind == "gguf" else PRECISIONS)
     with (claimed_file if kind == "gguf" else claimed_folder)(out, [source]) as target:
         return _export(source, kind, target, prompt, chat, precision)
 
 
 def _export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, precision: str) -> dict[str, Any]:
-    folder, dtype = open_source(source), PRECISIONS[precision]
+    folder, dtype = open_source(source), PRECISIONS.get(precision, torch.float16)
     checkpoint, origin = Checkpoint(folder), read_origin(source, folder.path)
     config = checkpoint.config
     if config.layer_mixers and kind != "standalone":
@@ -63,10 +63,10 @@ def _export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, p
     if kind == "gguf":
         check_gguf(config)
         vocabulary = Vocabulary(folder)
-    if checkpoint.source.encodings:
+    if checkpoint.source.is_quantised:
         log.warning(
-            f"{source} is quantised, and an export holds floats. This one will be {precision}: several times the size, "
-            "and no more accurate. For the best quality, export the model that it was made from."
+            f"{source} is quantised, and an export starts from floats. As {precision} it will be no more accurate, "
+            "and may be several times the size. For the best quality, export the model that it was made from."
         )
 
     if folds:

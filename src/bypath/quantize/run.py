@@ -112,7 +112,7 @@ def _quantize(
 ) -> dict[str, Any]:
     started, folder = time.perf_counter(), open_source(source)
     checkpoint, origin = Checkpoint(folder), read_origin(source, folder.path)
-    if checkpoint.source.encodings:
+    if checkpoint.source.is_quantised:
         log.warning(f"{source} is quantised already, so the errors of both roundings will add up.")
     calibration, held_out = _windows(checkpoint, folder, data, columns, tokens, seed)
     works = [Quantisation(each, calibration, held_out) for each in checkpoint.dense_parts()]

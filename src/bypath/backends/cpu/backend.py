@@ -4,66 +4,72 @@ from collections.abc import Sequence as Items
 
 import numpy as np
 
-from bypath.backends.cpu.budget import divide_memory
+from bypath.backends.cpu.budget import state_slack
 from bypath.backends.cpu.expert_cache import ExpertCache
-from bypath.backends.cpu.formats import AS_STORED, weight_format
-from bypath.backends.cpu.kernels.compiled import compiling_meanwhile
-from bypath.backends.cpu.runner import STEP_PREDICTIONS, Runner
-from bypath.backends.cpu.sequence import Sequence, cache_cost
-from bypath.backends.cpu.store import PackedModel, open_packed
-from bypath.checkpoint.quantised import stored_weights
+from bypath.backends.cpu.governor import Governor
+from bypath.backends.cpu.packed import PackedModel
+from bypath.backends.cpu.runner import Runner
+from bypath.backends.cpu.sequence import Sequence, cache_cost, record_bytes
+from bypath.backends.cpu.start import Start, start_model, weight_names
 from bypath.checkpoint.snapshot import Snapshot
 from bypath.engine.backend import Backend, Chunk, Routes, Usage, WeightBytes
 from bypath.engine.config import EngineConfig
 from bypath.errors import UsageError
-from bypath.machine import free_memory, usable_cores
 from bypath.spec import threshold_for_share
 
-# A step reads every expert that any of its tokens needs. So longer steps share a read from memory between more tokens,
-# and a prompt that fits one step reads each expert from disk once.
-DENSE_STEP_TOKENS, MOE_STEP_TOKENS, DISK_STEP_TOKENS = 128, 512, 4096
+MOST_STEP_TOKENS = 32768
 
 
 class NativeBackend:
     is_batch_invariant = True
 
-    def __init__(self, model: PackedModel, config: EngineConfig, weights: str) -> None:
-        self.spec, layout = model.spec, model.layout
-        context = config.context or self.spec.context
-        self.weights = weights
-        self.threads = min(config.threads or usable_cores(), usable_cores())  # more could only take turns
+    def __init__(self, model: PackedModel, start: Start, config: EngineConfig, weights: str) -> None:
+        self.spec, layout, self.budget = model.spec, model.layout, start.budget
+        self.weights, self.threads, self.context = weights, start.threads, start.budget.context
         blocks, bypasses = zip(*((layer.decode_bytes, layer.bypass.size) for layer in layout.layers))
         self.weight_bytes = WeightBytes(layout.size, layout.head.size, list(blocks), list(bypasses))
-        self.cache_cost = cache_cost(layout)
+        self.cache_cost, self.cache_bytes = cache_cost(layout), self.budget.cache_bytes
+        # `cache_bytes` alone bounds keys and values, and nothing else.
+        self._overhead = (state_slack(layout), record_bytes(layout)) * (
+            bool(config.memory_bytes) or not config.cache_bytes
+        ) or (0, 0)
+        self.step_tokens, self.step_predictions = self.budget.step_tokens, self.budget.step_predictions
 
-        budget = divide_memory(layout, config, free_memory(), self.cache_cost.most(context))
-        experts = ExpertCache(model, budget.expert_slots if model.path else layout.expert_count)
-        if model.path and budget.reads_bypass_page_cache:
-            model.bypass_page_cache()
-        self.cache_bytes, self.step_predictions = budget.cache_bytes, STEP_PREDICTIONS
-        self.step_tokens = MOE_STEP_TOKENS if self.spec.experts("token_moe") else DENSE_STEP_TOKENS
-        if experts.slots < layout.expert_count:
-            self.step_tokens = DISK_STEP_TOKENS
         # A default budget follows the machine, and tokens must not.
-        self._plan_size = self.spec.plan_size(experts.slots if config.expert_bytes else None)
-        self._thresholds = _thresholds(model, config.share)
-        self.runner = Runner(model, experts, self._thresholds, context, self.threads, self.step_tokens)
+        slots = config.expert_bytes and min(config.expert_bytes // max(layout.expert_bytes, 1), layout.expert_count)
+        self._plan_size, self._thresholds = self.spec.plan_size(slots), _thresholds(model, config.share)
+        is_bounded = bool(model.files) and self.budget.least_expert_bytes < layout.all_expert_bytes
+        self._longest_step = max(self.step_tokens, min(self.context, MOST_STEP_TOKENS) * is_bounded)
+        experts = ExpertCache(model, self.budget.most_expert_bytes if model.files else layout.all_expert_bytes)
+        self.runner = Runner(model, experts, self._thresholds, self.threads, self._longest_step, self.step_predictions)
+        self._governor = Governor(self.budget, self.runner) if is_bounded else None
+        self._fit_steps()
 
     def allocate(self, prompt: list[int], longest: int, stickiness: float) -> Sequence:
         sequence = Sequence(self.runner.model, self.cache_cost, self._thresholds, prompt, longest, stickiness)
-        sequence.struct["plan_size"] = self._plan_size
+        sequence.struct["plan_size"], sequence.overhead = self._plan_size, self._overhead
+        if len(prompt) > self.budget.step_tokens:
+            self._fit_steps()
         return sequence
 
     def step(self, chunks: Items[Chunk]) -> np.ndarray:
         for chunk in chunks:
             chunk.state.finish_copies()
-        return self.runner.run(chunks)
+        if self._governor:
+            self._governor.before_step(chunks)
+        logits = self.runner.run(chunks)
+        self._fit_steps()
+        return logits
 
     def truncate(self, state: Sequence, tokens: int) -> None:
         state.truncate(tokens)
 
     def copy_prefix(self, source: Sequence, target: Sequence, tokens: int) -> int:
-        return 0 if source.struct["overflowed"][0] else target.copy_prefix(source, tokens)
+        copied = 0 if source.struct["overflowed"][0] else target.copy_prefix(source, tokens)
+        if self._governor:
+            self._governor.before_copies(target)
+            self._fit_steps()
+        return copied
 
     def free(self, state: Sequence) -> None:
         """A sequence owns its memory, which goes with the last reference to it."""
@@ -73,12 +79,13 @@ class NativeBackend:
         return Usage(
             ran=state.ran.tolist(),
             experts=plan.experts.tolist() if plan else [],
-            expert_loads=len(state.loads),
-            expert_bytes_read=len(state.loads) * self.runner.model.layout.expert_bytes,
+            expert_loads=sum(map(len, state.loads)),
+            expert_bytes_read=state.bytes_read,
         )
 
     def routes(self, state: Sequence) -> Routes:
         plan, choices = state.ffns.get("sequence_moe"), state.ffns.get("token_moe")
+        places = [(bank.layer, each) for bank in self.runner.model.layout.banks for each in range(bank.experts)]
         routed, tokens = self.spec.routed_layers, state.computed
         return Routes(
             depth_scores={layer: state.depth_scores[:tokens, layer].tolist() for layer in routed},
@@ -86,24 +93,22 @@ class NativeBackend:
             expert_weights=plan.weights.tolist() if plan else [],
             neurons={},
             token_experts=dict(zip(choices.layers, choices.experts[:tokens].swapaxes(0, 1).copy())) if choices else {},
-            loads=list(state.loads),
+            loads=[(at, *places[expert]) for loads in state.loads for at, expert in loads.tolist()],
         )
 
     def close(self) -> None:
         self.runner.close()
-        del self.runner
+        del self.runner, self._governor
+
+    def _fit_steps(self) -> None:
+        if self._governor:
+            self.step_tokens = min(self._longest_step, max(self.budget.step_tokens, self._governor.step_tokens()))
 
 
 def open_backend(folder: Snapshot, config: EngineConfig) -> Backend:
     if config.device != "cpu":
         raise UsageError(f'The native backend runs on the CPU only. For {config.device}, use backend="torch".')
-    stored = stored_weights(folder)
-    weights = (stored or "int8") if config.weights is None else config.weights
-    packing = AS_STORED if weights == stored else weight_format(weights).name
-    model = open_packed(
-        folder, packing, config.expert_bytes is None, lambda layout: compiling_meanwhile(layout.jobs, layout.formats)
-    )
-    return NativeBackend(model, config, weights)
+    return NativeBackend(*start_model(folder, config), config, weight_names(folder, config)[0])
 
 
 def _thresholds(model: PackedModel, share: float | None) -> np.ndarray:

@@ -1,114 +1,178 @@
-"""The experts that are in memory: a fixed number of slots, which reader threads fill from the packed file.
+"""The expert cache's memory and its reader threads. kernels/expert_cache.py decides what is in it.
 
-The kernels see two tables. They stop at an expert whose address is 0, and they record how each is used.
+Experts differ in size between layers, so there is a pool of slots for each size. A pool reserves address space for all
+its experts, and may use more or fewer slots from step to step.
 """
 
+import ctypes
 import os
-from functools import partial
-from queue import SimpleQueue
+import threading
+import time
+import weakref
+from collections import Counter
+from typing import Any
 
 import numpy as np
 
-from bypath.backends.cpu.kernels.structs import ExpertUse
-from bypath.backends.cpu.native import lazy_zeros
-from bypath.backends.cpu.store import PackedModel
-from bypath.backends.cpu.workers import Queue, Workers
+from bypath.backends.cpu.kernels import expert_cache, reader, structs
+from bypath.backends.cpu.kernels.compiled import native_function
+from bypath.backends.cpu.layout import Layout
+from bypath.backends.cpu.native import Structs, lazy_zeros, release
+from bypath.backends.cpu.packed import PackedModel
+from bypath.backends.cpu.placement import Bank
+from bypath.backends.cpu.sizes import DISK_BLOCK
 
 READERS = 4  # a disk is fastest with several reads under way
-# An expert's score is in uses. The last token's count several times, and being in a plan more than any count.
-RECENT_SCORE, PLANNED_SCORE, NEEDED_SCORE = 7, 1e3, 1e6
+STAGING_BYTES = 2**21  # for each reader
+NAP_SECONDS = 1e-4
 WHOLE_DECAY = 0.9  # with each pass, of the uses of experts that are whole models
+PREAD = ctypes.CDLL(None).pread
+
+
+def native_functions(layout: Layout) -> list[Any]:
+    return [reader.serve_reads, expert_cache.want_only] if layout.banks else []
+
+
+def least_bytes(layout: Layout) -> int:
+    """For one slot in each pool."""
+    return sum({bank.size for bank in layout.banks})
 
 
 class ExpertCache:
-    def __init__(self, model: PackedModel, slots: int) -> None:
-        self._model, self.slots = model, slots
-        self.addresses = np.zeros(model.layout.expert_count, np.int64)
-        self.use = np.zeros(model.layout.expert_count, ExpertUse.dtype)
-        counts = [layer.fields().get("experts", 0) for layer in model.layout.layers]
-        counts[0] += model.spec.whole_experts
-        self._layer_of, self._layers = np.repeat(np.arange(len(counts)), counts), len(counts)
-        self._readers: Workers | None = None
-        self.clear()
+    def __init__(self, model: PackedModel, most_bytes: int) -> None:
+        self._model, layout, self._structs = model, model.layout, Structs(model.address)
+        # A budget that cannot give each size a slot has one pool, of the largest.
+        sizes = [bank.size if most_bytes >= least_bytes(layout) else layout.expert_bytes for bank in layout.banks]
+        self._counts = Counter(np.repeat(sizes, [bank.experts for bank in layout.banks]).tolist())
+        self._memory = [lazy_zeros((count, size), np.uint8, huge_pages=True) for size, count in self._counts.items()]
+        self._pools = self._structs.build(structs.Pool, *({} for _ in self._memory))
+        self._pools["first"] = np.cumsum([0, *self._counts.values()])[:-1]
 
-    def clear(self) -> None:
-        """Forget every expert, after a step that failed or was interrupted, perhaps with reads under way."""
-        self.close()
-        layout = self._model.layout
-        self.addresses[:] = 0
-        if self._model.path is None:  # it was packed in memory, so every expert is there
-            self.addresses[:] = (
-                self._model.address + layout.expert_offset(0) + layout.expert_bytes * np.arange(self.slots)
-            )
-        # New memory, since a reader that is still at work keeps the old, and may write to it.
-        self._memory = lazy_zeros((self.slots, layout.expert_bytes), np.uint8, huge_pages=True)
-        self._address = self._memory.ctypes.data
-        self._slot_of: dict[int, int] = {}  # of the experts that are in memory or on their way
-        self._free = list(reversed(range(self.slots)))
+        count = layout.expert_count
+        self._counters = np.zeros((count, 2), np.int64)  # each slot's unclaimed and unfinished reads
+        self._slots = np.zeros(count, structs.Slot.dtype)
+        self._slots["expert"], self._slots["address"] = -1, [row.ctypes.data for pool in self._memory for row in pool]
+        self._slots["unclaimed"] = self._counters.ctypes.data + 16 * np.arange(count)
+        self._slots["unfinished"] = self._slots["unclaimed"] + 8
+        self.addresses, self._slot_of = np.zeros(count, np.int64), np.full(count, -1, np.int64)
+        self.use = np.zeros(count, structs.ExpertUse.dtype)
+        self._loads = np.zeros(2 * count, structs.Load.dtype)  # a step reads an expert once, and may have guessed it
+        self._bank_of = np.repeat(np.arange(len(layout.banks)), [bank.experts for bank in layout.banks])
+        self._is_closed, self._staging_bytes = np.zeros(1, np.int64), STAGING_BYTES
+        fields = {
+            **{name: np.zeros(count + 1, np.int64) for name in ("wanted", "askers", "guesses", "guessers", "queue")},
+            **{"addresses": self.addresses, "slot_of": self._slot_of, "slots": self._slots, "use": self.use},
+            **{"banks": [*map(self._bank_fields, layout.banks, sizes)], "bank_of": self._bank_of},
+            **{"loads": self._loads, "layers": len(layout.layers), "failed_expert": -1},
+            **{"shared_length": np.zeros(1, np.int64), "is_closed": self._is_closed, "readers": READERS},
+            **{"tokens": np.zeros(READERS, np.uint8), "pread": ctypes.cast(PREAD, ctypes.c_void_p).value},
+        }
+        self.struct = self._structs.build(structs.ExpertCache, fields)
+        self._native, self._dismiss = self.struct[0], None
+        if not model.files:  # it was packed in memory, so every expert is there
+            self._slots["address"] = [model.address + layout.expert_offset(expert) for expert in range(count)]
+            self._slots["expert"] = self._slot_of[:] = np.arange(count)
+        self.memory = self._structs, self._memory, self._counters, model  # all that native code may touch
+        self.resize(most_bytes)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the slots that have been used, and so are memory."""
+        return int(self._pools["touched"] @ np.array([*self._counts], np.int64))
+
+    def resize(self, most_bytes: int) -> None:
+        """Between steps. Every pool gets one slot, and then the same share of its experts."""
+        spare, rest = max(0, most_bytes - sum(self._counts)), sum(memory[1:].nbytes for memory in self._memory)
+        for pool, memory in zip(self._pools, self._memory):
+            pool["usable"] = usable = min(len(memory), 1 + (len(memory) - 1) * spare // max(rest, 1))
+            if usable < pool["touched"]:
+                leaving = slice(pool["first"] + usable, pool["first"] + pool["touched"])
+                while self._counters[leaving].any():  # a wrong guess is still being read
+                    time.sleep(NAP_SECONDS)
+                self._forget(leaving)
+                release(memory, usable * memory.shape[1])
+                pool["touched"] = usable
+
+    def begin_step(self) -> None:
+        if self._model.files and len(self._slots):
+            if self._native["queue_length"]:  # the last step was interrupted
+                native_function(expert_cache.want_only)(self.struct.ctypes.data, -1)
+            self._native["load_count"] = self._native["guess_count"] = 0
+            self._dismiss = self._dismiss or self._start_readers()
+
+    def take_loads(self) -> np.ndarray:
+        """The reads since the step began, or since the last call, as structs.Load."""
+        loads, self._native["load_count"] = self._loads[: self._native["load_count"]], 0
+        return loads[loads["bytes"] > 0]
+
+    def wait(self) -> None:
+        """While a step has nothing to run."""
+        self.check()
+        time.sleep(NAP_SECONDS)
+
+    def check(self) -> None:
+        """Raise if a read has failed, or if what was read can no longer be trusted."""
+        failed, self._native["failed_expert"] = self._native["failed_expert"], -1
+        self._model.check_unchanged()
+        if failed >= 0:
+            read = self._model.expert_reads(self._model.layout.banks[self._bank_of[failed]])[0]
+            raise OSError(f"Cannot read an expert from {read.file.path}. Check its disk. Start again if it goes on.")
+
+    def fetch_whole(self, expert: int) -> None:
+        """Wait for an expert that is a whole model."""
+        self.use["uses"] *= WHOLE_DECAY
+        self.use["uses"][expert] += 1
+        while not self.addresses[expert]:
+            native_function(expert_cache.want_only)(self.struct.ctypes.data, expert)
+            self.wait()
 
     def close(self) -> None:
-        """End the readers. The next miss starts new ones."""
-        readers, self._readers = self._readers, None
-        if readers:
-            readers.dismiss()
+        if self._dismiss:
+            self._dismiss()
 
-    def fetch(self, needed: list[int]) -> list[int]:
-        """Bring the first of `needed` nearer: start the reads that there is room for, or else wait for one under way.
+    def after_fork(self) -> None:
+        """The readers are gone, perhaps in the middle of a read. The next step starts new ones."""
+        self._forget(self._counters.any(1))
+        self._counters[:], self._dismiss = 0, None
 
-        `needed` is in the order of use. Return the experts whose reads were started.
-        """
-        next_up = needed[: self.slots]
-        missing = [expert for expert in next_up if expert not in self._slot_of]
-        if not missing:
-            if not self.addresses[next_up].all():
-                self._wait()
-            return []
-        if self._readers is None:
-            self._requests, self._results = SimpleQueue[tuple[int, int]](), SimpleQueue[int | Exception]()
-            read = partial(_read, self._model, self._memory, self._results)
-            self._readers = Workers("bypath-reader", [self._requests] * READERS, read)
-        self._evict(len(missing) - len(self._free), needed)
-        for expert in missing:
-            self._slot_of[expert] = self._free.pop()
-            self._requests.put((expert, self._slot_of[expert]))
-        os.sched_yield()  # the kernels keep every core busy, and a reader needs one to start its read
-        return missing
+    def _forget(self, slots: slice | np.ndarray) -> None:
+        experts = self._slots["expert"][slots]
+        self.addresses[experts[experts >= 0]], self._slot_of[experts[experts >= 0]] = 0, -1
+        self._slots["expert"][slots] = -1
 
-    def fetch_whole(self, expert: int) -> bool:
-        """Wait for an expert that is a whole model. Return whether it had to be read."""
-        if self.slots < len(self.addresses):
-            self.use["uses"] *= WHOLE_DECAY
-            self.use["uses"][expert] += 1
-        is_missing = not self.addresses[expert]
-        while not self.addresses[expert]:
-            self.fetch([expert])
-        return is_missing
+    def _bank_fields(self, bank: Bank, size: int) -> dict[str, Any]:
+        reads = []
+        for read in self._model.expert_reads(bank):
+            reads.append({"descriptor": self._model.descriptor(read.file), "offset": read.offset, "size": read.size})
+            if read.matrix:
+                tile_bytes = read.size // read.matrix.tiles
+                self._staging_bytes = max(self._staging_bytes, tile_bytes)
+                reads[-1] |= {"matrix": read.matrix, "tiles_at_once": max(1, STAGING_BYTES // tile_bytes)}
+        fields = {"pool": self._pools[[*self._counts].index(size) :], "first": bank.first, "layer": bank.layer}
+        return fields | {"reads": reads, "read_count": len(reads), "read_bytes": sum(each["size"] for each in reads)}
 
-    def _evict(self, count: int, needed: list[int]) -> None:
-        if count <= 0:
-            return
-        # The further off an expert's layer is, the longer its slot would stand idle.
-        layers_off = (self._layer_of - self._layer_of[needed[0]] - 1) % self._layers + 1
-        score = (self.use["uses"] + RECENT_SCORE * self.use["recent_uses"]) / layers_off
-        score = np.where(self.addresses, score + PLANNED_SCORE * self.use["planned"], np.inf)
-        score[needed] += NEEDED_SCORE
-        score[needed[: self.slots]] = np.inf
-        for expert in score.argpartition(count - 1)[:count].tolist():
-            self.addresses[expert] = 0
-            self._free.append(self._slot_of.pop(expert))
+    def _start_readers(self) -> Any:
+        ear, bell = (open(end, mode, 0) for end, mode in zip(os.pipe(), ("rb", "wb")))  # noqa: SIM115, PTH123
+        os.set_blocking(bell.fileno(), False)  # a full pipe wakes the readers just as well
+        self._native["ear"], self._native["bell"] = ear.fileno(), bell.fileno()
+        serve, address = native_function(reader.serve_reads), self.struct.ctypes.data
+        kept = self.memory, ear  # for a reader that outlives the cache
 
-    def _wait(self) -> None:
-        for _ in range(max(1, self._results.qsize())):
-            if isinstance(result := self._results.get(), Exception):
-                raise result
-            self.addresses[result] = self._address + self._slot_of[result] * self._memory.shape[1]
+        def read(staging: np.ndarray, kept: object) -> None:
+            serve(address, staging.ctypes.data)
+
+        stagings = lazy_zeros((READERS, (self._staging_bytes // DISK_BLOCK + 3) * DISK_BLOCK), np.uint8)
+        threads = [threading.Thread(None, read, "bypath-reader", (each, kept), daemon=True) for each in stagings]
+        dismiss = weakref.finalize(self, _dismiss, threads, self._is_closed, bell, os.getpid())
+        for thread in threads:
+            thread.start()
+        return dismiss
 
 
-def _read(model: PackedModel, memory: np.ndarray, results: Queue, request: tuple[int, int]) -> None:
-    expert, slot = request
-    try:
-        model.read_expert(expert, memory[slot])
-    except Exception as error:  # the thread that waits for it raises it
-        results.put(error)
-    else:
-        results.put(expert)
+def _dismiss(threads: list[threading.Thread], is_closed: np.ndarray, bell: Any, owner: int) -> None:
+    with bell:
+        if os.getpid() == owner:  # after a fork, the pipe leads to the parent's readers
+            is_closed[0] = 1
+            bell.write(bytes(READERS))
+            for thread in filter(threading.Thread.is_alive, threads):
+                thread.join(timeout=0.2)

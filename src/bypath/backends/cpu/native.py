@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import sys
 from collections.abc import Hashable
 from contextlib import suppress
 from types import FunctionType
@@ -13,15 +14,32 @@ from bypath.backends.cpu.kernels.compiled import format_routines, job_address
 from bypath.backends.cpu.kernels.memory import Struct
 from bypath.backends.cpu.kernels.weights import WeightFormat
 from bypath.backends.cpu.placement import Floats
+from bypath.backends.cpu.sizes import round_up
+
+# Without it, Linux refuses address space that is larger than its memory. Python names it only from 3.13 on.
+NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+
+
+def lazy_memory(size: int, huge_pages: bool) -> mmap.mmap:
+    memory = mmap.mmap(-1, max(1, size), flags=mmap.MAP_PRIVATE | NO_RESERVE)
+    with suppress(AttributeError, OSError):  # not Linux, or a kernel built without them
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return memory
 
 
 def lazy_zeros(shape: int | tuple[int, ...], dtype: Any = np.float32, huge_pages: bool = False) -> np.ndarray:
     """On pages of their own, and so aligned. Huge pages are faster to read, but make untouched room resident too."""
     count = shape if isinstance(shape, int) else math.prod(shape)
-    memory = mmap.mmap(-1, max(1, count * np.dtype(dtype).itemsize), flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # not Linux, or a kernel built without them
-        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
-    return np.frombuffer(memory, dtype, count).reshape(shape)
+    return np.frombuffer(lazy_memory(count * np.dtype(dtype).itemsize, huge_pages), dtype, count).reshape(shape)
+
+
+def release(array: np.ndarray, start: int = 0) -> None:
+    """Give back the pages of an array from `lazy_zeros`, from a byte on. They then hold zeros, or what they held."""
+    base: Any = array
+    while not isinstance(base, memoryview):
+        base = base.base
+    if (start := round_up(start, mmap.PAGESIZE)) < len(base):
+        base.obj.madvise(mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED, start)
 
 
 class Structs:
@@ -53,6 +71,7 @@ class Structs:
         if isinstance(value, WeightFormat):
             if value not in self._formats:
                 numbers = {
+                    "operand_block_bytes": value.operand_block_bytes,
                     "zero_point": value.zero_point,
                     "wide_sums": value.needs_wide_sums,
                     "rotated": value.is_rotated,

@@ -5,34 +5,38 @@ from typing import BinaryIO
 
 from bypath.backends.cpu.ffn.sequence_moe import pack_planner
 from bypath.backends.cpu.formats import AS_STORED, block_format
+from bypath.backends.cpu.ggml.types import GGML_FORMATS
 from bypath.backends.cpu.layout import VECTORS, LayerLayout, Layout
 from bypath.backends.cpu.sizes import BLOCK
 from bypath.backends.cpu.writer import Writer
 from bypath.checkpoint.tensor_source import TensorSource, dense_sources
 from bypath.progress import with_progress
 from bypath.spec import AttentionSpec
-from bypath.tensors import EMBEDDING, HEAD, matrix_roles
+from bypath.tensors import matrix_roles
 
 
 class Packer:
     def __init__(self, source: TensorSource, weights: str) -> None:
-        self._source, self._parts = source, dense_sources(source)
-        roles = _stored_formats(self._parts[0]) if weights == AS_STORED else {}
-        self.layout = Layout(source.spec, "int8b" if weights == AS_STORED else weights, roles)
+        self.source, self._parts = source, dense_sources(source)
+        stored = stored_formats(self._parts[0]) if weights == AS_STORED else {}
+        # What is not stored in a format of ours is slow to pack, so such a model is packed once, into the cache.
+        matrices = {name for name, tensor in source.tensors.items() if tensor.role and tensor.role != "embedding"}
+        in_place = bool(source.ggml_types) and stored.keys() >= matrices
+        self.layout = Layout(source.spec, "int8b" if weights == AS_STORED else weights, stored, in_place)
 
     def write(self, file: BinaryIO | mmap.mmap) -> None:
         """What is not written stays zero."""
         layout = self.layout
         if layout.spec.planned_experts:
-            pack_planner(Writer(file, layout, self._source, ()))
+            pack_planner(Writer(file, layout, self.source))
         for expert, part in enumerate(self._parts):
             base = layout.expert_offset(expert) if layout.spec.whole_experts else 0
-            writer = Writer(file, layout, part, layout.roles, base)
+            writer = Writer(file, layout, part, base, packs_experts=not layout.in_place)
             writer.put_floats(layout.final_gain, writer.read("model.norm.weight"))
-            writer.put_table(layout.embedding, EMBEDDING)
-            if not layout.spec.tied:
-                writer.put_table(layout.head, HEAD)
-            for index, layer in enumerate(with_progress(layout.layers, "Packing", "layers")):
+            for table in filter(None, {layout.embedding, layout.head}):
+                writer.put_table(table)
+            work = "Loading" if layout.in_place else "Packing"
+            for index, layer in enumerate(with_progress(layout.layers, work, "layers")):
                 _put_layer(writer, layer, f"model.layers.{index}.")
 
 
@@ -49,14 +53,16 @@ def _put_layer(writer: Writer, layer: LayerLayout, prefix: str) -> None:
         ffn.pack(writer, prefix, writer.read(prefix + VECTORS["ffn_gain"]))
 
 
-def _stored_formats(source: TensorSource) -> dict[str, str]:
-    """By role, the format that takes the stored levels as they are, where there is one. The rest take 8 bits."""
-    formats = {}
-    for role, names in matrix_roles(source.tensors).items():
-        encodings = {source.encodings[name] for name in names if name in source.encodings}
-        if all(name in source.encodings for name in names) and len({each.is_uneven for each in encodings}) == 1:
-            formats[role] = block_format(max(encodings)).name
+def stored_formats(source: TensorSource) -> dict[str, str]:
+    """By matrix, the format that takes it as it is stored, if all of its role have one. The rest take 8 bits."""
+    formats, roles = {}, matrix_roles(source.tensors)
     for index, layer in enumerate(source.spec.layers):
         if isinstance(layer.mixer, AttentionSpec) and layer.mixer.head_dim % BLOCK:
-            formats.pop(f"{index}.mixer_out", None)  # padding the heads moves its columns into other blocks
+            roles.pop(f"{index}.mixer_out", None)  # padding the heads moves its columns into other blocks
+    for names in roles.values():
+        encodings = {source.encodings[name] for name in names if name in source.encodings}
+        if all(source.ggml_types.get(name) in GGML_FORMATS for name in names):
+            formats |= {name: source.ggml_types[name] for name in names}
+        elif all(name in source.encodings for name in names) and len({each.is_uneven for each in encodings}) == 1:
+            formats |= dict.fromkeys(names, block_format(max(encodings)).name)
     return formats

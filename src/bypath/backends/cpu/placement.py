@@ -1,11 +1,14 @@
 """Where a tensor lies in a packed model. Each knows the fields of the native struct that describes it."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from bypath.backends.cpu.formats import weight_format
+from bypath.backends.cpu.ggml.types import GGML_FORMATS
 from bypath.backends.cpu.kernels.weights import WeightFormat
-from bypath.backends.cpu.sizes import BLOCK, DISK_BLOCK, LANES, LINE, OPERAND_BLOCK_BYTES, round_up
+from bypath.backends.cpu.sizes import BLOCK, DISK_BLOCK, LANES, LINE, round_up
 from bypath.spec import FfnSpec, ModelSpec
+from bypath.tensors import PROJECTIONS
 
 
 class Floats(NamedTuple):
@@ -18,21 +21,34 @@ class Matrix(NamedTuple):
     offset: int
     tiles: int
     columns: int
+    name: str  # of its tensor
 
     @property
     def size(self) -> int:
         return self.tiles * self.format.tile_bytes(self.columns)
 
     def fields(self) -> dict[str, Any]:
-        return self._asdict() | {"tile_bytes": self.format.tile_bytes(self.columns)}
+        place = {"offset": self.offset, "tiles": self.tiles, "columns": self.columns}
+        return place | {"format": self.format, "tile_bytes": self.format.tile_bytes(self.columns)}
 
 
 class Projection(NamedTuple):
-    matrix: Matrix
-    bias: Floats  # empty if it has none
+    """Matrices that read the same input. The rows of each follow those of the one before."""
+
+    matrices: list[Matrix]
+    bias: Floats = Floats(0, 0)  # empty if it has none
+
+    @property
+    def tiles(self) -> int:
+        return sum(matrix.tiles for matrix in self.matrices)
+
+    @property
+    def columns(self) -> int:
+        return self.matrices[0].columns
 
     def fields(self) -> dict[str, Any]:
-        return self._asdict() | {"has_bias": self.bias.length > 0}
+        shape = {"tiles": self.tiles, "columns": self.columns, "has_bias": self.bias.length > 0}
+        return self._asdict() | shape | {"reader": reader_format(self.matrices)}
 
 
 class RowTable(NamedTuple):
@@ -57,20 +73,31 @@ class RowTable(NamedTuple):
 
 
 class Swiglu(NamedTuple):
-    gate_up: Matrix
+    gate: Matrix
+    up: Matrix
     down: Matrix
 
     @property
     def size(self) -> int:
-        return self.gate_up.size + self.down.size
+        return sum(matrix.size for matrix in self)
 
     @property
     def operand_bytes(self) -> int:
-        """Of one token's activations between the two matrices."""
+        """Of one token's activations on their way into `down`."""
         return operand_bytes(self.down.format, self.down.columns)
 
     def fields(self) -> dict[str, Any]:
         return self._asdict() | {"operand_bytes": self.operand_bytes}
+
+
+class Bank(NamedTuple):
+    """The experts of one layer, or those that are whole models."""
+
+    layer: int
+    first: int  # the index of its first expert, counted through all banks
+    experts: int
+    size: int  # of one expert, in whole disk blocks
+    matrices: tuple[Matrix, ...]  # within each
 
 
 class Region:
@@ -82,8 +109,8 @@ class Region:
     def floats(self, length: int) -> Floats:
         return Floats(self._take(4 * length), length)
 
-    def matrix(self, weights: WeightFormat, rows: int, columns: int) -> Matrix:
-        matrix = Matrix(weights, self.size, round_up(rows, LANES) // LANES, round_up(columns, BLOCK))
+    def matrix(self, weights: WeightFormat, name: str, rows: int, columns: int) -> Matrix:
+        matrix = Matrix(weights, self.size, round_up(rows, LANES) // LANES, round_up(columns, BLOCK), name)
         self._take(matrix.size)
         return matrix
 
@@ -100,47 +127,71 @@ class Region:
 class Placer(Region):
     """The region of a whole model, as a mixer or an FFN sees it while it takes its room."""
 
-    def __init__(self, spec: ModelSpec, weights: str, roles: dict[str, str]) -> None:
-        """`roles` names the format of those matrices that do not take `weights`; tensors.py defines the roles."""
+    def __init__(self, spec: ModelSpec, weights: str, stored: dict[str, str]) -> None:
+        """`stored` names, by tensor, the formats that take a matrix as it is stored. The others take `weights`."""
         super().__init__()
-        self.spec, self.format, self.roles = spec, weight_format(weights), roles
+        self.spec, self.format, self.stored = spec, weight_format(weights), stored
         self.width = round_up(spec.hidden, BLOCK)
         self.layer = 0  # the one that is being placed
         self.formats: set[WeightFormat] = set()  # whose routines the model needs
+        self.all_matrices: list[Matrix] = []
         self.tables: dict[str, Floats] = {}  # that the FFNs of several layers share
-        self.expert_count = self.expert_bytes = 0  # over all layers; of one
+        self.banks: list[Bank] = []
         self.resident_bytes = 0  # of all that lies before the experts, once everything is placed
         self.matrices = Region() if spec.whole_experts else self  # a whole expert holds them all
 
-    def format_of(self, role: str) -> WeightFormat:
-        return self.used(self.roles.get(f"{self.layer}.{role}", self.format.name))
+    @property
+    def expert_count(self) -> int:
+        return sum(bank.experts for bank in self.banks)
+
+    @property
+    def expert_bytes(self) -> int:
+        """Of the largest."""
+        return max((bank.size for bank in self.banks), default=0)
+
+    @property
+    def all_expert_bytes(self) -> int:
+        return sum(bank.experts * bank.size for bank in self.banks)
 
     def used(self, weights: str) -> WeightFormat:
-        self.formats.add(found := weight_format(weights))
+        self.formats.add(found := GGML_FORMATS.get(weights) or weight_format(weights))
         return found
 
-    def projection(self, role: str, rows: int, columns: int, bias: bool) -> Projection:
-        matrix = self.matrices.matrix(self.format_of(role), rows, columns)
-        return Projection(matrix, self.floats(matrix.tiles * LANES * bias))
+    def place(self, name: str, rows: int, columns: int, region: Region | None = None, usual: str = "") -> Matrix:
+        weights = self.used(self.stored.get(name, usual or self.format.name))
+        self.all_matrices.append(matrix := (region or self.matrices).matrix(weights, name, rows, columns))
+        return matrix
 
-    def swiglu(self, width: int, region: Region | None = None) -> Swiglu:
-        region = region or self.matrices
-        gate_up = region.matrix(self.format_of("gate_up"), 2 * width, self.spec.hidden)
-        return Swiglu(gate_up, region.matrix(self.format_of("down"), self.width, width))
+    def in_layer(self, name: str) -> str:
+        return f"model.layers.{self.layer}.{name}"
 
-    def add_experts(self, ffn: FfnSpec) -> tuple[int, Swiglu]:
-        """Return the index of the first, and where the matrices lie within each."""
-        slot, first = Region(), self.expert_count
-        swiglu = self.swiglu(ffn.width, slot)
-        self.expert_count += ffn.experts
-        self.expert_bytes = max(self.expert_bytes, round_up(slot.size, DISK_BLOCK))
-        return first, swiglu
+    def projection(self, rows: dict[str, int], columns: int, bias: bool) -> Projection:
+        """`rows` are by the name of each linear module in the layer."""
+        matrices = [self.place(self.in_layer(f"{name}.weight"), count, columns) for name, count in rows.items()]
+        return Projection(matrices, self.floats(Projection(matrices).tiles * LANES * bias))
+
+    def swiglu(self, ffn: FfnSpec, region: Region | None = None) -> Swiglu:
+        gate, up, down = (
+            self.in_layer(f"{ffn.name}.{name}") + ".weight" * (ffn.kind == "dense") for name in PROJECTIONS
+        )
+        into = (self.place(name, round_up(ffn.width, BLOCK), self.width, region) for name in (gate, up))
+        return Swiglu(*into, self.place(down, self.width, ffn.width, region))
+
+    def add_bank(self, count: int, slot: Region, matrices: tuple[Matrix, ...] = ()) -> Bank:
+        self.banks.append(Bank(self.layer, self.expert_count, count, round_up(slot.size, DISK_BLOCK), matrices))
+        return self.banks[-1]
 
     def expert_offset(self, index: int) -> int:
-        return self.resident_bytes + index * self.expert_bytes
+        return self.resident_bytes + sum(
+            min(max(index - bank.first, 0), bank.experts) * bank.size for bank in self.banks
+        )
+
+
+def reader_format(matrices: Iterable[Matrix]) -> WeightFormat:
+    """Of matrices that share an input, the format which limits that input most. Only GGUF's types differ there."""
+    return max((matrix.format for matrix in matrices), key=lambda each: each.zero_point)
 
 
 def operand_bytes(weights: WeightFormat, columns: int) -> int:
     """Of a row of activations for this format. An odd number of cache lines, so that rows use different cache sets."""
-    size = columns // BLOCK * OPERAND_BLOCK_BYTES if weights.zero_point else 4 * columns
-    return (round_up(size, LINE) // LINE | 1) * LINE
+    return (round_up(columns // BLOCK * weights.operand_block_bytes, LINE) // LINE | 1) * LINE

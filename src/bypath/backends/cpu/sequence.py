@@ -14,9 +14,9 @@ from bypath.backends.cpu.kernels import structs
 from bypath.backends.cpu.layout import Layout
 from bypath.backends.cpu.mixer import place_mixer
 from bypath.backends.cpu.native import Structs, lazy_zeros
+from bypath.backends.cpu.packed import PackedModel
 from bypath.backends.cpu.placement import Placer
 from bypath.backends.cpu.sizes import LANES, round_up
-from bypath.backends.cpu.store import PackedModel
 from bypath.engine.backend import CacheCost
 
 
@@ -27,7 +27,17 @@ def cache_cost(layout: Layout) -> CacheCost:
     return CacheCost(np.array(token_bytes), sum(mixer.fixed_bytes for mixer in layout.mixers.values()))
 
 
+def record_bytes(layout: Layout) -> int:
+    """What a sequence keeps for each token beside its KV cache: its routes, and the reads that they may cause."""
+    spec = layout.spec
+    return 4 * len(spec.layers) * bool(spec.routed_layers) + 20 * sum(
+        ffn.top_k for ffn in spec.ffns("token_moe").values()
+    )
+
+
 class Sequence:
+    overhead = 0, 0  # the bytes beside its KV cache that count towards `nbytes`: in all, and for each token
+
     def __init__(
         self,
         model: PackedModel,
@@ -42,7 +52,8 @@ class Sequence:
         self.ran = np.zeros(len(spec.layers), np.int64)
         self.depth_scores = np.zeros((self.capacity if spec.routed_layers else 0, len(spec.layers)), np.float32)
         self.copies: deque[Callable[[], None]] = deque()
-        self.loads: list[tuple[int, int, int]] = []  # see engine.backend.Routes
+        self.loads: list[np.ndarray] = []  # [reads, 2] the position, and the expert's index in the expert cache
+        self.bytes_read = 0
 
         sizes = [layer.mixer.state_room(self.capacity) if layer.mixer else 0 for layer in layout.layers]
         memory, starts = lazy_zeros(sum(sizes), np.uint8), np.cumsum([0, *sizes])
@@ -66,7 +77,7 @@ class Sequence:
 
     @property
     def nbytes(self) -> int:
-        return self._cost.of(self.ran)
+        return self._cost.of(self.ran) + self.overhead[0] + self.overhead[1] * self.computed
 
     def copy_prefix(self, source: Self, tokens: int) -> int:
         for kind, state in self.ffns.items():

@@ -13,6 +13,8 @@ STREAMED_BLOCKS = 32  # of an FFN's inner width go into one such product, since 
 
 # A block of activations: 32 bytes, their float32 scale, and the sum that cancels the weights' zero point.
 OPERAND_BLOCK_BYTES = BLOCK + 8
+# For GGUF's types: the bytes, their scale, the negated sum of each 16 as int32, and the float32 sum of all, scaled.
+SPAN_OPERAND_BLOCK_BYTES = BLOCK + 16
 # AVX2 sums half a block in 16 bits. If no half block of weights or activations is longer than 181, no such sum can pass
 # 181 * 181 < 2 ** 15. Rounding adds at most 2 to a length.
 HALF_BLOCK_LENGTH = 179

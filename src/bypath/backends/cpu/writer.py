@@ -1,12 +1,15 @@
 """Puts one model's tensors into their places in a packed file."""
 
+import ctypes
 import mmap
-from collections.abc import Container, Sequence
-from typing import BinaryIO
+from collections.abc import Callable
+from typing import BinaryIO, cast
 
 import numpy as np
 
 from bypath.backends.cpu.formats.base import BlockFormat, in_tiles, to_bytes
+from bypath.backends.cpu.ggml.base import GgmlFormat
+from bypath.backends.cpu.kernels.compiled import format_routines
 from bypath.backends.cpu.kernels.weights import ROW_HEADER_BYTES
 from bypath.backends.cpu.placement import Floats, Matrix, Placer, RowTable, Swiglu
 from bypath.backends.cpu.sizes import BLOCK, LANES, padded
@@ -15,26 +18,34 @@ from bypath.checkpoint.tensor_source import ALL, TensorSource
 WEIGHTS_AT_ONCE = 2**17  # so that quantising works within a core's own cache
 TABLE_ROWS = 1024  # of the embedding or the head, that are read at once
 
+Arrange = Callable[[np.ndarray], np.ndarray]
+_LayOut = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
+
 
 class Writer:
     def __init__(
-        self, file: BinaryIO | mmap.mmap, placer: Placer, source: TensorSource, as_stored: Container[str], base: int = 0
+        self,
+        file: BinaryIO | mmap.mmap,
+        placer: Placer,
+        source: TensorSource,
+        base: int = 0,
+        packs_experts: bool = True,
     ) -> None:
-        """The matrices of the roles `as_stored` keep their levels. The offsets of matrices count from `base`."""
-        self._file, self.placer, self._source, self._as_stored, self._base = file, placer, source, as_stored, base
+        """The offsets of matrices count from `base`."""
+        self._file, self.placer, self._source, self._base, self.packs_experts = (
+            file,
+            placer,
+            source,
+            base,
+            packs_experts,
+        )
 
     def read(self, name: str, expert: int | None = None, rows: slice = ALL) -> np.ndarray:
         return self._source.read(name, expert, rows).astype(np.float32, copy=False)
 
-    def read_matrix(self, name: str, expert: int | None = None, rows: slice = ALL) -> np.ndarray:
-        """Its weights or, if it is packed as stored, each block's levels and then its scale: 33 columns for 32.
-
-        Either way a row stays a row, so matrices are joined and padded alike.
-        """
-        if self._source.tensors[name].role not in self._as_stored:
-            return self.read(name, expert, rows)
-        levels, scales, _ = self._source.read_quantised(name, expert, rows)
-        return np.concatenate([levels, scales[..., None]], 2, dtype=np.float32).reshape(len(levels), -1)
+    def gain_left_out(self, place: Matrix) -> float:
+        """What a matrix's products must still be multiplied by, since GGUF's bytes are packed as they are."""
+        return self._source.gain(place.name) if isinstance(place.format, GgmlFormat) else 1.0
 
     def put_floats(self, place: Floats, values: np.ndarray) -> None:
         assert values.size <= place.length
@@ -44,36 +55,57 @@ class Writer:
         if name in self._source.tensors:
             self.put_floats(place, self.read(name))
 
-    def put_table(self, place: Matrix, name: str) -> None:
+    def put_table(self, place: Matrix) -> None:
         for start in range(0, self.placer.spec.vocab, TABLE_ROWS):
-            rows = self.read_matrix(name, rows=slice(start, start + TABLE_ROWS))
-            self.put_matrix(place, rows, base=start // LANES * place.format.tile_bytes(place.columns))
+            rows = self._read_matrix(place, None, slice(start, start + TABLE_ROWS))
+            self._put_rows(place, rows, None, start // LANES * place.format.tile_bytes(place.columns))
 
-    def put_matrix(self, place: Matrix, matrix: np.ndarray, gain: np.ndarray | None = None, base: int = 0) -> None:
-        """`gain` is that of the norm which makes the matrix's input, if one does."""
-        offset, step = self._base + base + place.offset, LANES * max(1, WEIGHTS_AT_ONCE // (LANES * place.columns))
-        gain = None if gain is None else padded(gain, BLOCK)
-        for start in range(0, len(matrix), step):
-            rows = padded(matrix[start : start + step], LANES, 0)
-            if rows.shape[1] > place.columns and isinstance(place.format, BlockFormat):
-                blocks = rows.reshape(len(rows), -1, BLOCK + 1)
-                offset += self._put(offset, place.format.encode_levels(blocks[..., :BLOCK], blocks[..., BLOCK]))
-            else:
-                tiles = in_tiles(np.ascontiguousarray(padded(rows, BLOCK)))
-                offset += self._put(offset, place.format.encode_tiles(tiles, gain))
+    def put_matrix(self, place: Matrix, gain: np.ndarray | None = None, arrange: Arrange = np.asarray) -> None:
+        """`gain` is that of the norm which makes the matrix's input, if one does. `arrange` moves or pads its rows."""
+        self._put_rows(place, arrange(self._read_matrix(place)), gain, 0)
 
-    def put_swiglu(self, place: Swiglu, matrices: Sequence[np.ndarray], gain: np.ndarray, base: int = 0) -> None:
-        """`matrices` are gate, up and down."""
-        half, columns = LANES // 2, matrices[0].shape[1]
-        eights = [padded(rows, half, 0).reshape(-1, half, columns) for rows in matrices[:2]]
-        self.put_matrix(place.gate_up, np.concatenate(eights, 1).reshape(-1, columns), gain, base)
-        self.put_matrix(place.down, matrices[2], base=base)
+    def put_swiglu(self, place: Swiglu, gain: np.ndarray, expert: int | None = None, base: int = 0) -> None:
+        for matrix, input_gain in zip(place, (gain, gain, None)):
+            self._put_rows(matrix, self._read_matrix(matrix, expert), input_gain, base)
 
     def put_low_rank(self, place: RowTable, prefix: str) -> None:
         rows = np.stack([self.read(prefix + "reads"), self.read(prefix + "writes")], 1).reshape(2 * place.ranks, -1)
         scales, blocks = place.format.encode_rows(padded(rows, BLOCK))
         self._put(self._base + place.offset, np.concatenate([padded(to_bytes(scales), ROW_HEADER_BYTES), blocks], 1))
 
+    def _read_matrix(self, place: Matrix, expert: int | None = None, rows: slice = ALL) -> np.ndarray:
+        """Its weights; or GGUF's bytes; or each block's stored levels and then its scale, 33 columns for 32.
+
+        In each form a row stays a row, so all are padded and moved alike.
+        """
+        if isinstance(place.format, GgmlFormat):
+            return self._source.read_bytes(place.name, expert, rows)
+        if place.name not in self.placer.stored:
+            return self.read(place.name, expert, rows)
+        levels, scales, _ = self._source.read_quantised(place.name, expert, rows)
+        return np.concatenate([levels, scales[..., None]], 2, dtype=np.float32).reshape(len(levels), -1)
+
+    def _put_rows(self, place: Matrix, matrix: np.ndarray, gain: np.ndarray | None, base: int) -> None:
+        offset, step = self._base + base + place.offset, LANES * max(1, WEIGHTS_AT_ONCE // (LANES * place.columns))
+        gain = None if gain is None else padded(gain, BLOCK)
+        for start in range(0, len(matrix), step):
+            rows = padded(matrix[start : start + step], LANES, 0)
+            if isinstance(place.format, GgmlFormat):
+                tiles = lay_out(place.format, rows, place.columns)
+            elif place.name in self.placer.stored:
+                blocks = rows.reshape(len(rows), -1, BLOCK + 1)
+                tiles = cast(BlockFormat, place.format).encode_levels(blocks[..., :BLOCK], blocks[..., BLOCK])
+            else:
+                tiles = place.format.encode_tiles(in_tiles(np.ascontiguousarray(padded(rows, BLOCK))), gain)
+            offset += self._put(offset, tiles)
+
     def _put(self, offset: int, array: np.ndarray) -> int:
         self._file.seek(offset)
         return self._file.write(np.ascontiguousarray(array).data)
+
+
+def lay_out(weights: GgmlFormat, rows: np.ndarray, columns: int) -> np.ndarray:
+    """[rows, bytes] of a GGUF file, in whole tiles -> [tiles, bytes]"""
+    rows, tiles = np.ascontiguousarray(rows), np.empty((len(rows) // LANES, weights.tile_bytes(columns)), np.uint8)
+    _LayOut(format_routines(weights)["lay_out"])(tiles.ctypes.data, rows.ctypes.data, len(tiles), columns)
+    return tiles

@@ -45,7 +45,7 @@ class TorchBackend:
         self.model, self.spec, self.device = model, model.config.spec(), model.device
         spec, size = self.spec, model.dtype.itemsize
         self.weights = next(name for name, dtype in DTYPES.items() if dtype == model.dtype)
-        self.threads = torch.get_num_threads()
+        self.threads, self.context = torch.get_num_threads(), config.context or spec.context
         self.weight_bytes = WeightBytes(
             total=sum(parameter.nbytes for parameter in model.parameters()),
             head=size * spec.hidden * spec.vocab,

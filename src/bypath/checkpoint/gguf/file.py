@@ -1,34 +1,64 @@
-"""The metadata and the tensors of a GGUF file, or of the parts of a split one."""
+"""The metadata and the list of tensors of a GGUF file, or of the parts of a split one.
 
-from pathlib import Path
-from typing import Any
+The gguf package's reader makes several arrays for each string, which for a vocabulary takes seconds and gigabytes. It
+also needs the whole file. This one reads the header once, from the start, so a download serves as well.
+"""
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as Type
+from gguf import GGUFValueType
 
 from bypath.errors import UsageError
 
 REQUIRED: Any = object()
+MAGIC, VERSIONS, MOST_HEADER_BYTES, MOST_AXES = b"GGUF", (2, 3), 2**28, 4
+NUMBERS = {kind: np.dtype(number) for kind, number in gguf.GGUFReader.gguf_scalar_to_np.items()}
+
+
+class Part(NamedTuple):
+    name: str
+    size: int
+    read: Callable[[int], bytes]  # its next bytes
+
+
+class StoredTensor(NamedTuple):
+    part: int
+    offset: int
+    type: Type
+    shape: list[int]  # in torch's order, which is the reverse of the file's
+
+    @property
+    def row_bytes(self) -> int:
+        block, block_bytes = gguf.GGML_QUANT_SIZES[self.type]
+        return self.shape[-1] // block * block_bytes
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape[:-1]) * self.row_bytes
 
 
 class GgufFile:
-    def __init__(self, parts: dict[Path, str]) -> None:
-        """`parts` gives, for each file, the name to open it by."""
-        self.path, readers = next(iter(parts)), [_read(*part) for part in parts.items()]
-        self.part_of = {tensor.name: part for part, reader in enumerate(readers) for tensor in reader.tensors}
-        self._fields = readers[0].fields
-        self.tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.path, headers = parts[0].name, [_Header(part, number) for number, part in enumerate(parts)]
+        self.metadata = headers[0].metadata
+        self.tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
         if (count := self.get("split.count", int, 1)) > len(parts):
             raise UsageError(f"{self.path} is one of {count} parts. Name them as in model-00001-of-{count:05}.gguf.")
         self.architecture = self.get("general.architecture", str)
 
     def get(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
-        if key not in self._fields:
+        if key not in self.metadata:
             if default is REQUIRED:
                 raise UsageError(f"{self.path} lacks {key}, so it is not a model that Bypath can read.")
             return default
         try:
-            value = self._fields[key].contents()
+            value = _plain(self.metadata[key])
         except UnicodeError as error:
             raise UsageError(f"{key} in {self.path} is not UTF-8 text.") from error
         if not isinstance(value, int | float if kind is float else kind):
@@ -40,28 +70,76 @@ class GgufFile:
         return self.get(f"{self.architecture}.{key}", kind, default)
 
     def shape(self, name: str) -> list[int]:
-        """In torch's order, which is the reverse of the file's."""
         if name not in self.tensors:
             raise UsageError(f"{self.path} lacks the tensor {name}. Copy or download it again.")
-        return [int(size) for size in reversed(self.tensors[name].shape)]
+        return self.tensors[name].shape
 
 
-class _BoundedReader(gguf.GGUFReader):
-    """The library reads past the end without a word, so a damaged count would keep it busy for ever."""
-
-    def _get(self, offset: int, dtype: Any, count: int = 1, *args: Any, **kwargs: Any) -> Any:
-        if int(offset) + np.dtype(dtype).itemsize * int(count) > len(self.data):
-            raise EOFError
-        return super()._get(offset, dtype, count, *args, **kwargs)
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_plain, value)]
+    return value.decode() if isinstance(value, bytes) else value.tolist()
 
 
-def _read(path: Path, name: str) -> gguf.GGUFReader:
-    try:
-        reader = _BoundedReader(name)
-    except EOFError as error:
-        raise UsageError(f"{path} is cut short or damaged. Copy or download it again.") from error
-    except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:
-        raise UsageError(f"{path} is not a GGUF file that the gguf package can read: {error}.") from error
-    if reader.byte_order == "S":
-        raise UsageError(f"{path} is for a machine of the other byte order. Download the usual file.")
-    return reader
+class _Header:
+    def __init__(self, part: Part, number: int) -> None:
+        self._part, self._position = part, 0
+        if self._take(4) != MAGIC:
+            raise UsageError(f"{part.name} is not a GGUF file. Download it again.")
+        if (version := self._number("I")) not in VERSIONS:
+            kind = f"version {version}" if version & 0xFFFF else "the other byte order"
+            raise UsageError(f"{part.name} is a GGUF file of {kind}, which Bypath cannot read. Download a newer one.")
+        try:
+            tensor_count, key_count = self._count(24), self._count(13)
+            self.metadata = {self._string().decode(): self._value(self._number("I")) for _ in range(key_count)}
+            tensors = {self._string().decode(): self._tensor(number) for _ in range(tensor_count)}
+            alignment = int(self.metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT))
+            start = self._position + -self._position % alignment
+        except UsageError:
+            raise
+        except (KeyError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
+            raise self._damaged() from error
+        self.tensors = {name: each._replace(offset=start + each.offset) for name, each in tensors.items()}
+        if any(each.offset + each.nbytes > part.size for each in self.tensors.values()):
+            raise self._damaged()
+
+    def _tensor(self, part: int) -> StoredTensor:
+        if not 0 < (axes := self._number("I")) <= MOST_AXES:
+            raise self._damaged()
+        shape, kind = [self._number("Q") for _ in range(axes)][::-1], self._number("I")
+        if kind not in gguf.GGML_QUANT_SIZES:  # such as a fork's own
+            raise UsageError(f"{self._part.name} has tensors of type number {kind}, which Bypath cannot read.")
+        if shape[-1] % gguf.GGML_QUANT_SIZES[Type(kind)][0]:
+            raise self._damaged()
+        return StoredTensor(part, self._number("Q"), Type(kind), shape)
+
+    def _value(self, kind: Any) -> Any:
+        """Text stays bytes and numbers stay NumPy's, until they are asked for."""
+        if kind == GGUFValueType.STRING:
+            return self._string()
+        if kind != GGUFValueType.ARRAY:
+            return np.frombuffer(self._take(NUMBERS[kind].itemsize), NUMBERS[kind])[0]
+        if (item := self._number("I")) in NUMBERS:
+            return np.frombuffer(self._take(self._number("Q") * NUMBERS[item].itemsize), NUMBERS[item])
+        return [self._value(item) for _ in range(self._count(8))]
+
+    def _string(self) -> bytes:
+        return self._take(int.from_bytes(self._take(8), "little"))
+
+    def _number(self, code: str) -> Any:
+        return struct.unpack("<" + code, self._take(struct.calcsize(code)))[0]
+
+    def _count(self, least_bytes: int) -> int:
+        """Of items that follow. A damaged one is refused at once."""
+        if (count := self._number("Q")) * least_bytes > min(self._part.size, MOST_HEADER_BYTES):
+            raise self._damaged()
+        return count
+
+    def _take(self, size: int) -> bytes:
+        self._position += size
+        if self._position > min(self._part.size, MOST_HEADER_BYTES) or len(found := self._part.read(size)) < size:
+            raise self._damaged()
+        return found
+
+    def _damaged(self) -> UsageError:
+        return UsageError(f"{self._part.name} is cut short or damaged. Copy or download it again.")

@@ -15,10 +15,24 @@ from bypath.rope import RopeSpec
 
 # Mistral and Mixtral are "llama" too.
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "granite", "granitemoe", "qwen2moe", "qwen3moe", "olmoe")
-ROTATES_NEIGHBOURS = ("llama", "granite", "granitemoe")  # features (2j, 2j + 1), where we rotate (j, j + half)
+GRANITES = ("granite", "granitemoe")
+ROTATES_NEIGHBOURS = ("llama", *GRANITES)  # features (2j, 2j + 1), where we rotate (j, j + half)
 KEEPS_SOFTMAX_WEIGHTS = ("qwen2moe", "olmoe")
 ROPE_FACTORS = "rope_freqs.weight"
 LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+# Settings that change what llama.cpp computes and that Bypath lacks, with the values that leave them off.
+SETTINGS_OFF: dict[str, tuple[Any, ...]] = {
+    "attention.causal": (True,),
+    "attention.max_alibi_bias": (0.0,),
+    "rope.scaling.attn_factor": (1.0,),
+    "rope.scaling.alpha": (0.0,),
+    "nextn_predict_layers": (0,),
+    "expert_group_count": (0, 1),
+    "expert_weights_scale": (0.0, 1.0),
+    "expert_gating_func": (0, 1),  # softmax
+}
+UNKNOWN_TRANSFORMS = ("prism.",)  # metadata that says the weights are stored rotated
+SAMPLING_KEYS = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
 EXPERT_NAMES = (
     (r"moe\.router\.weight", "ffn_gate_inp.weight"),
     (r"moe\.(\w+)_proj", r"ffn_\2_exps.weight"),
@@ -38,7 +52,7 @@ def gguf_names(names: list[str], layers: int, has_experts: bool) -> dict[str, st
     return found
 
 
-def read_config(file: GgufFile) -> ModelFields:
+def read_config(file: GgufFile, factors: np.ndarray | None) -> ModelFields:
     if file.architecture not in ARCHITECTURES:
         raise UsageError(
             f"{file.path} holds a model of the architecture {file.architecture[:40]}. "
@@ -47,6 +61,7 @@ def read_config(file: GgufFile) -> ModelFields:
     hidden, heads = file.setting("embedding_length"), file.setting("attention.head_count")
     head_dim = file.setting("attention.key_length", int, hidden // max(heads, 1))
     _refuse_unless(file, "rope.dimension_count", int, head_dim)
+    _refuse_unread_settings(file)
     # Granite scales what each block adds. Scaling the embeddings the other way does the same, and changes no weight.
     residual = multiplier(file, "residual_scale")
     settings = {
@@ -60,7 +75,7 @@ def read_config(file: GgufFile) -> ModelFields:
         "head_dim": head_dim,
         "max_position_embeddings": file.setting("context_length"),
         "attention_window": file.setting("attention.sliding_window", int, 0) or None,
-        "rope_parameters": _rope(file),
+        "rope_parameters": _rope(file, factors),
         "rms_norm_eps": file.setting("attention.layer_norm_rms_epsilon", float) / residual**2,
         "embedding_scale": multiplier(file, "embedding_scale") / residual,
         "qk_norm": "blk.0.attn_q_norm.weight" in file.tensors,
@@ -70,21 +85,33 @@ def read_config(file: GgufFile) -> ModelFields:
         "tie_word_embeddings": "output.weight" not in file.tensors,
     }
     config = read_architecture(settings | _experts(file)).config
-    if ROPE_FACTORS in file.tensors:
-        _check_rope_factors(file, config)
+    if factors is not None:
+        _check_rope_factors(file, config, factors)
     return config
 
 
+def sampling_settings(file: GgufFile) -> dict[str, Any]:
+    """`general.sampling.*`, under the names of generation_config.json. The file's floats have 32 bits."""
+    stored = {ours: file.get(f"general.sampling.{key}", float, None) for key, ours in SAMPLING_KEYS.items()}
+    found: dict[str, Any] = {name: max(0.0, float(f"{each:.6g}")) for name, each in stored.items() if each is not None}
+    if (top_k := file.get("general.sampling.top_k", int, None)) is not None:
+        found["top_k"] = max(0, top_k)
+    if found.get("temperature") == 0:
+        return {name: each for name, each in found.items() if name == "repetition_penalty"} | {"do_sample": False}
+    return found | ({"do_sample": True} if found.keys() - {"repetition_penalty"} else {})
+
+
 def multiplier(file: GgufFile, key: str) -> float:
-    """In llama.cpp, 0 means that there is none."""
-    value = file.setting(key, float, 0) or 1.0
+    """In llama.cpp, 0 means that there is none, and only Granite has any outside its rope."""
+    is_read = file.architecture in GRANITES or key.startswith("rope.")
+    value = (file.setting(key, float, 0) if is_read else 0) or 1.0
     check_number(f"{key} in {file.path}", value, positive=True)
     return float(value)
 
 
 def gain_of(file: GgufFile, config: ModelFields, name: str) -> float:
     """What our tensor `name` is multiplied by, to take in Granite's other two multipliers."""
-    if ".q_proj." in name and file.setting("attention.scale", float, 0):
+    if ".q_proj." in name and file.architecture in GRANITES and file.setting("attention.scale", float, 0):
         return multiplier(file, "attention.scale") * math.sqrt(config.head_dim)
     return 1 / multiplier(file, "logit_scale") if name == "model.norm.weight" else 1.0
 
@@ -97,8 +124,6 @@ def rope_factors(rope: RopeSpec, head_dim: int) -> np.ndarray:
 def _experts(file: GgufFile) -> dict[str, Any]:
     if not (count := file.setting("expert_count", int, 0)):
         return {}
-    _refuse_unless(file, "expert_weights_scale", float, 0, 1)
-    _refuse_unless(file, "expert_gating_func", int, 0, gguf.ExpertGatingFuncType.SOFTMAX)
     shared = "blk.0.ffn_up_shexp.weight"
     return {
         "num_token_experts": count,
@@ -110,22 +135,33 @@ def _experts(file: GgufFile) -> dict[str, Any]:
     }
 
 
-def _rope(file: GgufFile) -> dict[str, Any]:
+def _rope(file: GgufFile, factors: np.ndarray | None) -> dict[str, Any]:
     rope = {"rope_type": "default", "rope_theta": file.setting("rope.freq_base", float, 10000.0)}
     _refuse_unless(file, "rope.scaling.type", str, "none", "linear")
-    if ROPE_FACTORS in file.tensors:
-        return rope | LLAMA3_ROPE | {"rope_type": "llama3", "factor": float(file.tensors[ROPE_FACTORS].data.max())}
-    factor = multiplier(file, "rope.scaling.factor") * multiplier(file, "rope.scale_linear")  # the older name
+    is_new = f"{file.architecture}.rope.scaling.factor" in file.metadata
+    factor = multiplier(file, "rope.scaling.factor" if is_new else "rope.scale_linear")
     is_scaled = factor != 1 and file.setting("rope.scaling.type", str, "linear") == "linear"
+    if factors is not None and is_scaled:
+        raise UsageError(f"{file.path} has both {ROPE_FACTORS} and a linear rope scaling, which Bypath lacks.")
+    if factors is not None:
+        return rope | LLAMA3_ROPE | {"rope_type": "llama3", "factor": float(factors.max())}
     return rope | {"rope_type": "linear", "factor": factor} if is_scaled else rope
 
 
-def _check_rope_factors(file: GgufFile, config: ModelFields) -> None:
+def _check_rope_factors(file: GgufFile, config: ModelFields, stored: np.ndarray) -> None:
     """The file holds only the outcome of its rope scaling, so Llama 3's settings are tried against that."""
-    stored = file.tensors[ROPE_FACTORS].data
     ours = rope_factors(RopeSpec.from_parameters(config.rope_parameters or {}), config.head_dim)
     if stored.shape != ours.shape or not np.allclose(stored, ours, rtol=1e-3):
         raise UsageError(f"{ROPE_FACTORS} in {file.path} is a rope scaling other than Llama 3's, which Bypath lacks.")
+
+
+def _refuse_unread_settings(file: GgufFile) -> None:
+    for key, off in SETTINGS_OFF.items():
+        _refuse_unless(file, key, type(off[0]), *off)
+    if file.architecture == "granite":  # which uses this one to turn rope off
+        _refuse_unless(file, "rope.scaling.finetuned", bool, True)
+    if key := next((key for key in file.metadata if key.startswith(UNKNOWN_TRANSFORMS)), None):
+        raise UsageError(f"{file.path} sets {key}, which Bypath does not support.")
 
 
 def _refuse_unless(file: GgufFile, key: str, kind: type, *allowed: Any) -> None:

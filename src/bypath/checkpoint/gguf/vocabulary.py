@@ -1,6 +1,6 @@
 """A GGUF file's tokenizer as tokenizer.json, with its chat templates and its end tokens."""
 
-from pathlib import Path
+import json
 from typing import Any
 
 from gguf import TokenType
@@ -8,7 +8,6 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from bypath.checkpoint.gguf.file import GgufFile
 from bypath.errors import UsageError
-from bypath.files import write_json
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 # llama.cpp knows a pre-tokenizer only by name. From the steps that we know to their names, the usual one first.
@@ -19,8 +18,21 @@ PRE_TOKENIZERS = {
     (_WORDS % r"\p{N}{1,3}", "bytes"): ("llama-bpe", "llama3", "llama-v3", "falcon3", "dbrx", "smaug-bpe"),
 }
 LIKE_LLAMA3 = ("llama-bpe", "llama3", "llama-v3", "falcon3")  # which add a BOS, and keep known words whole
-# llama.cpp also stops at these, since many files do not list them.
-END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>")
+# llama.cpp stops at the tokens with these ids in the metadata. Where one is missing, it looks for these texts.
+END_KEYS = {
+    **dict.fromkeys(("eos", "eot", "eom"), ()),
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+# It also stops at all of these, whatever the metadata says.
+END_TOKENS = {
+    *("<|eot_id|>", "<|eot|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "</s>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<eos>", "<turn|>"),
+    *("<|return|>", "<|call|>", "<|flush|>", "<|calls|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>"),
+}
+# What llama.cpp would do to a text or to the logits, and Bypath does not.
+TOKENIZER_OFF = ("suppress_tokens", "normalizer.lowercase", "normalizer.strip_accents")
 NAMED_TOKENS = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
@@ -35,9 +47,7 @@ class Vocabulary:
         while self.types and self.types[-1] == TokenType.UNUSED:  # rows that only pad the embedding
             del self.tokens[-1], self.types[-1]
         defaults = SENTENCEPIECE_IDS if self.kind == "llama" else {}
-        ids = {
-            name: self._get(f"{name}_token_id", int, defaults.get(name, -1)) for name in (*NAMED_TOKENS, "eot", "eom")
-        }
+        ids = {name: self._get(f"{name}_token_id", int, defaults.get(name, -1)) for name in (*NAMED_TOKENS, *END_KEYS)}
         self.ids = {name: index for name, index in ids.items() if 0 <= index < len(self.tokens)}
         try:
             self.tokenizer = None if self.kind in ("none", "no_vocab") else self._build()
@@ -47,13 +57,17 @@ class Vocabulary:
             raise UsageError(f"The tokenizer of {file.path} is damaged: {error}.") from error
 
     def stop_ids(self) -> list[int]:
-        named = [self.ids[name] for name in ("eos", "eot", "eom") if name in self.ids]
-        return list(dict.fromkeys(named + [index for index, text in enumerate(self.tokens) if text in END_TOKENS]))
+        texts = END_TOKENS | {text for name, usual in END_KEYS.items() if name not in self.ids for text in usual}
+        found = {text: index for index, text in enumerate(self.tokens) if text in texts}
+        if "</s>" in found and self.types[found["</s>"]] == TokenType.NORMAL:  # in Qwen's, it is HTML's tag
+            del found["</s>"]
+        if found.keys() & {"<|call|>", "<|calls|>"}:  # in Harmony, a turn has several messages
+            found.pop("<|end|>", None)
+        return list(dict.fromkeys([*(self.ids[name] for name in END_KEYS if name in self.ids), *found.values()]))
 
-    def write(self, folder: Path) -> None:
+    def files(self) -> dict[str, str]:
         if self.tokenizer is None:
-            return
-        (folder / "tokenizer.json").write_text(self.tokenizer.to_str(pretty=True), encoding="utf-8")
+            return {}
         settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
         settings |= {theirs: self.tokens[self.ids[name]] for name, theirs in NAMED_TOKENS.items() if name in self.ids}
         # So that a start finds the end token's id without reading the whole tokenizer.
@@ -64,22 +78,28 @@ class Vocabulary:
         if texts:
             listed = [{"name": name, "template": text} for name, text in texts.items()]
             settings["chat_template"] = listed if "tool_use" in texts else texts["default"]
-        write_json(folder / "tokenizer_config.json", settings)
+        return {"tokenizer.json": self.tokenizer.to_str(), "tokenizer_config.json": json.dumps(settings)}
 
     def _build(self) -> Tokenizer:
         if self.kind not in ("gpt2", "llama"):
             raise UsageError(f"{self.file.path} has a tokenizer of the kind {self.kind[:40]}, which Bypath lacks.")
+        if key := next((key for key in TOKENIZER_OFF if self._get(key, object, None)), None):
+            raise UsageError(f"{self.file.path} sets tokenizer.ggml.{key}, which Bypath does not support.")
         vocabulary, pre = {text: index for index, text in enumerate(self.tokens)}, self._get("pre", str, "default")
         tokenizer = self._byte_level(vocabulary, pre) if self.kind == "gpt2" else self._sentencepiece(vocabulary)
+        if self._get("normalizer.nfc", bool, False):
+            tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), *filter(None, [tokenizer.normalizer])])
         ends = self.stop_ids()
         special = {index for index, kind in enumerate(self.types) if kind in (TokenType.CONTROL, TokenType.UNKNOWN)}
         added = sorted({*special, *ends, *(at for at, kind in enumerate(self.types) if kind == TokenType.USER_DEFINED)})
         tokenizer.add_tokens(
             [AddedToken(self.tokens[at], normalized=False, special=at in special or at in ends) for at in added]
         )
-        if self._get("add_bos_token", bool, self.kind == "llama" or pre in LIKE_LLAMA3) and "bos" in self.ids:
-            bos = {"id": "start", "ids": [self.ids["bos"]], "tokens": [self.tokens[self.ids["bos"]]]}
-            tokenizer.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=[bos])
+        adds = {"bos": self.kind == "llama" or pre in LIKE_LLAMA3, "eos": False}
+        if names := [name for name in adds if self._get(f"add_{name}_token", bool, adds[name]) and name in self.ids]:
+            tokens = [{"id": name, "ids": [self.ids[name]], "tokens": [self.tokens[self.ids[name]]]} for name in names]
+            template = [each for each in ("bos", "$A", "eos") if each in ("$A", *names)]
+            tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=tokens)
         return tokenizer
 
     def _byte_level(self, vocabulary: dict[str, int], pre: str) -> Tokenizer:

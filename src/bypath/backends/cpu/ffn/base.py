@@ -5,10 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from bypath.backends.cpu.placement import Placer
+from bypath.backends.cpu.placement import Placer, Region, Swiglu
 from bypath.backends.cpu.writer import Writer
 from bypath.spec import FfnSpec, ModelSpec
-from bypath.tensors import PROJECTIONS
 
 Tables = dict[str, np.ndarray]  # the values of `Placer.tables`
 
@@ -17,6 +16,7 @@ class Ffn:
     """Built as `(placer, spec)`, when it takes its room in the layout."""
 
     jobs: tuple[Callable[..., None], ...] = ()  # those of kernels/jobs.py that only this kind needs
+    swiglu: Swiglu
     decode_bytes: int  # what a decoding token reads of it
     operand_bytes: int  # the working memory that it needs for each token
 
@@ -54,19 +54,18 @@ class ExpertFfn(Ffn):
     """A bank of experts, which lie in the expert cache's part of the file."""
 
     def __init__(self, placer: Placer, spec: FfnSpec) -> None:
-        self.spec = spec
-        self.first, self.expert = placer.add_experts(spec)
-        self.decode_bytes, self.operand_bytes = spec.top_k * self.expert.size, spec.top_k * self.expert.operand_bytes
+        self.spec, self.swiglu = spec, placer.swiglu(spec, slot := Region())
+        self.first = placer.add_bank(spec.experts, slot, self.swiglu).first
+        self.decode_bytes, self.operand_bytes = spec.top_k * self.swiglu.size, spec.top_k * self.swiglu.operand_bytes
 
     def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
-        for expert in range(self.spec.experts):
-            matrices = [writer.read_matrix(f"{prefix}{self.spec.name}.{name}", expert) for name in PROJECTIONS]
-            writer.put_swiglu(self.expert, matrices, gain, writer.placer.expert_offset(self.first + expert))
+        for expert in range(self.spec.experts if writer.packs_experts else 0):
+            writer.put_swiglu(self.swiglu, gain, expert, writer.placer.expert_offset(self.first + expert))
 
     def fields(self) -> dict[str, Any]:
         return {
             "experts": self.spec.experts,
             "top_k": self.spec.top_k,
-            "expert": self.expert,
+            "expert": self.swiglu,
             "first_expert": self.first,
         }

@@ -8,17 +8,16 @@ from bypath.backends.cpu.ffn.base import Ffn, FfnState
 from bypath.backends.cpu.placement import Placer
 from bypath.backends.cpu.writer import Writer
 from bypath.spec import FfnSpec
-from bypath.tensors import PROJECTIONS
 
 
 class Dense(Ffn):
     def __init__(self, placer: Placer, spec: FfnSpec) -> None:
-        self.swiglu = placer.swiglu(spec.width)
+        self.swiglu = placer.swiglu(spec)
         self.gate = placer.floats(placer.width if spec.router else 0)
         self.decode_bytes, self.operand_bytes = self.swiglu.size, self.swiglu.operand_bytes
 
     def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
-        writer.put_swiglu(self.swiglu, [writer.read_matrix(f"{prefix}mlp.{name}.weight") for name in PROJECTIONS], gain)
+        writer.put_swiglu(self.swiglu, gain)
         if self.gate.length:
             writer.put_floats(self.gate, writer.read(f"{prefix}mlp.router.weight"))
 

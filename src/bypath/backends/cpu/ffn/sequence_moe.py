@@ -13,7 +13,7 @@ from bypath.tensors import EMBEDDING, VOTES
 
 
 class SequenceMoe(ExpertFfn):
-    jobs = (jobs.group_experts,)
+    jobs = (jobs.group_experts, jobs.fetch_experts)
 
 
 def place_planner(placer: Placer) -> None:

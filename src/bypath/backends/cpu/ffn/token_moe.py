@@ -15,19 +15,28 @@ KIND = "token_moe"
 
 
 class TokenMoe(ExpertFfn):
-    jobs = (jobs.score_experts, jobs.stick, jobs.group_experts)
+    jobs = (
+        jobs.score_experts,
+        jobs.stick,
+        jobs.group_experts,
+        jobs.fetch_experts,
+        jobs.guess_experts,
+        jobs.list_guesses,
+    )
 
     def __init__(self, placer: Placer, spec: FfnSpec) -> None:
         super().__init__(placer, spec)
         self.index = list(placer.spec.ffns(KIND)).index(placer.layer)
         # Rounding the router would change which experts run, and not only what they give.
-        self.router = placer.matrix(placer.used("f32"), spec.experts, placer.spec.hidden)
+        self.router = placer.place(
+            placer.in_layer("moe.router.weight"), spec.experts, placer.spec.hidden, placer, "f32"
+        )
         self.bias = placer.floats(spec.experts)
         self.decode_bytes += self.router.size
 
     def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
         super().pack(writer, prefix, gain)
-        writer.put_matrix(self.router, writer.read(f"{prefix}moe.router.weight"))
+        writer.put_matrix(self.router)
         writer.put_if_stored(self.bias, f"{prefix}moe.router.balance_bias")
 
     def fields(self) -> dict[str, Any]:

@@ -1,13 +1,11 @@
 """The formats with a scale for each block, which differ only in their bits."""
 
-from functools import reduce
-from typing import NamedTuple
-
 import numpy as np
 from llvmlite import ir
 
 from bypath.backends.cpu.kernels.compiled import native_function
-from bypath.backends.cpu.kernels.isa import BYTES, HALVES, ISA, SHORTS, Plain, constant
+from bypath.backends.cpu.kernels.isa import HALVES, ISA, Plain
+from bypath.backends.cpu.kernels.lines import quad_fields, read_codes
 from bypath.backends.cpu.kernels.memory import read
 from bypath.backends.cpu.kernels.scales import search_scales
 from bypath.backends.cpu.kernels.weights import IntegerFormat
@@ -15,34 +13,10 @@ from bypath.backends.cpu.sizes import BLOCK, HALF_BLOCK_LENGTH, LANES, LINE, pad
 from bypath.checkpoint.quantised import Encoding, Quantised
 
 
-class Field(NamedTuple):
-    """Where some bits of a quad's levels lie, in every byte of a line."""
-
-    line: int
-    in_line: int
-    in_level: int
-    width: int
-
-
-def _place_quads(bits: int) -> list[list[Field]]:
-    """A pieced quad comes right after the lines that it reads, while those are still in registers."""
-    quads, pieces, filled = [], list[Field](), 0
-    for line in range(bits):
-        quads.append([Field(line, 0, 0, bits)])
-        used = bits
-        while width := min(8 - used, bits - filled):
-            pieces.append(Field(line, used, filled, width))
-            used, filled = used + width, (filled + width) % bits
-            if not filled:
-                quads, pieces = [*quads, pieces], []
-    return quads
-
-
 class BlockFormat(IntegerFormat):
     """Levels of a few bits, with a signed float16 scale for each row and block.
 
-    A block of a tile is a cache line for each bit, then the 16 scales. Each line holds one quad in its low bits, which
-    one instruction unpacks. The other quads are pieced together from the bits that are left.
+    A block of a tile is a cache line for each bit, then the 16 scales.
     """
 
     fine = "int8"
@@ -53,7 +27,6 @@ class BlockFormat(IntegerFormat):
         self.name, self.bits, self.trials = name, bits, trials
         self.zero_point, self.tile_block_bytes = 2 ** (bits - 1), bits * LINE + 2 * LANES
         self.needs_wide_sums = self.zero_point * (BLOCK // 2) ** 0.5 > HALF_BLOCK_LENGTH
-        self._fields = _place_quads(bits)
 
     @property
     def encoding(self) -> Encoding:
@@ -99,18 +72,13 @@ class BlockFormat(IntegerFormat):
         words = in_tiles(np.ascontiguousarray(codes)).view(np.int32)
         quads = words.transpose(3, 0, 2, 1).copy().view(np.uint8)  # [quads, tiles, blocks, 64]
         lines = np.zeros((self.bits, *quads.shape[1:]), np.uint8)
-        for quad, fields in zip(quads, self._fields):
+        for quad, fields in zip(quads, quad_fields(self.bits)):
             for field in fields:
-                lines[field.line] |= (quad >> field.in_level & 2**field.width - 1) << field.in_line
+                lines[field.line] |= (quad >> field.in_code & 2**field.width - 1) << field.in_line
         return lines
 
     def read_quad(self, builder: ir.IRBuilder, isa: Plain, block: ir.Value, quad: int) -> ir.Value:
-        def moved(field: Field) -> ir.Value:
-            line, shift = read(builder, block, SHORTS, LINE * field.line), field.in_line - field.in_level
-            mask = constant(SHORTS, 0x0101 * (2**field.width - 1) << field.in_level)
-            return builder.and_(builder.lshr(line, constant(SHORTS, shift)), mask)
-
-        return builder.bitcast(reduce(builder.or_, map(moved, self._fields[quad])), BYTES)
+        return read_codes(builder, self.bits, block, quad)
 
     def read_block_scales(self, builder: ir.IRBuilder, block: ir.Value) -> ir.Value:
         return ISA.widen(builder, read(builder, block, HALVES, self.bits * LINE))

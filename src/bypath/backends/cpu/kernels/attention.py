@@ -127,9 +127,7 @@ def _rotate_and_cache(step: Address, own: Address, number: int) -> None:
             heads = 1 if not own.qk_norm_across_heads else own.heads if head == 0 else own.kv_heads
             scale = inverse_rms(x, heads * dim, heads * own.true_head_dim, step.eps)
         for at in range(0, half, LANES):
-            a, b = load(x + at), load(x + half + at)
-            if own.qk_norm:
-                a, b = a * scale * load(gain + at), b * scale * load(gain + half + at)
+            a, b = load(x + at) * scale * load(gain + at), load(x + half + at) * scale * load(gain + half + at)
             cos, sin = load(rotation + at), load(rotation + half + at)
             store(x + at, a * cos - b * sin)
             store(x + half + at, b * cos + a * sin)
@@ -202,7 +200,7 @@ def _attend(step: Address, own: Address, span: int, head: int, scratch: Address)
     value_tiles = (values, size * LANES * last.sequence.capacity, last.slot // 2 * 2 + 2, dim // LANES)
     multiply_tiles(own.cache_format, value_tiles, score_rows, (as_bytes(mixed), 4 * dim, step.counting), queries, False)
 
-    reader = step.layers[step.layer].mixer_out.matrix.format
+    reader = step.layers[step.layer].mixer_out.reader
     for query in range(queries):
         operand, factor = step.operands + numbers[query // group] * step.operand_stride, factors[query]
         for at in range(0, dim, BLOCK):

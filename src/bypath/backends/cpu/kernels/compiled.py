@@ -20,15 +20,14 @@ from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from bypath.backends.cpu.kernels import forward, rows, tiles
+from bypath.backends.cpu.kernels import rows, tiles
 from bypath.backends.cpu.kernels.isa import ISA, TARGET
 from bypath.backends.cpu.kernels.matmul import routine_type
 from bypath.backends.cpu.kernels.memory import OPTIONS
 from bypath.backends.cpu.kernels.structs import Step
-from bypath.backends.cpu.kernels.weights import WeightFormat
-from bypath.cache import code_digest, derived_folder, entry_path
+from bypath.backends.cpu.kernels.weights import SpanFormat, WeightFormat
+from bypath.cache import code_digest, derived_folder, entry_path, make_room
 from bypath.files import atomic_file, digest_of, make_writable
-from bypath.machine import usable_cores
 
 log = logging.getLogger("bypath")
 
@@ -37,9 +36,14 @@ EMITTERS: dict[str, Callable[..., Any]] = {
     "read_row": tiles.emit_read_row,
     "row_dot": rows.emit_row_dot,
     "add_row": rows.emit_add_row,
+    "lay_out": lambda builder, weights, *arguments: weights.emit_lay_out(builder, *arguments),
 }
-KERNEL_CODE = ("backends/cpu/kernels/*.py", "backends/cpu/formats/*.py", "backends/cpu/sizes.py", "spec.py")
+KERNEL_CODE = (*(f"backends/cpu/{each}.py" for each in ("kernels/*", "formats/*", "ggml/*", "sizes")), "spec.py")
 DAMAGE = (OSError, EOFError, pickle.UnpicklingError)  # a damaged cache, or a full disk
+MOST_KERNEL_BYTES = 10**8  # of those of all versions and CPUs together
+
+Task = tuple[Callable[[Any], Any], Any]  # one of the three functions below, and its argument
+_loaded: set[object] = set()
 
 
 def native_function(function: Callable[..., None]) -> Callable[..., None]:
@@ -61,42 +65,50 @@ def format_routines(weights: WeightFormat) -> dict[str, int]:
         return {name: library.get_pointer_to_function(f"bypath_{weights.name}_{name}") for name in _routines(weights)}
 
 
-@contextmanager
-def compiling_meanwhile(jobs: Collection[Callable[..., None]], formats: Collection[WeightFormat]) -> Iterator[None]:
-    """On a first start, another process fills the cache while this one packs. Both hold the GIL, so no thread could.
+def missing_tasks(functions: Collection[Any], jobs: Collection[Any], formats: Collection[WeightFormat]) -> list[Task]:
+    """What the cache lacks and this process has not loaded."""
+    tasks: list[Task] = [(native_function, each) for each in functions if not _function_folder(each).exists()]
+    tasks += [(job_address, each) for each in jobs if not _function_folder(each).exists()]
+    tasks += [(format_routines, each) for each in formats if not _routines_path(each).exists()]
+    return [task for task in tasks if task[1] not in _loaded]
 
-    The compiler's memory goes with that process. Whatever it fails to leave in the cache is compiled later, here.
+
+@contextmanager
+def compiling(tasks: list[Task], processes: int) -> Iterator[Callable[[], None]]:
+    """Other processes fill the cache, and the compiler's memory goes with them. Yield a function that waits for them.
+
+    Whatever they fail to leave there is compiled later, here.
     """
-    is_missing = not all(_function_folder(each).exists() for each in (forward.enter, *jobs))
-    is_missing = is_missing or not all(_routines_path(each).exists() for each in formats)
-    is_first = is_missing and not _load.cache_info().currsize and make_writable(_folder())
-    if is_first:
-        log.info(f"Compiling the engine for {ISA.name}. This takes some seconds, once.")
+    children: list[Popen[bytes]] = []
+
+    def wait() -> None:
+        for child in children:
+            child.wait()
+
+    # A process that has compiled before is quicker than a new one. A program that embeds Python is its own executable.
+    is_first = bool(tasks) and not _loaded and make_writable(_folder())
     with ExitStack() as stack:
-        child = None
-        # A program that embeds Python names itself as the executable.
-        if is_first and usable_cores() > 1 and Path(sys.executable or "").name.startswith("python"):
+        if is_first:
+            log.info(f"Compiling the engine for {ISA.name}. This takes some seconds, once.")
+            make_room("kernels", 0, MOST_KERNEL_BYTES)
+        for number in range(
+            min(processes, len(tasks)) * (is_first and Path(sys.executable or "").name.startswith("python"))
+        ):
             command = [sys.executable, "-P", "-c", f"from {__name__} import compile_listed; compile_listed()"]
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
             with suppress(OSError):
-                child = stack.enter_context(
-                    Popen(command, 0, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, env=environment)
-                )
+                child = Popen(command, 0, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, env=environment)
+                children.append(stack.enter_context(child))
                 stack.callback(child.kill)
-                pickle.dump((jobs, formats), cast(IO[bytes], child.stdin))
-        yield
-        if child:
-            child.wait()
+                pickle.dump(tasks[number::processes], cast(IO[bytes], child.stdin))
+        yield wait
+        wait()
 
 
 def compile_listed() -> None:
-    """The other process of `compiling_meanwhile`."""
-    jobs, formats = pickle.load(sys.stdin.buffer)
-    native_function(forward.enter)
-    for job in jobs:
-        job_address(job)
-    for weights in formats:
-        format_routines(weights)
+    """One of the processes of `compiling`."""
+    for compile_, item in pickle.load(sys.stdin.buffer):
+        compile_(item)
 
 
 def _folder() -> Path:
@@ -107,6 +119,7 @@ def _folder() -> Path:
 def _load(compile_: Callable[[Any, bool], Any], function: Callable[..., None]) -> Any:
     """Numba runs whatever it finds in its cache, so each function has a folder there that is checked first."""
     fresh = []
+    _loaded.add(function)
 
     def through_cache(folder: Path) -> None:
         # The setting is global, and read only here; other users of Numba in this process get theirs back.
@@ -145,12 +158,14 @@ def _routines_path(weights: WeightFormat) -> Path:
 
 
 def _routines(weights: WeightFormat) -> list[str]:
-    return [name for name in EMITTERS if weights.row_block_bytes or name in ("multiply", "read_row")]
+    own = ["lay_out"] if isinstance(weights, SpanFormat) else ["row_dot", "add_row"] if weights.row_block_bytes else []
+    return ["multiply", "read_row", *own]
 
 
 @cache
 def _load_routines(weights: WeightFormat) -> Any:
     """A library of Numba's own code generator, so that its target is the step's."""
+    _loaded.add(weights)
     codegen, path = cpu_target.target_context.codegen(), _routines_path(weights)
     with suppress(*DAMAGE):
         checksum, _, stored = path.read_bytes().partition(b" ")

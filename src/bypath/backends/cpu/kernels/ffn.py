@@ -12,10 +12,10 @@ from bypath.backends.cpu.kernels.matmul import multiply
 from bypath.backends.cpu.kernels.memory import Address, as_bytes, bytes_at, kernel
 from bypath.backends.cpu.kernels.operands import store_operand
 from bypath.backends.cpu.kernels.residual import dot
-from bypath.backends.cpu.kernels.vectors import Lanes, exp, filled, load, store, unzip
+from bypath.backends.cpu.kernels.vectors import Lanes, exp, load
 from bypath.backends.cpu.sizes import BLOCK, LANES, STREAMED_BLOCKS, STREAMING_TOKENS
 
-TILES_PER_BLOCK = 2 * BLOCK // LANES  # gate and up rows for one block of the inner width
+TILES_PER_BLOCK = BLOCK // LANES
 
 
 @kernel
@@ -33,15 +33,12 @@ def group_dense(step: Address, layer: Address) -> None:
 
 
 @kernel
-def place_inner(step: Address) -> bool:
-    """Give each group its working memory. Return whether all their weights are in memory."""
-    inner, is_resident = step.inner, True
+def place_inner(step: Address) -> None:
+    """Give each group its working memory."""
+    inner = step.inner
     for index in range(step.group_count):
         group = step.groups[index]
         group.inner, inner = inner, inner + group.count * group.swiglu.operand_bytes
-        if group.expert >= 0 and not step.expert_addresses[group.expert]:
-            is_resident = False
-    return is_resident
 
 
 @kernel
@@ -92,11 +89,11 @@ def select_groups(step: Address, to_expand: bool) -> tuple[int, int]:
     for index in range(step.groups_done, step.group_count):
         group = step.groups[index]
         if group.expert >= 0:
-            if not step.expert_addresses[group.expert]:
+            if not step.expert_cache.addresses[group.expert]:
                 if to_expand:
                     continue
                 break
-            group.base = bytes_at(step.expert_addresses[group.expert])
+            group.base = bytes_at(step.expert_cache.addresses[group.expert])
         if not (to_expand and group.expanded):
             own_blocks, group.expanded, step.selection[count] = group.swiglu.down.columns // BLOCK, 1, index
             count, blocks, work = count + 1, blocks + own_blocks, work + group.count * own_blocks
@@ -105,8 +102,7 @@ def select_groups(step: Address, to_expand: bool) -> tuple[int, int]:
 
 
 @kernel
-def _swiglu(tiles: Address) -> Lanes:
-    gate, up = unzip(load(tiles), load(tiles + LANES))
+def _swiglu(gate: Lanes, up: Lanes) -> Lanes:
     return gate / (exp(gate * -1) + 1) * up
 
 
@@ -124,20 +120,19 @@ def expand(step: Address, first: int, last: int, scratch: Address) -> None:
 
 @kernel
 def _expand_blocks(step: Address, group: Address, first: int, last: int, scratch: Address) -> None:
-    gate_up, stride = group.swiglu.gate_up, 2 * BLOCK * (last - first)
-    start, end = first * TILES_PER_BLOCK, min(last * TILES_PER_BLOCK, gate_up.tiles)
-    inputs = (step.operands, step.operand_stride, group.tokens)
-    outputs = (as_bytes(scratch.floats), 4 * stride, step.counting)
-    multiply(gate_up, group.base, start, end, inputs, outputs, group.count, False)
+    swiglu, size, inputs = group.swiglu, BLOCK * (last - first), (step.operands, step.operand_stride, group.tokens)
+    start, end = first * TILES_PER_BLOCK, last * TILES_PER_BLOCK
+    for matrix, products in ((swiglu.gate, scratch.floats), (swiglu.up, scratch.floats + size)):
+        multiply(
+            matrix, group.base, start, end, inputs, (as_bytes(products), 8 * size, step.counting), group.count, False
+        )
     for member in range(group.count):
-        row, weight = scratch.floats + member * stride, group.weights[member]
-        operands = group.inner + member * group.swiglu.operand_bytes
-        for padding in range((end - start) * LANES, stride, LANES):
-            store(row + padding, filled(0))
+        weight, operands = group.weights[member], group.inner + member * swiglu.operand_bytes
         for block in range(first, last):
-            low, high = _swiglu(row) * weight, _swiglu(row + BLOCK) * weight
-            store_operand(group.swiglu.down.format, operands, block, low, high)
-            row = row + 2 * BLOCK
+            gate = scratch.floats + (2 * member * size + (block - first) * BLOCK)
+            low = _swiglu(load(gate), load(gate + size)) * weight
+            high = _swiglu(load(gate + LANES), load(gate + (size + LANES))) * weight
+            store_operand(swiglu.down.format, operands, block, low, high)
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""One step: every token of it through the whole stack, in one native call unless an expert has to be read first."""
+"""One step: every token of it through the whole stack, in native code. A long one lets Python handle signals."""
 
 from numba import types
 
@@ -6,8 +6,22 @@ from bypath.backends.cpu.kernels.ffn import group_dense, place_inner, select_gro
 from bypath.backends.cpu.kernels.memory import ADDRESS, Address, kernel, primitive
 from bypath.backends.cpu.kernels.residual import apply_gates, select_tokens
 from bypath.backends.cpu.kernels.structs import Step
-from bypath.backends.cpu.kernels.threads import FLOAT_WORK, ROW_WORK, STEPPING, assist, publish, run_job
+from bypath.backends.cpu.kernels.threads import (
+    FLOAT_WORK,
+    ROW_WORK,
+    SPINS_BEFORE_SLEEP,
+    STEPPING,
+    assist,
+    publish,
+    relax,
+    run_job,
+)
 from bypath.backends.cpu.sizes import BLOCK, LANES
+
+LONG_STEP_TOKENS = 256  # a step with more returns to Python after each layer
+GUESSING_TOKENS = 512  # so many choose nearly every expert
+# Guessing costs a router's product, and a wrong guess costs a read. The first is in the cache's tally of misses.
+LEAST_MISSES, LEAST_RIGHT_SHARE = 5, 0.5
 
 _step_at = primitive(Step, types.int64)(lambda builder, address: builder.inttoptr(address, ADDRESS))
 
@@ -20,39 +34,42 @@ def enter(address: int, thread: int) -> None:
         return
     publish(step.board + STEPPING, 1)
     if not step.resumes:
-        step.layer, step.number = 0, step.number + 1
-        run_job(step, step.jobs.embed, step.count, step.count * step.width * ROW_WORK)
-    if _run_layers(step, step.resumes != 0):
+        step.layer, step.is_waiting, step.number = 0, 0, step.number + 1
+        if step.embeds:
+            run_job(step, step.jobs.embed, step.count, step.count * step.width * ROW_WORK)
+    if _run_layers(step):
         _predict(step)
     publish(step.board + STEPPING, 0)
 
 
 @kernel
-def _run_layers(step: Address, resuming: bool) -> bool:
-    """Return False to wait for experts. That happens at once on a miss, so that the reads overlap all other work."""
+def _run_layers(step: Address) -> bool:
+    """Return whether they are done."""
     while step.layer < step.layer_count:
         layer = step.layers[step.layer]
-        if not resuming:
+        if not step.is_waiting:
             select_tokens(step, layer)
             if layer.bypass.count:
                 skipped = step.count - step.active_count
                 run_job(step, step.jobs.bypass, skipped, skipped * layer.bypass.count * 2 * step.width * FLOAT_WORK)
             if step.active_count:
                 _mix(step, layer)
-                if not _route(step, layer):
-                    return False
+                _route(step, layer)
         if step.active_count:
-            if not _ffn(step):
+            step.is_waiting = not _ffn(step)
+            if step.is_waiting:
                 return False
             if layer.routed:
                 apply_gates(step)
-        step.layer, resuming = step.layer + 1, False
+        step.layer += 1
+        if step.count > LONG_STEP_TOKENS and step.layer < step.layer_count:
+            return False
     return True
 
 
 @kernel
 def _normalise(step: Address, gain: Address, reader: Address) -> None:
-    """`reader` is a matrix that the result is for."""
+    """`reader` is the format that the result is for."""
     step.norm_gain, step.norm_reader = gain, reader
     run_job(step, step.jobs.normalise, step.active_count, step.active_count * step.width * ROW_WORK)
 
@@ -60,51 +77,75 @@ def _normalise(step: Address, gain: Address, reader: Address) -> None:
 @kernel
 def _project(step: Address, projection: Address, product: Address, rows: Address, adds: bool) -> None:
     step.projection, step.product, step.product_rows, step.product_adds = projection, product, rows, adds
-    tiles = projection.matrix.tiles
-    run_job(step, step.jobs.project, tiles, step.active_count * tiles * LANES * projection.matrix.columns)
+    pairs = (projection.tiles + 1) // 2
+    run_job(step, step.jobs.project, pairs, step.active_count * projection.tiles * LANES * projection.columns)
 
 
 @kernel
 def _mix(step: Address, layer: Address) -> None:
-    _normalise(step, layer.input_gain, layer.mixer_in.matrix)
+    _normalise(step, layer.input_gain, layer.mixer_in.reader)
     _project(step, layer.mixer_in, step.projected, step.active, False)
     run_job(step, layer.mix, 1, 0)  # on this thread, which shares out the mixer's own jobs
     _project(step, layer.mixer_out, step.hidden, step.active, True)
 
 
 @kernel
-def _route(step: Address, layer: Address) -> bool:
-    """Group the tokens by what they run. Return whether all of that is in memory."""
-    _normalise(step, layer.ffn_gain, layer.ffn_reader)
+def _route(step: Address, layer: Address) -> None:
+    """Group the tokens by what they run, and start the reads of what is missing."""
     if layer.has_router:
         run_job(step, step.jobs.score_experts, step.active_count, step.active_count * step.width * ROW_WORK)
         run_job(step, step.jobs.stick, 1, 0)
+    if step.layer == step.layer_count - 1:  # only the head reads what the last FFN gives
+        _keep_predicting(step, step.active, step.active_count)
     group_dense(step, layer)
     if layer.experts:
         run_job(step, step.jobs.group_experts, 1, 0)
-    return place_inner(step)
+    if layer.has_router and step.layer + 1 < step.layer_count and layer[1].has_router:
+        _guess(step, step.expert_cache)
+    _normalise(step, layer.ffn_gain, layer.ffn_reader)
+    place_inner(step)
+
+
+@kernel
+def _guess(step: Address, cache: Address) -> None:
+    """Ask the next layer's router now, so that the disk has work while this layer runs."""
+    if cache.misses > LEAST_MISSES and cache.right_guesses >= LEAST_RIGHT_SHARE * (cache.read_guesses - 4):
+        step.guessing_count = count = min(step.active_count, GUESSING_TOKENS)
+        run_job(step, step.jobs.guess_experts, count, count * step.width * ROW_WORK)
+        run_job(step, step.jobs.list_guesses, 1, 0)
 
 
 @kernel
 def _ffn(step: Address) -> bool:
-    """Run what is in memory. Return whether that was all."""
-    width = step.width
-    blocks, token_blocks = select_groups(step, True)
-    run_job(step, step.jobs.expand, blocks, 2 * token_blocks * BLOCK * width)
-    token_blocks = select_groups(step, False)[1]
-    run_job(step, step.jobs.contract, width // LANES, token_blocks * BLOCK * width)
-    step.groups_done += step.selection_count
-    return step.groups_done == step.group_count
+    """Run the groups as they arrive. Return False if a read has failed, or takes too long to wait for here."""
+    width, spins = step.width, 0
+    while True:
+        blocks, token_blocks = select_groups(step, True)
+        run_job(step, step.jobs.expand, blocks, 2 * token_blocks * BLOCK * width)
+        token_blocks = select_groups(step, False)[1]
+        run_job(step, step.jobs.contract, width // BLOCK, token_blocks * BLOCK * width)
+        step.groups_done += step.selection_count
+        if step.groups_done == step.group_count:
+            return True
+        spins = 0 if blocks or token_blocks else spins + 1
+        if step.expert_cache.failed_expert >= 0 or spins > SPINS_BEFORE_SLEEP:
+            return False
+        relax(spins)
+        run_job(step, step.jobs.fetch_experts, 1, 0)
+
+
+@kernel
+def _keep_predicting(step: Address, numbers: Address, count: int) -> None:
+    step.active_count = 0
+    for index in range(count):
+        if step.tokens[numbers[index]].predicts:
+            step.active[step.active_count] = numbers[index]
+            step.active_count += 1
 
 
 @kernel
 def _predict(step: Address) -> None:
-    count = 0
-    for number in range(step.count):
-        if step.tokens[number].predicts:
-            step.active[count] = number
-            count += 1
-    step.active_count = count
-    if count:
-        _normalise(step, step.final_gain, step.head.matrix)
+    _keep_predicting(step, step.counting, step.count)
+    if step.active_count:
+        _normalise(step, step.final_gain, step.head.reader)
         _project(step, step.head, step.logits, step.counting, False)

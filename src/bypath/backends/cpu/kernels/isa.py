@@ -58,13 +58,13 @@ def prefetch(builder: ir.IRBuilder, address: ir.Value, offset: ir.Value, level: 
 def _in_registers(builder: ir.IRBuilder, count: int, name: str, result: ir.VectorType, *vectors: ir.Value) -> ir.Value:
     """Apply a machine instruction to each of the `count` registers that a 64-byte vector takes."""
     kind, parts = ir.VectorType(result.element, result.count // count), (_split(builder, v, count) for v in vectors)
-    return _joined(builder, [call(builder, name, kind, *arguments) for arguments in zip(*parts)])
+    return joined(builder, [call(builder, name, kind, *arguments) for arguments in zip(*parts)])
 
 
 def _in_order(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
     """Pin AVX2 sums here with empty assembly. LLVM would put all the products before the adds, and spill them."""
     parts = _split(builder, sums, 2)
-    return _joined(builder, [builder.asm(ir.FunctionType(v.type, [v.type]), "", "=x,0", [v], True) for v in parts])
+    return joined(builder, [builder.asm(ir.FunctionType(v.type, [v.type]), "", "=x,0", [v], True) for v in parts])
 
 
 def _split(builder: ir.IRBuilder, vector: ir.Value, count: int) -> list[ir.Value]:
@@ -72,7 +72,7 @@ def _split(builder: ir.IRBuilder, vector: ir.Value, count: int) -> list[ir.Value
     return [pick(builder, vector, range(first, first + size)) for first in range(0, count * size, size)]
 
 
-def _joined(builder: ir.IRBuilder, parts: list[ir.Value]) -> ir.Value:
+def joined(builder: ir.IRBuilder, parts: list[ir.Value]) -> ir.Value:
     while len(parts) > 1:
         parts = [pick(builder, a, range(2 * a.type.count), b) for a, b in zip(parts[::2], parts[1::2])]
     return parts[0]
@@ -117,6 +117,10 @@ class Plain:
 
     def finish(self, builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
         return sums
+
+    def cancel(self, builder: ir.IRBuilder, sums: ir.Value, correction: ir.Value) -> ir.Value:
+        """Take the zero point out of finished sums, if `start` was not given the correction."""
+        return builder.add(sums, correction)
 
     def look_up(self, builder: ir.IRBuilder, table: Sequence[int], codes: ir.Value) -> ir.Value:
         """Each byte, from 0 to 15, becomes that entry of the table."""
@@ -199,6 +203,9 @@ class ArmDot(Plain):
 
     def start(self, builder: ir.IRBuilder, correction: ir.Value) -> ir.Value:
         return constant(INTS, 0)
+
+    def cancel(self, builder: ir.IRBuilder, sums: ir.Value, correction: ir.Value) -> ir.Value:
+        return sums
 
     def add(
         self, builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value, zero_point: int

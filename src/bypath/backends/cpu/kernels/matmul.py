@@ -29,6 +29,7 @@ ROUTINES: dict[str, tuple[Any, ...]] = {
     "read_row": (none, BytePointer, int64, int64, FloatPointer),
     "row_dot": (float32, BytePointer, int64, BytePointer, FloatPointer),
     "add_row": (none, BytePointer, int64, BytePointer, FloatPointer, float32),
+    "lay_out": (none, BytePointer, BytePointer, int64, int64),
 }
 
 
@@ -49,7 +50,7 @@ def _caller(name: str) -> Any:
     return primitive(result, int64, *arguments)(call)
 
 
-_multiply, _read_row, _row_dot, _add_row = map(_caller, ROUTINES)
+_multiply, _read_row, _row_dot, _add_row, _lay_out = map(_caller, ROUTINES)
 
 
 @kernel
@@ -93,3 +94,9 @@ def add_low_rank(rows: Address, base: Address, first: int, last: int, x: Address
     for rank in range(first, last):
         row = base + (rows.offset + 2 * rank * size)
         add_row(rows, row + size, sign * row_dot(rows, row, x, row + 2 * size), target, row + 3 * size)
+
+
+@kernel
+def lay_out(matrix: Address, target: Address, rows: Address, tiles: int) -> None:
+    """Some of a matrix's tiles, from its rows in a GGUF file."""
+    _lay_out(matrix.format.lay_out, target, rows, tiles, matrix.columns)

@@ -6,6 +6,7 @@ from numba import float32
 
 from bypath.backends.cpu.kernels.matmul import multiply
 from bypath.backends.cpu.kernels.memory import Address, as_bytes, kernel
+from bypath.backends.cpu.kernels.residual import normalise_floats, scale_by
 from bypath.backends.cpu.sizes import LANES
 from bypath.spec import ALWAYS_RUN, BONUS_DEVIATIONS, PLAN_DECAY
 
@@ -18,11 +19,7 @@ TAKEN, LOWEST_RANK = -math.inf, -3e38
 def score_experts(step: Address, layer: Address, first: int, last: int, scratch: Address) -> None:
     """The exact top-k of the active tokens `first` to `last`."""
     numbers, stride, ranking = step.active + first, layer.router.tiles * LANES, scratch.floats
-    inputs, outputs = (
-        (as_bytes(step.normed), 4 * step.width, numbers),
-        (as_bytes(step.router_logits), 4 * stride, numbers),
-    )
-    multiply(layer.router, step.weights, 0, layer.router.tiles, inputs, outputs, last - first, False)
+    _ask_router(step, layer, numbers, last - first)
     for index in range(last - first):
         token, logits = step.tokens[numbers[index]], step.router_logits + numbers[index] * stride
         record = _record(step, layer, token.position)
@@ -39,9 +36,43 @@ def score_experts(step: Address, layer: Address, first: int, last: int, scratch:
 
 
 @kernel
+def guess_experts(step: Address, layer: Address, first: int, last: int, scratch: Address) -> None:
+    """What the active tokens `first` to `last` would choose in a later layer, if nothing changed them until then."""
+    _ask_router(step, layer, step.active + first, last - first)
+    for index in range(first, last):
+        logits = step.router_logits + step.active[index] * layer.router.tiles * LANES
+        for expert in range(layer.experts):
+            scratch.floats[expert] = _rank(logits[expert] + layer.router_bias[expert])
+        _take_best(layer, scratch.floats, step.guessed + index * layer.top_k, 0)
+
+
+@kernel
+def list_guesses(step: Address, layer: Address) -> None:
+    """Each guessed expert once, the surest first."""
+    cache, is_listed = step.expert_cache, step.scratch.index
+    for expert in range(layer.experts):
+        is_listed[expert] = 0
+    for choice in range(layer.top_k):
+        for index in range(step.guessing_count):
+            expert, count = step.guessed[index * layer.top_k + choice], cache.guess_count
+            if not is_listed[expert]:
+                cache.guesses[count], cache.guessers[count] = layer.first_expert + expert, step.active[index]
+                is_listed[expert], cache.guess_count = 1, count + 1
+
+
+@kernel
+def _ask_router(step: Address, layer: Address, numbers: Address, count: int) -> None:
+    for index in range(count):
+        scale_by(normalise_floats(step, numbers[index]), layer.ffn_gain, step.width)
+    inputs = as_bytes(step.normed), 4 * step.width, numbers
+    outputs = as_bytes(step.router_logits), 4 * layer.router.tiles * LANES, numbers
+    multiply(layer.router, step.weights, 0, layer.router.tiles, inputs, outputs, count, False)
+
+
+@kernel
 def stick_to_plans(step: Address, layer: Address) -> None:
     """Choose again for each token of a sticky response, and mark its plan as worth keeping in memory."""
-    use = step.expert_use[layer.first_expert]
+    use = step.expert_cache.use[layer.first_expert]
     for index in range(step.active_count):
         token = step.tokens[step.active[index]]
         if token.sequence.stickiness and token.position >= token.sequence.prompt_length:
@@ -54,7 +85,7 @@ def stick_to_plans(step: Address, layer: Address) -> None:
 @kernel
 def record_use(step: Address, layer: Address) -> None:
     """Tell the expert cache what the active tokens run. In a layer without a router, that is their sequence's plan."""
-    use = step.expert_use[layer.first_expert]
+    use = step.expert_cache.use[layer.first_expert]
     for index in range(step.active_count):
         token = step.tokens[step.active[index]]
         if not layer.has_router:

@@ -29,7 +29,7 @@ def convolve(step: Address, first: int, last: int, thread: int) -> None:
         for block in range(first, last):
             low = _channels(own, row, before, after, block * BLOCK)
             high = _channels(own, row, before, after, block * BLOCK + LANES)
-            store_operand(layer.mixer_out.matrix.format, operand, block, low, high)
+            store_operand(layer.mixer_out.reader, operand, block, low, high)
 
 
 @kernel

@@ -10,18 +10,20 @@ from bypath.backends.cpu.kernels.memory import BytePointer, FloatPointer, IntPoi
 # The addresses of a weight format's routines; see matmul.py.
 Format = Struct(
     "Format",
-    **dict.fromkeys(("multiply", "read_row", "row_dot", "add_row"), int64),
-    **dict.fromkeys(("zero_point", "wide_sums", "rotated"), int64),
+    **dict.fromkeys(("multiply", "read_row", "row_dot", "add_row", "lay_out"), int64),
+    **dict.fromkeys(("operand_block_bytes", "zero_point", "wide_sums", "rotated"), int64),
 )
 
 # An offset counts from the start of the packed model or, for an expert's matrices, from its slot in the expert cache.
 Matrix = Struct("Matrix", format=Format, offset=int64, tiles=int64, tile_bytes=int64, columns=int64)
 RowTable = Struct("RowTable", format=Format, offset=int64, count=int64, row_bytes=int64, blocks=int64)
 
-# A tile of `gate_up` holds 8 gate rows and their 8 up rows.
-Swiglu = Struct("Swiglu", gate_up=Matrix, down=Matrix, operand_bytes=int64)
+Swiglu = Struct("Swiglu", gate=Matrix, up=Matrix, down=Matrix, operand_bytes=int64)
 
-Projection = Struct("Projection", matrix=Matrix, has_bias=int64, bias=FloatPointer)
+# Matrices that read the same input, which is in the form that `reader` asks for. Their rows follow one another.
+Projection = Struct(
+    "Projection", matrices=Matrix, reader=Format, tiles=int64, columns=int64, has_bias=int64, bias=FloatPointer
+)
 
 Layer = Struct(
     "Layer",
@@ -31,7 +33,7 @@ Layer = Struct(
     mixer=BytePointer,  # its own struct
     mixer_out=Projection,
     ffn_gain=FloatPointer,
-    ffn_reader=Matrix,  # only its format, which all the matrices that read the FFN's input have
+    ffn_reader=Format,
     routed=int64,
     depth_router=FloatPointer,
     threshold=float32,
@@ -105,6 +107,68 @@ Group = Struct(
 # What the expert cache evicts by. Each fades with every token that passes the expert's layer; see routing.py.
 ExpertUse = Struct("ExpertUse", uses=float32, recent_uses=float32, planned=float32)
 
+# Slots of one size, of which the first `touched` have been used.
+Pool = Struct("Pool", first=int64, usable=int64, touched=int64)
+# See packed.Read. With no `tiles_at_once` there is no matrix.
+Read = Struct("Read", descriptor=int64, offset=int64, size=int64, matrix=Matrix, tiles_at_once=int64)
+# The experts of one layer.
+Bank = Struct("Bank", pool=Pool, first=int64, layer=int64, reads=Read, read_count=int64, read_bytes=int64)
+# The record of reading an expert, and of the first token in the step that wanted it.
+Load = Struct("Load", expert=int64, token=int64, bytes=int64)
+
+Slot = Struct(
+    "Slot",
+    address=int64,
+    expert=int64,  # that is in it or on its way, or -1
+    bank=Bank,
+    member=int64,  # the expert's index in its bank
+    load=Load,
+    unclaimed=IntPointer,  # how many of its reads no reader has begun
+    unfinished=IntPointer,  # and how many have not ended
+    has_failed=int64,
+    wanted_at=int64,  # the cache's clock when it was last wanted, and its place in `wanted` then
+    rank=int64,
+    is_guess=int64,
+)
+
+ExpertCache = Struct(
+    "ExpertCache",
+    # By expert, counted through all layers.
+    addresses=IntPointer,  # 0 for one that cannot run yet
+    slot_of=IntPointer,  # -1 for one that has none
+    bank_of=IntPointer,
+    use=ExpertUse,
+    slots=Slot,
+    banks=Bank,
+    layers=int64,
+    # The experts that the layer under way needs, then those guessed for the next; and the token that asks for each.
+    wanted=IntPointer,
+    askers=IntPointer,
+    needed_count=int64,
+    guesses=IntPointer,
+    guessers=IntPointer,
+    guess_count=int64,
+    clock=int64,
+    # Tallies that fade with each layer.
+    misses=float32,
+    read_guesses=float32,
+    right_guesses=float32,
+    # The slots that are being filled, the most urgent first.
+    queue=IntPointer,
+    queue_length=int64,
+    shared_length=IntPointer,  # the same, for the readers
+    readers=int64,
+    bell=int64,  # the two ends of the pipe that wakes them
+    ear=int64,
+    tokens=BytePointer,  # to write into it
+    is_closed=IntPointer,
+    pread=int64,
+    # For Python.
+    loads=Load,
+    load_count=int64,
+    failed_expert=int64,
+)
+
 # One thread's own memory.
 Scratch = Struct("Scratch", floats=FloatPointer, index=IntPointer)
 
@@ -112,18 +176,22 @@ Scratch = Struct("Scratch", floats=FloatPointer, index=IntPointer)
 Jobs = Struct(
     "Jobs",
     **dict.fromkeys(("embed", "normalise", "project", "expand", "contract", "bypass"), int64),
-    **dict.fromkeys(("score_experts", "stick", "group_experts"), int64),
+    **dict.fromkeys(
+        ("score_experts", "stick", "group_experts", "fetch_experts", "guess_experts", "list_guesses"), int64
+    ),
 )
 
 Step = Struct(
     "Step",
-    resumes=int64,  # it stopped for experts, and goes on from there
+    resumes=int64,  # it returned to Python before its end, and goes on from there
+    is_waiting=int64,  # it did so within a layer, for experts
     number=int64,  # of the steps so far
     jobs=Jobs,
     # The model.
     weights=BytePointer,
     layers=Layer,
     layer_count=int64,
+    embeds=int64,  # otherwise Python has filled in `hidden`
     embedding=Matrix,
     head=Projection,
     final_gain=FloatPointer,
@@ -133,9 +201,7 @@ Step = Struct(
     router_count=int64,
     eps=float32,
     embedding_scale=float32,
-    # The expert cache.
-    expert_addresses=IntPointer,  # 0 for an expert that is not in memory
-    expert_use=ExpertUse,
+    expert_cache=ExpertCache,
     # The tokens, and a row for each in every buffer.
     tokens=Token,
     count=int64,
@@ -143,15 +209,17 @@ Step = Struct(
     before=FloatPointer,  # `hidden` as it entered a routed block
     normed=FloatPointer,  # the input of a router or a bypass
     router_logits=FloatPointer,
+    guessed=IntPointer,  # the experts that the next layer may choose
     projected=FloatPointer,  # by `mixer_in`, whose rows set the stride
     operands=BytePointer,
     operand_stride=int64,
     logits=FloatPointer,  # a row for each token that predicts
     overflowed=int64,  # some sequence has, at some time
-    # The layer under way. A step that returns with `layer` below `layer_count` is waiting for experts.
+    # The layer under way. A step that returns with `layer` below `layer_count` must be resumed.
     layer=int64,
     active=IntPointer,  # the tokens that run it
     active_count=int64,
+    guessing_count=int64,  # the first of them ask the next layer's router too
     skipped=IntPointer,  # the other tokens
     groups=Group,
     group_count=int64,
@@ -165,7 +233,7 @@ Step = Struct(
     counting=IntPointer,  # 0, 1, 2, ...
     # The norm or the projection under way.
     norm_gain=FloatPointer,
-    norm_reader=Matrix,
+    norm_reader=Format,
     projection=Projection,
     product=FloatPointer,
     product_rows=IntPointer,

@@ -1,14 +1,27 @@
 """The innermost loops: tiles of weights times a few tokens, with every sum in a register."""
 
+from functools import reduce
 from typing import NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from bypath.backends.cpu.kernels.isa import BYTES, FLOAT, FLOATS, I32, I64, Plain, constant, lanewise, prefetch, splat
+from bypath.backends.cpu.kernels.isa import (
+    BYTES,
+    FLOAT,
+    FLOATS,
+    I32,
+    I64,
+    INTS,
+    Plain,
+    constant,
+    lanewise,
+    prefetch,
+    splat,
+)
 from bypath.backends.cpu.kernels.memory import read
-from bypath.backends.cpu.kernels.weights import FloatFormat, IntegerFormat, WeightFormat
-from bypath.backends.cpu.sizes import BLOCK, LINE, OPERAND_BLOCK_BYTES
+from bypath.backends.cpu.kernels.weights import FloatFormat, IntegerFormat, SpanFormat
+from bypath.backends.cpu.sizes import BLOCK, LINE
 
 Sums = list[list[ir.Value]]  # a vector for each tile and token, or its address
 
@@ -47,24 +60,71 @@ def add_block(
     totals: Sums,
 ) -> None:
     """Add one block of columns to the totals at these addresses."""
+    operands = [builder.gep(row, [builder.mul(number, I64(weights.operand_block_bytes))]) for row in inputs]
+    if isinstance(weights, SpanFormat):
+        for part in range(weights.parts):
+            _add_part(builder, isa, weights, tiles, operands, number, part, totals)
+        return
     isa = isa.with_wide_sums() if weights.needs_wide_sums else isa
-    blocks = [block_address(builder, weights, tile, number) for tile in tiles]
-    operands = [builder.gep(row, [builder.mul(number, I64(OPERAND_BLOCK_BYTES))]) for row in inputs]
-
-    sums = [[isa.start(builder, read(builder, each, I32, BLOCK + 4)) for each in operands] for _ in blocks]
-    for quad in range(BLOCK // 4):
-        quads = [weights.read_quad(builder, isa, block, quad) for block in blocks]
-        for token, operand in enumerate(operands):
-            four = builder.bitcast(splat(builder, read(builder, operand, I32, 4 * quad)), BYTES)
-            for tile_sums, columns in zip(sums, quads):
-                tile_sums[token] = isa.add(builder, tile_sums[token], columns, four, weights.zero_point)
-
+    blocks = [weights.block_address(builder, tile, number) for tile in tiles]
+    starts = [isa.start(builder, read(builder, each, I32, BLOCK + 4)) for each in operands]
+    sums = _products(builder, isa, weights, blocks, operands, range(BLOCK // 4), starts)
     for block, tile_totals, tile_sums in zip(blocks, totals, sums):
         scales = weights.read_block_scales(builder, block)
         for total, operand, block_sums in zip(tile_totals, operands, tile_sums):
             scale = splat(builder, read(builder, operand, FLOAT, BLOCK))
-            products = builder.sitofp(isa.finish(builder, block_sums), FLOATS)
+            products = builder.sitofp(block_sums, FLOATS)
             _accumulate(builder, total, products, builder.fmul(scale, scales) if scales else scale)
+
+
+def _add_part(
+    builder: ir.IRBuilder,
+    isa: Plain,
+    weights: SpanFormat,
+    tiles: list[ir.Value],
+    operands: list[ir.Value],
+    number: ir.Value,
+    part: int,
+    totals: Sums,
+) -> None:
+    count, halves = BLOCK // 4 // weights.parts, [0, 1] if weights.parts == 1 else [part]
+    isa = isa.with_wide_sums() if 2 * count * 127 * weights.largest >= 2**15 else isa
+    blocks = [weights.block_address(builder, tile, number) for tile in tiles]
+    starts = [isa.start(builder, I32(0))] * len(operands)
+    sums = _products(builder, isa, weights, blocks, operands, range(part * count, (part + 1) * count), starts)
+    for tile, tile_totals, tile_sums in zip(tiles, totals, sums):
+        scales, *offsets = weights.read_scales(builder, tile, number, part)
+        for total, operand, products in zip(tile_totals, operands, tile_sums):
+            scale = splat(builder, read(builder, operand, FLOAT, BLOCK))
+            negated = reduce(
+                builder.add, (splat(builder, read(builder, operand, I32, BLOCK + 4 + 4 * at)) for at in halves)
+            )
+            if weights.zero_point:
+                products = isa.cancel(builder, products, builder.mul(negated, constant(INTS, weights.zero_point)))
+            _accumulate(builder, total, builder.sitofp(products, FLOATS), builder.fmul(scale, scales))
+            if offsets and weights.parts == 1:
+                _accumulate(builder, total, *offsets, splat(builder, read(builder, operand, FLOAT, BLOCK + 12)))
+            elif offsets:
+                _accumulate(builder, total, *offsets, builder.fmul(builder.sitofp(builder.neg(negated), FLOATS), scale))
+
+
+def _products(
+    builder: ir.IRBuilder,
+    isa: Plain,
+    weights: IntegerFormat,
+    blocks: list[ir.Value],
+    operands: list[ir.Value],
+    quads: range,
+    starts: list[ir.Value],
+) -> Sums:
+    sums = [list(starts) for _ in blocks]
+    for quad in quads:
+        found = [weights.read_quad(builder, isa, block, quad) for block in blocks]
+        for token, operand in enumerate(operands):
+            four = builder.bitcast(splat(builder, read(builder, operand, I32, 4 * quad)), BYTES)
+            for tile_sums, columns in zip(sums, found):
+                tile_sums[token] = isa.add(builder, tile_sums[token], columns, four, weights.zero_point)
+    return [[isa.finish(builder, each) for each in tile_sums] for tile_sums in sums]
 
 
 def scaled(builder: ir.IRBuilder, weights: IntegerFormat, tile: ir.Value, totals: list[ir.Value]) -> list[ir.Value]:
@@ -85,11 +145,6 @@ def float_sums(builder: ir.IRBuilder, weights: FloatFormat, tiles: Tiles, inputs
                 for tile_totals, values in zip(totals, columns):
                     _accumulate(builder, tile_totals[token], values, value)
     return [[builder.load(total) for total in tile_totals] for tile_totals in totals]
-
-
-def block_address(builder: ir.IRBuilder, weights: WeightFormat, tile: ir.Value, block: ir.Value) -> ir.Value:
-    offset = builder.add(builder.mul(block, I64(weights.tile_block_bytes)), I64(weights.tile_header_bytes))
-    return builder.gep(tile, [offset])
 
 
 def _zeros(builder: ir.IRBuilder, tiles: Tiles, inputs: list[ir.Value]) -> Sums:

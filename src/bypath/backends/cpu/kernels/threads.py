@@ -27,7 +27,7 @@ def _call(builder: ir.IRBuilder, job: ir.Value, *arguments: ir.Value) -> None:
 
 
 @primitive(int64, IntPointer)
-def _observe(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+def observe(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.load_atomic(typed(builder, address, I64), "acquire", 8)
 
 
@@ -37,18 +37,25 @@ def publish(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
 
 
 @primitive(boolean, IntPointer, int64)
-def _decrement_from(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> ir.Value:
+def decrement_from(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> ir.Value:
     swap = builder.cmpxchg(typed(builder, address, I64), value, builder.sub(value, I64(1)), "acq_rel", "acquire")
     return builder.extract_value(swap, 1)
 
 
-@primitive(none, IntPointer)
-def _increment(builder: ir.IRBuilder, address: ir.Value) -> None:
-    builder.atomic_rmw("add", typed(builder, address, I64), I64(1), "acq_rel")
+def _atomic(operation: str) -> Address:
+    """A kernel that changes a number which other threads share, and returns what it was."""
+
+    def emit(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> ir.Value:
+        return builder.atomic_rmw(operation, typed(builder, address, I64), value, "acq_rel")
+
+    return primitive(int64, IntPointer, int64)(emit)
+
+
+add, exchange = _atomic("add"), _atomic("xchg")
 
 
 @primitive(none, int64)
-def _relax(builder: ir.IRBuilder, spins: ir.Value) -> None:
+def relax(builder: ir.IRBuilder, spins: ir.Value) -> None:
     """Spin at first, then offer the core to whoever else wants it."""
     with builder.if_else(builder.icmp_signed("<", spins, I64(SPINS_BEFORE_YIELD))) as (early, late):
         with early:
@@ -61,12 +68,12 @@ def _relax(builder: ir.IRBuilder, spins: ir.Value) -> None:
 @kernel
 def _claim_and_run(step: Address, thread: int) -> bool:
     board = step.board
-    left = _observe(board + UNCLAIMED)
-    if left and _decrement_from(board + UNCLAIMED, left):
+    left = observe(board + UNCLAIMED)
+    if left and decrement_from(board + UNCLAIMED, left):
         # Read only now: the job cannot change while a task of it is held.
         units, tasks = board[UNITS], board[TASKS]
         _call(board[JOB], step, units * (tasks - left) // tasks, units * (tasks - left + 1) // tasks, thread)
-        _increment(board + FINISHED)
+        add(board + FINISHED, 1)
     return left > 0
 
 
@@ -83,8 +90,8 @@ def run_job(step: Address, job: int, units: int, work: int) -> None:
     while _claim_and_run(step, 0):
         pass
     spins = 0
-    while _observe(board + FINISHED) < tasks:
-        _relax(spins)
+    while observe(board + FINISHED) < tasks:
+        relax(spins)
         spins += 1
 
 
@@ -92,9 +99,9 @@ def run_job(step: Address, job: int, units: int, work: int) -> None:
 def assist(step: Address, thread: int) -> None:
     """Help with whatever is posted, until nothing has been for a while."""
     spins = 0
-    while spins < SPINS_BEFORE_SLEEP or _observe(step.board + STEPPING):
+    while spins < SPINS_BEFORE_SLEEP or observe(step.board + STEPPING):
         if _claim_and_run(step, thread):
             spins = 0
         else:
-            _relax(spins)
+            relax(spins)
             spins += 1

@@ -26,8 +26,8 @@ from bypath.backends.cpu.kernels.isa import (
     splat,
 )
 from bypath.backends.cpu.kernels.memory import read, write
-from bypath.backends.cpu.kernels.sums import Sums, Tiles, add_block, block_address, float_sums, integer_sums, scaled
-from bypath.backends.cpu.kernels.weights import FloatFormat, IntegerFormat, WeightFormat
+from bypath.backends.cpu.kernels.sums import Sums, Tiles, add_block, float_sums, integer_sums, scaled
+from bypath.backends.cpu.kernels.weights import FloatFormat, IntegerFormat, SpanFormat, WeightFormat
 from bypath.backends.cpu.sizes import BLOCK, LANES, LINE, STREAMING_TOKENS
 
 # The tiles and the tokens of one pass: as many as fit the registers. Two tiles share each load of an activation.
@@ -154,14 +154,18 @@ def emit_read_row(builder: ir.IRBuilder, weights: WeightFormat, *arguments: ir.V
     assert isinstance(weights, IntegerFormat)
     four_ints, four_floats = ir.VectorType(I32, 4), ir.VectorType(FLOAT, 4)
     with cgutils.for_range(builder, builder.udiv(columns, I64(BLOCK))) as loop:
-        block = block_address(builder, weights, tile, loop.index)
-        scales = (weights.read_block_scales(builder, block), weights.read_row_scales(builder, tile))
+        block = weights.block_address(builder, tile, loop.index)
+        scales, offsets = [weights.read_block_scales(builder, block), weights.read_row_scales(builder, tile)], []
         for quad in range(BLOCK // 4):
+            if isinstance(weights, SpanFormat):
+                scales[0], *offsets = weights.read_scales(builder, tile, loop.index, 4 * quad * weights.parts // BLOCK)
             word = builder.extract_element(builder.bitcast(weights.read_quad(builder, ISA, block, quad), INTS), lane)
             stored = builder.zext(builder.bitcast(word, ir.VectorType(I8, 4)), four_ints)
             values = builder.sitofp(builder.sub(stored, constant(four_ints, weights.zero_point)), four_floats)
             for scale in filter(None, scales):
                 values = builder.fmul(values, splat(builder, builder.extract_element(scale, lane), 4))
+            for offset in offsets:
+                values = builder.fadd(values, splat(builder, builder.extract_element(offset, lane), 4))
             write(builder, values, target, builder.add(builder.mul(loop.index, I64(4 * BLOCK)), I64(16 * quad)))
 
 

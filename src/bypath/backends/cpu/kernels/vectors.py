@@ -104,16 +104,6 @@ def first_lanes(builder: ir.IRBuilder, vector: ir.Value, count: ir.Value, rest: 
 
 
 @primitive(types.UniTuple(Vector, 2), Vector, Vector)
-def unzip(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
-    """The two low halves as one vector, and the two high halves as another."""
-    pair = ir.ArrayType(FLOATS, 2)(ir.Undefined)
-    for half in range(2):
-        lanes = [LANES * which + LANES // 2 * half + lane for which in range(2) for lane in range(LANES // 2)]
-        pair = builder.insert_value(pair, pick(builder, first, lanes, second), half)
-    return pair
-
-
-@primitive(types.UniTuple(Vector, 2), Vector, Vector)
 def hadamard(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
     """Rotate a block of two vectors. Doing so again undoes it."""
     pair = ir.ArrayType(FLOATS, 2)(ir.Undefined)

@@ -36,29 +36,35 @@ class Attention(Mixer):
     state = KvCache
 
     def __init__(self, placer: Placer, spec: AttentionSpec) -> None:
+        self.context = placer.spec.context
         self.spec, self.head_dim = spec, round_up(spec.head_dim, BLOCK)
-        rows = (spec.heads + 2 * spec.kv_heads) * self.head_dim
-        self.into = placer.projection("mixer_in", rows, placer.spec.hidden, spec.qkv_bias)
-        self.out = placer.projection("mixer_out", placer.width, spec.heads * self.head_dim, spec.output_bias)
+        heads = {"q": spec.heads, "k": spec.kv_heads, "v": spec.kv_heads}
+        rows = {f"self_attn.{name}_proj": count * self.head_dim for name, count in heads.items()}
+        self.into = placer.projection(rows, placer.spec.hidden, spec.qkv_bias)
+        self.out = placer.projection({"self_attn.o_proj": placer.width}, spec.heads * self.head_dim, spec.output_bias)
         self.qk_gain = placer.floats((spec.heads + spec.kv_heads) * self.head_dim)
         # Keys and values take 16 bits beside quantised weights.
         self.cache_format, self.number_bytes = (FLOAT16, 2) if placer.format.zero_point else (placer.format, 4)
         self.token_bytes = 2 * spec.kv_heads * self.head_dim * self.number_bytes
+        self.open_pages = spec.kv_heads * (2 + self.head_dim // LANES)
         placer.formats.add(self.cache_format)
 
     def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
-        spec, projections = self.spec, [f"{prefix}{name}_proj." for name in "qkv"]
-        if spec.qk_norm:
-            norms = (("q_norm.weight", spec.heads), ("k_norm.weight", spec.kv_heads))
-            gains = [np.resize(writer.read(prefix + name), heads * spec.head_dim) for name, heads in norms]
-            writer.put_floats(self.qk_gain, self._pad_heads(np.concatenate(gains)))
+        spec, queries = self.spec, self.spec.heads * self.spec.head_dim
+        gains = np.ones((spec.heads + spec.kv_heads) * spec.head_dim, np.float32)
+        for name, part in (("q_norm", gains[:queries]), ("k_norm", gains[queries:])) if spec.qk_norm else ():
+            part[:] = np.resize(writer.read(f"{prefix}{name}.weight"), len(part))
+        left_out = writer.gain_left_out(self.into.matrices[0])
+        gains[:queries] *= 1 if spec.qk_norm else left_out
+        writer.put_floats(self.qk_gain, self._pad_heads(gains))
         if spec.qkv_bias:
-            bias = np.concatenate([writer.read(each + "bias") for each in projections])
+            bias = np.concatenate([writer.read(f"{prefix}{name}_proj.bias") for name in "qkv"])
+            bias[:queries] /= left_out
             writer.put_floats(self.into.bias, self._pad_heads(bias))
         writer.put_if_stored(self.out.bias, prefix + "o_proj.bias")
-        qkv = np.concatenate([writer.read_matrix(each + "weight") for each in projections])
-        writer.put_matrix(self.into.matrix, self._pad_heads(qkv), gain)
-        writer.put_matrix(self.out.matrix, self._pad_heads(writer.read_matrix(prefix + "o_proj.weight").T).T)
+        for matrix in self.into.matrices:
+            writer.put_matrix(matrix, gain, self._pad_heads)
+        writer.put_matrix(self.out.matrices[0], None, lambda rows: self._pad_heads(rows.T).T)
 
     def struct(self, structs: Structs, step_tokens: int) -> np.ndarray:
         spec = self.spec
@@ -76,9 +82,9 @@ class Attention(Mixer):
         }
         return structs.build(attention.Attention, fields)
 
-    def scratch_size(self, context: int) -> tuple[int, int]:
+    def scratch_size(self) -> tuple[int, int]:
         queries = attention.SPAN * self.spec.heads // self.spec.kv_heads
-        return queries * (self.head_dim + 1 + round_up(context, LANES)) + LANES, queries
+        return queries * (self.head_dim + 1 + round_up(self.context, LANES)) + LANES, queries
 
     def _pad_heads(self, rows: np.ndarray) -> np.ndarray:
         """Pad each half of each head along the first axis."""

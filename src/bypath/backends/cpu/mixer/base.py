@@ -44,10 +44,11 @@ class Mixer:
     out: Projection
     token_bytes: int  # that a sequence's state grows by, on average, with each token
     fixed_bytes = 0  # that it takes beside those
+    open_pages = 2  # the most pages of its state that are only partly filled
 
     @property
     def decode_bytes(self) -> int:
-        return self.into.matrix.size + self.out.matrix.size
+        return sum(matrix.size for matrix in (*self.into.matrices, *self.out.matrices))
 
     def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
         """`prefix` starts the names of its tensors, and `gain` is that of the norm before it."""
@@ -61,7 +62,7 @@ class Mixer:
         """The bytes of address space for a sequence of up to this many tokens."""
         return self.token_bytes * capacity
 
-    def scratch_size(self, context: int) -> tuple[int, int]:
+    def scratch_size(self) -> tuple[int, int]:
         """The floats and the row indices that it needs in each thread's `Scratch`."""
         return 0, 0
 
@@ -96,13 +97,13 @@ class RecurrentMixer(Mixer):
     def __init__(self, placer: Placer, spec: RecurrentSpec, inputs: int, state_size: int) -> None:
         """`inputs` and `state_size` are the spec's, with whatever padding the kernel needs."""
         self.spec, self.state_bytes = spec, 4 * state_size
-        self.into = placer.projection("mixer_in", inputs, placer.spec.hidden, spec.bias)
-        self.out = placer.projection("mixer_out", placer.width, spec.outputs, spec.bias)
+        self.into = placer.projection({"mixer.in_proj": inputs}, placer.spec.hidden, spec.bias)
+        self.out = placer.projection({"mixer.out_proj": placer.width}, spec.outputs, spec.bias)
         self.token_bytes, self.fixed_bytes = self.state_bytes // SNAPSHOT_TOKENS, (RECENT_STATES + 1) * self.state_bytes
 
     def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
-        writer.put_matrix(self.into.matrix, self.laid_out(writer.read_matrix(prefix + "in_proj.weight")), gain)
-        writer.put_matrix(self.out.matrix, writer.read_matrix(prefix + "out_proj.weight"))
+        writer.put_matrix(self.into.matrices[0], gain, self.laid_out)
+        writer.put_matrix(self.out.matrices[0])
         if self.spec.bias:
             writer.put_floats(self.into.bias, self.laid_out(writer.read(prefix + "in_proj.bias")))
             writer.put_floats(self.out.bias, writer.read(prefix + "out_proj.bias"))

@@ -1,0 +1,97 @@
+"""A model in the engine's layout, and where its experts are read from: a packed file, or the user's own GGUF file."""
+
+import fcntl
+import mmap
+import os
+import weakref
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from bypath.backends.cpu.layout import Layout
+from bypath.backends.cpu.placement import Bank, Floats, Matrix
+from bypath.backends.cpu.sizes import DISK_BLOCK
+from bypath.checkpoint.snapshot import Shard
+from bypath.tensors import EMBEDDING
+
+if TYPE_CHECKING:
+    from bypath.checkpoint.gguf.weights import GgufSource
+
+EMBEDDINGS_AT_ONCE = 64
+
+
+class Read(NamedTuple):
+    """One run of bytes of each expert in a bank. The next expert's follows it."""
+
+    file: Shard
+    offset: int
+    size: int
+    matrix: Matrix | None = None  # if these are its rows in a GGUF file; otherwise they are the whole expert, packed
+
+
+class PackedModel:
+    advice = "Start again, and the weights will be packed afresh."
+
+    def __init__(self, layout: Layout, memory: mmap.mmap, *files: Shard) -> None:
+        """With `files`, `memory` holds all but the experts. Without, it holds everything."""
+        self.spec, self.layout, self.files = layout.spec, layout, files
+        self._bytes = np.frombuffer(memory, np.uint8)
+        self.address = self._bytes.ctypes.data
+        self._direct: dict[Shard, int] = {}
+
+    def floats(self, place: Floats) -> np.ndarray:
+        return self._bytes[place.offset : place.offset + 4 * place.length].view(np.float32)
+
+    def touch(self) -> None:
+        """Make a mapped file resident now, so that it shows in the memory that the process holds."""
+        self._bytes[:: mmap.PAGESIZE].max()
+
+    def expert_reads(self, bank: Bank) -> list[Read]:
+        return [Read(file, self.layout.expert_offset(bank.first), bank.size) for file in self.files]
+
+    def check_unchanged(self) -> None:
+        for file in self.files:
+            if file.has_changed():
+                raise OSError(f"{file.path} was cut short or changed while the engine was using it. {self.advice}")
+
+    def descriptor(self, file: Shard) -> int:
+        """To read experts by."""
+        return self._direct.get(file, file.descriptor)
+
+    def bypass_page_cache(self) -> None:
+        """Have the disk write straight into our memory. A file system that cannot do so goes on as before."""
+        for file in self.files:
+            with suppress(OSError):
+                self._direct[file] = descriptor = open_direct(f"/dev/fd/{file.descriptor}")
+                weakref.finalize(self, os.close, descriptor)
+
+
+class GgufModel(PackedModel):
+    """All but the experts and the embedding were laid out in memory at the start. Those are read when needed."""
+
+    advice = "Start again once it is whole."
+
+    def __init__(self, layout: Layout, memory: mmap.mmap, source: "GgufSource") -> None:
+        super().__init__(layout, memory, *source.parts)
+        self._source = source
+
+    def expert_reads(self, bank: Bank) -> list[Read]:
+        return [Read(*self._source.locate(matrix.name), matrix) for matrix in bank.matrices]
+
+    def embed(self, ids: list[int], hidden: np.ndarray) -> None:
+        for start in range(0, len(ids), EMBEDDINGS_AT_ONCE):
+            rows = self._source.read_some(EMBEDDING, ids[start : start + EMBEDDINGS_AT_ONCE])
+            hidden[start : start + len(rows), : rows.shape[1]] = rows * np.float32(self.spec.embedding_scale)
+
+
+def open_direct(path: str) -> int:
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
+    try:
+        if hasattr(fcntl, "F_NOCACHE"):  # macOS
+            fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
+        os.preadv(descriptor, [mmap.mmap(-1, DISK_BLOCK)], 0)  # some file systems accept the flag, and refuse the reads
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
