@@ -4,9 +4,10 @@ import logging
 import math
 import re
 from collections.abc import Collection
+from functools import partial
 from importlib.util import find_spec
 from numbers import Integral, Real
-from typing import Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # neither data nor a model may steer the terminal
 EXTRAS = {"train": ("torch", "transformers", "accelerate", "datasets"), "eval": ("lm_eval",)}  # what each installs
@@ -48,6 +49,27 @@ def check_number(name: str, value: Any, *, positive: bool = False, most: float =
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in list(choices):
         raise UsageError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
+
+
+Count = Annotated[int, check_integer]
+CountOrZero = Annotated[int, partial(check_integer, least=0)]
+NonNegative = Annotated[float, check_number]
+Positive = Annotated[float, partial(check_number, positive=True)]
+Share = Annotated[float, partial(check_number, most=1)]
+PositiveShare = Annotated[float, partial(check_number, positive=True, most=1)]
+Flag = Annotated[bool, partial(check_choice, choices=(True, False))]
+
+
+def check_fields(record: object, declared_by: type) -> None:
+    """Check each field whose type is a `Literal`, or is `Annotated` with its check as those above are."""
+    for name, kind in declared_by.__annotations__.items():
+        value = getattr(record, name, None)
+        if type(None) in get_args(kind):  # as in `Count | None`
+            kind = None if value is None else get_args(kind)[0]
+        if get_origin(kind) is Literal:
+            check_choice(name, value, get_args(kind))
+        elif get_origin(kind) is Annotated:
+            get_args(kind)[1](name, value)
 
 
 def check_text(text: str) -> None:

@@ -4,9 +4,20 @@ A saved config.json lists every field. A field added later must default to the b
 """
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from bypath.errors import UsageError, check_choice, check_integer, check_number
+from bypath.errors import (
+    Count,
+    CountOrZero,
+    Flag,
+    NonNegative,
+    Positive,
+    PositiveShare,
+    Share,
+    UsageError,
+    check_fields,
+    check_integer,
+)
 from bypath.rope import RopeSpec, rope_parameters
 from bypath.spec import AttentionSpec, FfnSpec, LayerSpec, ModelSpec, RecurrentSpec, RouterSpec
 
@@ -18,25 +29,25 @@ class ModelFields:
     """With no `depth_layers` and no `num_experts` this is Llama or Qwen. docs/model.md explains each field."""
 
     format_version: int = 1
-    vocab_size: int = 8192
-    hidden_size: int = 256
-    intermediate_size: int = 768
-    num_hidden_layers: int = 8
-    num_attention_heads: int = 8
-    num_key_value_heads: int = 2
-    head_dim: int = 32
-    max_position_embeddings: int = 2048
+    vocab_size: Count = 8192
+    hidden_size: Count = 256
+    intermediate_size: CountOrZero = 768
+    num_hidden_layers: Count = 8
+    num_attention_heads: Count = 8
+    num_key_value_heads: Count = 2
+    head_dim: Count = 32
+    max_position_embeddings: Count = 2048
     rope_parameters: dict[str, Any] | None = None
-    rms_norm_eps: float = 1e-6
-    qk_norm: bool = True
-    qk_norm_across_heads: bool = False
-    attention_window: int | None = None
-    qkv_bias: bool = False
-    output_bias: bool = False
-    embedding_scale: float = 1.0
-    tie_word_embeddings: bool = True
-    initializer_range: float = 0.02
-    scale_residual_init: bool = False
+    rms_norm_eps: Positive = 1e-6
+    qk_norm: Flag = True
+    qk_norm_across_heads: Flag = False
+    attention_window: Count | None = None
+    qkv_bias: Flag = False
+    output_bias: Flag = False
+    embedding_scale: Positive = 1.0
+    tie_word_embeddings: Flag = True
+    initializer_range: Positive = 0.02
+    scale_residual_init: Flag = False
     freeze_pad_embedding: bool = True
     use_cache: bool = True
     pad_token_id: int | None = None
@@ -45,32 +56,32 @@ class ModelFields:
     layer_mixers: list[dict[str, Any] | None] | None = None  # for each, a RecurrentSpec's fields; None for attention
 
     depth_layers: list[int] | None = None
-    depth_capacity: float = 0.125
-    depth_intermediate_size: int | None = None
-    depth_gate: str = "raw"
-    depth_loss_weight: float = 0.01
-    depth_tracking: bool = False
+    depth_capacity: PositiveShare = 0.125
+    depth_intermediate_size: CountOrZero | None = None
+    depth_gate: Literal["raw", "sigmoid"] = "raw"
+    depth_loss_weight: NonNegative = 0.01
+    depth_tracking: Flag = False
 
-    num_experts: int = 0
+    num_experts: CountOrZero = 0
     experts_per_plan: int = 2
-    expert_intermediate_size: int = 64
-    expert_output_scale: float = 1.0
-    whole_experts: bool = False
-    planner: str = "learned"
-    plan_prefix: int = 32
-    plan_reads: str = "first"
-    plan_jitter: float = 0.0
-    balance_loss_weight: float = 0.01
-    balance_bias_rate: float = 0.0
-    z_loss_weight: float = 0.001
+    expert_intermediate_size: Count = 64
+    expert_output_scale: NonNegative = 1.0
+    whole_experts: Flag = False
+    planner: Literal["learned", "clusters"] = "learned"
+    plan_prefix: Count = 32
+    plan_reads: Literal["first", "last"] = "first"
+    plan_jitter: Share = 0.0
+    balance_loss_weight: NonNegative = 0.01
+    balance_bias_rate: NonNegative = 0.0
+    z_loss_weight: NonNegative = 0.001
 
-    num_token_experts: int = 0
+    num_token_experts: CountOrZero = 0
     experts_per_token: int = 2
-    token_expert_intermediate_size: int = 64
+    token_expert_intermediate_size: Count = 64
     token_expert_layers: list[int] | None = None
-    normalise_top_k: bool = True
-    shared_expert_intermediate_size: int = 0
-    shared_expert_gate: bool = False
+    normalise_top_k: Flag = True
+    shared_expert_intermediate_size: CountOrZero = 0
+    shared_expert_gate: Flag = False
 
     shared_neurons: list[int] | None = None
     neurons_per_plan: list[int] | None = None
@@ -88,10 +99,12 @@ class ModelFields:
         return fields
 
     def check(self) -> None:
-        if self.depth_layers is None:
-            self.depth_layers = []
+        check_integer("format_version", self.format_version)
+        if self.format_version > FORMAT_VERSION:
+            raise UsageError(f"This model has format_version {self.format_version}; upgrade Bypath to read it.")
+        check_fields(self, ModelFields)
+        self.depth_layers = self._checked_layers("depth_layers", self.depth_layers)
         self._check_decoder()
-        self._check_depth()
         self._check_experts()
         self._check_token_experts()
         self._check_conversion()
@@ -208,21 +221,6 @@ class ModelFields:
                 check_integer("Each size in layer_mixers", size)
 
     def _check_decoder(self) -> None:
-        check_integer("format_version", self.format_version)
-        if self.format_version > FORMAT_VERSION:
-            raise UsageError(f"This model has format_version {self.format_version}; upgrade Bypath to read it.")
-        for name in ("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings"):
-            check_integer(name, getattr(self, name))
-        for name in ("num_attention_heads", "num_key_value_heads", "head_dim"):
-            check_integer(name, getattr(self, name))
-        for name in ("rms_norm_eps", "embedding_scale", "initializer_range"):
-            check_number(name, getattr(self, name), positive=True)
-        for name in ("qk_norm", "qkv_bias", "output_bias", "tie_word_embeddings", "scale_residual_init"):
-            check_choice(name, getattr(self, name), (True, False))
-        check_choice("qk_norm_across_heads", self.qk_norm_across_heads, (True, False))
-        check_integer("intermediate_size", self.intermediate_size, least=0)
-        if self.attention_window is not None:
-            check_integer("attention_window", self.attention_window)
         if self.num_attention_heads % self.num_key_value_heads:
             raise UsageError("num_attention_heads must be a multiple of num_key_value_heads.")
         if self.head_dim % 2:
@@ -231,32 +229,18 @@ class ModelFields:
             check_integer("pad_token_id", self.pad_token_id, least=-1, most=self.vocab_size - 1)
         RopeSpec.from_parameters(self.rope_parameters or {})
 
-    def _check_depth(self) -> None:
-        if not isinstance(self.depth_layers, list | tuple):
-            raise UsageError(f"depth_layers must be a list of layer numbers, not {self.depth_layers!r}.")
-        for layer in self.depth_layers:
-            check_integer("Each of depth_layers", layer, least=0, most=self.num_hidden_layers - 1)
-        self.depth_layers = sorted(set(self.depth_layers))
-        check_number("depth_capacity", self.depth_capacity, positive=True, most=1)
-        check_number("depth_loss_weight", self.depth_loss_weight)
-        check_choice("depth_gate", self.depth_gate, ("raw", "sigmoid"))
-        check_choice("depth_tracking", self.depth_tracking, (True, False))
-        if self.depth_intermediate_size is not None:
-            check_integer("depth_intermediate_size", self.depth_intermediate_size, least=0)
+    def _checked_layers(self, name: str, layers: list[int] | None) -> list[int]:
+        """In order, and each once."""
+        if not isinstance(layers, list | tuple | None):
+            raise UsageError(f"{name} must be a list of layer numbers, not {layers!r}.")
+        for layer in layers or ():
+            check_integer(f"Each of {name}", layer, least=0, most=self.num_hidden_layers - 1)
+        return sorted(set(layers or ()))
 
     def _check_experts(self) -> None:
-        check_integer("num_experts", self.num_experts, least=0)
         check_integer("experts_per_plan", self.experts_per_plan, most=self.num_experts or float("inf"))
-        check_integer("expert_intermediate_size", self.expert_intermediate_size)
-        check_integer("plan_prefix", self.plan_prefix)
-        check_choice("planner", self.planner, ("learned", "clusters"))
-        check_choice("plan_reads", self.plan_reads, ("first", "last"))
-        check_number("plan_jitter", self.plan_jitter, most=1)
-        for name in ("expert_output_scale", "balance_loss_weight", "balance_bias_rate", "z_loss_weight"):
-            check_number(name, getattr(self, name))
         if self.has_clusters() and (self.plan_jitter or self.balance_bias_rate):
             raise UsageError('plan_jitter and balance_bias_rate need a planner that learns: planner="learned".')
-        check_choice("whole_experts", self.whole_experts, (True, False))
         is_one_plan = self.has_clusters() and self.experts_per_plan == self.expert_output_scale == 1
         if self.has_whole_experts() and (not is_one_plan or self.tie_word_embeddings):
             raise UsageError(
@@ -265,16 +249,8 @@ class ModelFields:
             )
 
     def _check_token_experts(self) -> None:
-        check_integer("num_token_experts", self.num_token_experts, least=0)
         check_integer("experts_per_token", self.experts_per_token, most=self.num_token_experts or float("inf"))
-        check_integer("token_expert_intermediate_size", self.token_expert_intermediate_size)
-        check_integer("shared_expert_intermediate_size", self.shared_expert_intermediate_size, least=0)
-        for name in ("normalise_top_k", "shared_expert_gate"):
-            check_choice(name, getattr(self, name), (True, False))
-        if not isinstance(self.token_expert_layers, list | tuple | None):
-            raise UsageError(f"token_expert_layers must be a list of layer numbers, not {self.token_expert_layers!r}.")
-        for layer in self.token_expert_layers or ():
-            check_integer("Each of token_expert_layers", layer, least=0, most=self.num_hidden_layers - 1)
+        self._checked_layers("token_expert_layers", self.token_expert_layers)
         if self.num_token_experts and (self.num_experts or self.depth_layers or self.is_converted()):
             raise UsageError("num_token_experts cannot go with num_experts, depth_layers or a conversion.")
 
@@ -282,10 +258,7 @@ class ModelFields:
         layers = self.num_hidden_layers
         for name in ("correction_rank", "bypass_rank"):
             check_integer(name, getattr(self, name), least=0, most=self.hidden_size)
-        if not isinstance(self.dropped_layers or [], list | tuple):
-            raise UsageError(f"dropped_layers must be a list of layer numbers, not {self.dropped_layers!r}.")
-        for layer in self.dropped_layers or ():
-            check_integer("Each of dropped_layers", layer, least=0, most=layers - 1)
+        for layer in self._checked_layers("dropped_layers", self.dropped_layers or None):
             if self.is_routed(layer):
                 raise UsageError(f"Layer {layer} is in both depth_layers and dropped_layers.")
         lists = (self.shared_neurons, self.neurons_per_plan)

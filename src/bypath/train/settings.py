@@ -5,26 +5,15 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from bypath.data.corpus import HELD_OUT_SHARE
-from bypath.errors import UsageError, check_choice, check_integer, check_number
+from bypath.errors import Count, Positive, Share, UsageError, check_choice, check_fields, check_integer, check_number
 from bypath.fields import ModelFields
 from bypath.files import read_json
 from bypath.train.migration import migrate_settings
 
 BUDGETS = ("steps", "tokens", "minutes", "epochs", "flops")
-COUNTS = (
-    "steps",
-    "tokens",
-    "batch_rows",
-    "micro_rows",
-    "row_length",
-    "save_every",
-    "routed_period",
-    "own_period",
-    "hub_characters",
-)
 MODEL_KEYS = [name for name in ModelFields.__annotations__ if name != "format_version"]
 RECORD_KEY = "provenance"  # what a run's own record adds to its settings
 
@@ -40,31 +29,31 @@ class Settings:
     start_from: str | None = None
     routing: str | None = None
     size: str | None = None
-    steps: int | None = None
-    tokens: int | None = None
-    minutes: float | None = None
-    epochs: float | None = None
-    flops: float | None = None
+    steps: Count | None = None
+    tokens: Count | None = None
+    minutes: Positive | None = None
+    epochs: Positive | None = None
+    flops: Positive | None = None
     seed: int = 0
     held_out_share: float = HELD_OUT_SHARE
-    hub_characters: int | None = None
+    hub_characters: Count | None = None
 
     copying_start: bool | None = None
     row_length: int | None = None
-    batch_rows: int | None = None
-    micro_rows: int | None = None
+    batch_rows: Count | None = None
+    micro_rows: Count | None = None
     optimizer: str | None = None
-    learning_rate: float | None = None
-    muon_learning_rate: float | None = None
-    routed_rate: float | None = None
-    routed_period: int | None = None
+    learning_rate: Positive | None = None
+    muon_learning_rate: Positive | None = None
+    routed_rate: Positive | None = None
+    routed_period: Count | None = None
     dense_share: float | None = None
-    own_rate: float | None = None
-    own_period: int | None = None
-    weight_decay: float = 0.0
-    warmup_share: float = 0.02
-    decay_share: float = 0.6
-    clip_norm: float = 1.0
+    own_rate: Positive | None = None
+    own_period: Count | None = None
+    weight_decay: Share = 0.0
+    warmup_share: Share = 0.02
+    decay_share: Share = 0.6
+    clip_norm: Positive = 1.0
     plan_from_lead: bool | None = None
     short_prefix_share: float | None = None
 
@@ -72,10 +61,10 @@ class Settings:
     precision: str | None = None
     compile: bool | None = None
     checkpointing: bool = False
-    parallel: str = "ddp"
-    save_every: int | None = None
-    validations: int = 8
-    validation_rows: int = 32
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    save_every: Count | None = None
+    validations: Count = 8
+    validation_rows: Count = 32
     trackers: Sequence[str] = ()
 
     model: dict[str, Any] = field(default_factory=dict)
@@ -88,26 +77,18 @@ class Settings:
         for name in ("tokenizer", "start_from", "device"):
             if not isinstance(getattr(self, name), str | None):
                 raise UsageError(f"{name} must be a name, not {getattr(self, name)!r}.")
-        for name in COUNTS:
-            if getattr(self, name) is not None:
-                check_integer(name, getattr(self, name), least=2 if name == "row_length" else 1)
-        for name in ("minutes", "epochs", "flops", "learning_rate", "muon_learning_rate", "routed_rate", "own_rate"):
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), positive=True)
-        for name in ("weight_decay", "warmup_share", "decay_share"):
-            check_number(name, getattr(self, name), most=1)
+        check_fields(self, Settings)
+        if self.row_length is not None:
+            check_integer("row_length", self.row_length, least=2)
+        check_number("held_out_share", self.held_out_share, positive=True, most=0.5)
+        check_integer("seed", self.seed, least=0, most=2**32 - 1)
+        # A stored run may hold any false value for these, such as the empty text of `--set precision=`.
         for name in ("conversations", "copying_start", "plan_from_lead", "checkpointing", "compile"):
             check_choice(name, getattr(self, name) or False, (True, False))
-        check_number("held_out_share", self.held_out_share, positive=True, most=0.5)
         check_number("short_prefix_share", self.short_prefix_share or 0, most=1)
         check_number("dense_share", self.dense_share or 0, most=1)
-        check_number("clip_norm", self.clip_norm, positive=True)
-        check_integer("seed", self.seed, least=0, most=2**32 - 1)
-        check_integer("validations", self.validations)
-        check_integer("validation_rows", self.validation_rows)
         check_choice("optimizer", self.optimizer or "muon", ("muon", "adamw"))
         check_choice("precision", self.precision or "float32", ("float32", "bfloat16"))
-        check_choice("parallel", self.parallel, ("ddp", "fsdp"))
         if sum(getattr(self, name) is not None for name in BUDGETS) > 1:
             raise UsageError("Give only one of --steps, --tokens, --minutes, --epochs and --flops.")
         if self.start_from and (self.routing or self.size or self.tokenizer):
