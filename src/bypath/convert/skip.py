@@ -1,14 +1,14 @@
 """Choosing the layers to skip by what skipping them does to the loss, and fitting what stands in for them."""
 
 import math
-from collections.abc import Collection
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bypath.config import BypathConfig
 from bypath.convert.regression import Regression
-from bypath.convert.surgery import rebuild
 from bypath.model.block import run_layer
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.model.depth import QUANTILES
@@ -39,13 +39,13 @@ def skip_layers(
         for name, tensor in zip(("reads", "writes", "bias"), bypasses[layer])
     }
     if not routed:
-        return rebuild(model, {"dropped_layers": layers, "bypass_rank": rank}, tensors)
+        return _rebuilt(model, {"dropped_layers": layers, "bypass_rank": rank}, tensors)
 
     for layer, weight in _fit_routers(model, windows, {layer: bypasses[layer] for layer in layers}).items():
         state = {"weight": weight, "threshold": weight.new_zeros(()), "quantiles": weight.new_zeros(QUANTILES)}
         tensors |= {f"model.layers.{layer}.router.{name}": tensor for name, tensor in state.items()}
     routing = {"depth_layers": layers, "depth_capacity": 1 - skipped / routed, "depth_gate": "sigmoid"}
-    skipping = rebuild(model, routing | {"depth_tracking": True, "bypass_rank": rank}, tensors)
+    skipping = _rebuilt(model, routing | {"depth_tracking": True, "bypass_rank": rank}, tensors)
     set_thresholds(skipping, windows)
     return skipping
 
@@ -61,17 +61,33 @@ def set_thresholds(model: BypathForCausalLM, windows: Tensor) -> None:
         router.track(torch.cat([each[layer].scores[0] for each in routes]), 1.0)
 
 
+def _rebuilt(model: BypathForCausalLM, changes: dict[str, Any], tensors: dict[str, Tensor]) -> BypathForCausalLM:
+    """With `changes` to its config. Whatever `tensors` lacks is not copied, so teacher and student share it."""
+    with torch.device("meta"):
+        rebuilt = BypathForCausalLM(BypathConfig(**model.config.to_dict() | changes))
+    known = model.state_dict(keep_vars=True) | tensors
+    rebuilt.load_state_dict({name: known[name] for name in rebuilt.state_dict()}, assign=True)
+    rebuilt.generation_config = model.generation_config
+    return rebuilt.requires_grad_(False).eval()
+
+
 def _states(model: BypathForCausalLM, window: Tensor) -> list[Tensor]:
     """The residual stream [tokens, hidden] before each block, and after the last."""
-    states = [model.model.embed(model.model.embed_tokens(window))]
-    for layer in range(len(model.model.layers)):
-        states.append(_run(model, layer, states[-1][None])[0])
-    return states
+    embeds = model.model.embed(model.model.embed_tokens(window[None]))
+    return [state[0] for state in _run_from(model, 0, embeds, {})]
 
 
-def _run(model: BypathForCausalLM, layer: int, hidden: Tensor) -> Tensor:
+def _run_from(model: BypathForCausalLM, start: int, hidden: Tensor, bypasses: dict[int, Fit]) -> list[Tensor]:
+    """The same for a batch that enters the layer `start`, with `bypasses` in the place of their blocks."""
     contexts = model.model.contexts(Segments.of_batch(hidden, None, None), layer_plans(None, model.config))
-    return run_layer(model.model.layers[layer], hidden.flatten(0, 1), contexts[layer]).hidden.view_as(hidden)
+    states = [hidden]
+    for layer in range(start, len(contexts)):
+        if layer in bypasses:
+            hidden = _bypassed(model, bypasses[layer], hidden)
+        else:
+            hidden = run_layer(model.model.layers[layer], hidden.flatten(0, 1), contexts[layer]).hidden.view_as(hidden)
+        states.append(hidden)
+    return states
 
 
 def _normed(model: BypathForCausalLM, hidden: Tensor) -> Tensor:
@@ -95,28 +111,22 @@ def _fit_bypasses(model: BypathForCausalLM, windows: Tensor, rank: int) -> list[
 
 
 def _cheapest_layers(model: BypathForCausalLM, windows: Tensor, bypasses: list[Fit], count: int) -> list[int]:
-    blocks = model.model.layers
-
-    def run_from(start: int, hidden: Tensor, without: Collection[int]) -> list[Tensor]:
-        states = [hidden]
-        for layer in range(start, len(blocks)):
-            last = states[-1]
-            states.append(_bypassed(model, bypasses[layer], last) if layer in without else _run(model, layer, last))
-        return states
 
     def loss(states: list[Tensor]) -> float:
         logits = model.lm_head(model.model.norm(states[-1][:, :-1]))
         return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten()).nan_to_num(math.inf).item()
 
-    chosen: list[int] = []
+    chosen: dict[int, Fit] = {}
     costs: dict[int, float] = {}
     embeds = model.model.embed(model.model.embed_tokens(windows))
     while len(chosen) < count:
-        states = run_from(0, embeds, chosen)
-        base, tried = loss(states), sorted(costs, key=costs.__getitem__)[:RETRIED] or range(len(blocks))
-        costs |= {layer: loss(run_from(layer, states[layer], [*chosen, layer])) - base for layer in tried}
-        chosen.append(min(tried, key=costs.__getitem__))
-        del costs[chosen[-1]]
+        states = _run_from(model, 0, embeds, chosen)
+        base, tried = loss(states), sorted(costs, key=costs.__getitem__)[:RETRIED] or range(len(bypasses))
+        for layer in tried:
+            costs[layer] = loss(_run_from(model, layer, states[layer], chosen | {layer: bypasses[layer]})) - base
+        best = min(tried, key=costs.__getitem__)
+        chosen[best] = bypasses[best]
+        del costs[best]
     return sorted(chosen)
 
 

@@ -49,12 +49,8 @@ def gather_windows(recipe: Recipe, folder: Snapshot, config: BypathConfig) -> Wi
     calibration = math.ceil(recipe.calibration_tokens / short)
     rate = READ_PER_MINUTE if recipe.data else WRITTEN_PER_MINUTE
     count = calibration + min(math.ceil(recipe.heal_minutes * rate), MOST_WINDOWS)
-    if recipe.data:
-        spans = read_spans(
-            recipe.data, recipe.columns, recipe.seed, folder, config.vocab_size, RECEIPTS + CHECKS + count
-        )
-    else:
-        spans = write_spans(folder, config, [long] * RECEIPTS + [short] * (CHECKS + count), recipe.seed)
+    lengths = [long] * RECEIPTS + [short] * (CHECKS + count)
+    spans = gather_spans(recipe.data, recipe.columns, recipe.seed, folder, config, lengths)
     held = min(RECEIPTS, len(spans) // 4)
     receipt, checks = cut_spans(spans[:held], long, RECEIPTS), cut_spans(spans[held : 2 * held], short, CHECKS)
     rest = cut_spans(spans[2 * held :], short, count)
@@ -70,9 +66,13 @@ def start_with_bos(folder: Snapshot, *windows: Tensor) -> None:
         each[:, : len(start)] = torch.tensor(start, dtype=each.dtype)
 
 
-def read_spans(
-    data: Sequence[str], columns: Sequence[str], seed: int, folder: Snapshot, vocab: int, count: int
+def gather_spans(
+    data: Sequence[str], columns: Sequence[str], seed: int, folder: Snapshot, config: BypathConfig, lengths: list[int]
 ) -> list[list[int]]:
+    """A span of `data` for each of `lengths`. With no data, the model writes spans of those lengths."""
+    if not data:
+        return _write_spans(folder, config, lengths, seed)
+    count, vocab = len(lengths), config.vocab_size
     tokenizer, random = read_tokenizer(folder), np.random.default_rng(seed)
     found = survey(find_sources(data, columns, folder))
     size = min(SPAN_CHARACTERS, math.ceil(sum(found.characters) / LEAST_SPANS))
@@ -103,7 +103,7 @@ def _spans(pieces: Iterator[Piece], size: int) -> Iterator[list[Piece]]:
         yield span
 
 
-def write_spans(folder: Snapshot, config: BypathConfig, lengths: list[int], seed: int) -> list[list[int]]:
+def _write_spans(folder: Snapshot, config: BypathConfig, lengths: list[int], seed: int) -> list[list[int]]:
     log.info(f"The model is writing {sum(lengths):,} tokens of its own text.")
     runtime = Runtime(folder)
     start = start_id(folder, config.bos_token_id)

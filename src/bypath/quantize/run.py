@@ -21,7 +21,7 @@ from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.save import write_quantised
 from bypath.checkpoint.snapshot import Snapshot
 from bypath.checkpoint.source import open_source
-from bypath.convert.windows import cut_spans, read_spans, start_with_bos, write_spans
+from bypath.convert.windows import cut_spans, gather_spans, start_with_bos
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError, check_choice, check_integer
 from bypath.evaluate.stickiness import FullScoring
@@ -168,10 +168,7 @@ def _windows(
     config = checkpoint.config
     size = min(WINDOW, config.spec().context)
     count = math.ceil(tokens / size)
-    if data:
-        spans = read_spans(data, columns, seed, folder, config.vocab_size, HELD_OUT_WINDOWS + count)
-    else:
-        spans = write_spans(folder, config, [size] * (HELD_OUT_WINDOWS + count), seed)
+    spans = gather_spans(data, columns, seed, folder, config, [size] * (HELD_OUT_WINDOWS + count))
     held = min(HELD_OUT_WINDOWS, len(spans) // 4 or 1)
     windows = cut_spans(spans[held:], size, count), cut_spans(spans[:held], size, HELD_OUT_WINDOWS)
     if data:
