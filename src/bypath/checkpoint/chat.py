@@ -145,11 +145,8 @@ def _with_nothing_dropped(
     marked_tools = _last_marked(tools, TOOLS_MARK) if isinstance(tools, list) and tools else tools
     for _ in range(MOST_REPAIRS):
         found = set(MARKS.findall(render([_marked(turn, 2 * at) for at, turn in enumerate(turns)], marked_tools)))
-        dropped = {
-            at
-            for at, turn in enumerate(turns)
-            if _counts(turn) and "tool_calls" not in turn and MARK(2 * at) not in found
-        }
+        spoken = [at for at, turn in enumerate(turns) if _counts(turn) and "tool_calls" not in turn]
+        dropped = {at for at in spoken if MARK(2 * at) not in found}
         lacks_calls = any("tool_calls" in turn and MARK(2 * at + 1) not in found for at, turn in enumerate(turns))
         if lacks_calls:
             turns = [with_calls_as_text(turn, granite) for turn in turns]

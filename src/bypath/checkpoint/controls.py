@@ -79,10 +79,8 @@ class GuardedTokenizer:
         added = tokenizer.get_added_tokens_decoder()
         special = {index: token.content for index, token in added.items() if token.special}
         marks = {index: token.content for index, token in added.items() if _is_structure(token.content, template_text)}
-        self._control_ids, self.controls = (
-            special.keys() | marks.keys(),
-            ControlTokens(special.values(), marks.values()),
-        )
+        self._control_ids = special.keys() | marks.keys()
+        self.controls = ControlTokens(special.values(), marks.values())
 
     def encode(self, text: str) -> list[int]:
         """No BOS is added, since a template writes its own."""

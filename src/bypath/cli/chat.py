@@ -44,10 +44,8 @@ def chat(
     folder = open_source(model)
     chat_template(folder)  # a base model is refused before its weights are packed
     given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    fields = _stored_fields(generation_settings(folder)) | {
-        key: each for key, each in given.items() if each is not None
-    }
-    params = SamplingParams(max_new_tokens, **fields)
+    given = {key: each for key, each in given.items() if each is not None}
+    params = SamplingParams(max_new_tokens, **_stored_fields(generation_settings(folder)) | given)
     piped = None if sys.stdin.isatty() else read_input(is_message=True)
     if piped is not None and not piped.strip():
         raise UsageError("The input is empty. Pipe a message in, or run this at a terminal.")

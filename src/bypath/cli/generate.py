@@ -49,10 +49,8 @@ def generate(
         stats = completion.stats
         if experts := stats["experts"]:
             log.info(f"The plan: expert{'s' * (len(experts) > 1)} {', '.join(map(str, experts))}.")
-        if stats["new_tokens"] > 1:
-            log.info(
-                f"{stats['new_tokens']} tokens, {(stats['new_tokens'] - 1) / stats['decode_seconds']:,.0f} a second."
-            )
+        if (tokens := stats["new_tokens"]) > 1:
+            log.info(f"{tokens} tokens, {(tokens - 1) / stats['decode_seconds']:,.0f} a second.")
         return completion.text
 
     if prompt is not None or not sys.stdin.isatty():

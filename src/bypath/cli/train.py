@@ -44,7 +44,5 @@ def train(
     run = Run(gather_settings(config, assignments or [], {**flags, **budget, **others}), out, resume, accept_data)
     figures = run.train()
     if run.hardware.rank == 0:
-        summary = (
-            f"Saved {out} after {figures['steps']:,} steps: {figures['bits_per_byte']:.3f} held-out bits per byte."
-        )
-        options.report(figures, as_json, [summary])
+        score = f"{figures['bits_per_byte']:.3f} held-out bits per byte"
+        options.report(figures, as_json, [f"Saved {out} after {figures['steps']:,} steps: {score}."])

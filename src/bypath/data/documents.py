@@ -95,9 +95,7 @@ def documents(name: str, records: Iterator[Record], columns: Columns, tally: Tal
             tally.skip("with no text", place)
         else:
             tally.records += 1
-            unread = (
-                column for column, value in fields.items() if column not in fields.used and value not in (None, "", [])
-            )
+            unread = (name for name, value in fields.items() if name not in fields.used and value not in (None, "", []))
             tally.unread |= dict.fromkeys(tally.columns[column] for column in unread)
             for message in document.messages if isinstance(document, Conversation) else ():
                 tally.message_fields |= dict.fromkeys(sorted(message.keys() - {"role", "content", *MESSAGE_FIELDS}))
@@ -217,9 +215,8 @@ def is_chat(value: Any) -> bool:
 
 def _message(turn: Any) -> Message:
     turn = _parsed(turn)
-    fields = (
-        {name: value for name, value in _by_key(turn).items() if value is not None} if isinstance(turn, dict) else {}
-    )
+    given = _by_key(turn) if isinstance(turn, dict) else {}
+    fields = {name: value for name, value in given.items() if value is not None}
     if "from" in fields and "role" not in fields:  # ShareGPT's names
         fields["role"] = fields.pop("from")
     if "value" in fields and "content" not in fields:

@@ -31,10 +31,8 @@ from bypath.files import read_json
 log = logging.getLogger("bypath")
 
 REPORT = "report.json"
-CUT, TOO_LONG = (
-    "cut at a turn to fit {:,} tokens",
-    "skipped, as the first answer ends past {:,} tokens (see row_length)",
-)
+CUT = "cut at a turn to fit {:,} tokens"
+TOO_LONG = "skipped, as the first answer ends past {:,} tokens (see row_length)"
 PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|changelog)\b", re.IGNORECASE)
 SHOWN_CHARACTERS = 300  # of each part of the example that is shown
 

@@ -141,11 +141,8 @@ def find_sources(
         elif path.exists():
             raise UsageError(f"{name} is a pipe or a device, and the data is read more than once. Save it to a file.")
         elif HUB_ID.fullmatch(name.partition(":")[0]) and not is_known(path):
-            sources.append(
-                TextSource(
-                    name, fetch(name, wanted, hub_characters), Columns(), chat_format, named=True, is_from_hub=True
-                )
-            )
+            fetched = fetch(name, wanted, hub_characters)
+            sources.append(TextSource(name, fetched, Columns(), chat_format, named=True, is_from_hub=True))
         else:
             raise UsageError(f"There is no file or folder {name}.")
     return sources
@@ -175,11 +172,8 @@ def _files_in(folder: Path) -> list[Path]:
     known = sorted(filter(is_known, files))
     if not known:
         raise UsageError(f"{folder} holds no file with a known suffix, such as .txt or .jsonl. Name the files instead.")
-    if len(known) < len(files):
-        skipped = min(path for path in files if not is_known(path))
-        log.info(
-            f"Skipping {len(files) - len(known)} of the files in {folder} for their suffix, such as {skipped.name}."
-        )
+    if skipped := [path for path in files if not is_known(path)]:
+        log.info(f"Skipping {len(skipped)} of the files in {folder} for their suffix, such as {min(skipped).name}.")
     return known
 
 

@@ -41,9 +41,8 @@ class TooLongError(Exception):
 class TurnEncoder:
     def __init__(self, chat_format: ChatFormat, tokenizer: Tokenizer, longest: int) -> None:
         self.format, self.longest = chat_format, longest
-        self._tokenizer, self._continuing = (
-            guarded_tokenizer(each, chat_format.template) for each in (tokenizer, continuing(tokenizer))
-        )
+        self._tokenizer = guarded_tokenizer(tokenizer, chat_format.template)
+        self._continuing = guarded_tokenizer(continuing(tokenizer), chat_format.template)
         self._writer = AnswerWriter(chat_format)
         self._most_characters = longest * max(map(len, tokenizer.get_vocab()))
 
@@ -59,9 +58,8 @@ class TurnEncoder:
         numbers = [at for at, message in enumerate(messages) if at and is_answer(message)]
         ids, trained = list[int](), list[bool]()  # of the example so far
         last, unchecked, is_growing = 0, False, False
-        if numbers and any(
-            message["content"] and message["role"] != "assistant" for message in messages[numbers[-1] :]
-        ):
+        after_answers = messages[numbers[-1] :] if numbers else []
+        if any(message["content"] and message["role"] != "assistant" for message in after_answers):
             turns.losses.add("with messages after the last answer, from which nothing is learnt")
 
         def is_as_served() -> bool:
@@ -113,9 +111,8 @@ class TurnEncoder:
             raise TooLongError
         served, joined = self._tokenizer.encode(prompt), self._tokenizer.encode(prompt + text)
         # A token that spans the seam would change the prompt's end.
-        return Turn(
-            served, joined[len(served) :] if joined[: len(served)] == served else self._continuing.encode(text), loss
-        )
+        answer = joined[len(served) :] if joined[: len(served)] == served else self._continuing.encode(text)
+        return Turn(served, answer, loss)
 
     def _shortened_turn(self, conversation: Conversation, first: int, last: int, number: int) -> Turn | None:
         """With only the prompt that follows the answer `last`, as if that were the first. None if it is rewritten."""

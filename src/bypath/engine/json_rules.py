@@ -54,6 +54,5 @@ class JsonPlace(NamedTuple):
 def _is_past_a_double(number: bytes) -> bool:
     """Infinite, or with so many nines that it rounds up, perhaps to a bound which it must stay below."""
     digits = number.replace(b".", b"").lstrip(b"0")
-    return bool(HUGE_NUMBER.search(number)) or (
-        b"." in number and len(digits) > EXACT_DIGITS and digits.endswith(b"999")
-    )
+    rounds_up = b"." in number and len(digits) > EXACT_DIGITS and digits.endswith(b"999")
+    return rounds_up or bool(HUGE_NUMBER.search(number))

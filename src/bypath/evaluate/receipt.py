@@ -21,13 +21,8 @@ def receipt(dense: Snapshot, converted: Path, windows: list[list[int]]) -> dict[
     prompt = len(windows[0]) // 5
     runtimes = {"before": Runtime(dense), "after": Runtime(converted), "int4": Runtime(dense, "int4")}
     figures = {name: {"resident_bytes": _memory(runtime, windows[0][:prompt])} for name, runtime in runtimes.items()}
-    rounds = [
-        [
-            time_requests(runtime, [windows[turn % len(windows)][:prompt]], min(STEPS, prompt))
-            for runtime in runtimes.values()
-        ]
-        for turn in range(ROUNDS)
-    ]
+    prompts, steps = [windows[turn % len(windows)][:prompt] for turn in range(ROUNDS)], min(STEPS, prompt)
+    rounds = [[time_requests(runtime, [ids], steps) for runtime in runtimes.values()] for ids in prompts]
     for (name, runtime), speeds in zip(runtimes.items(), zip(*rounds)):
         losses = token_losses(runtime, windows, prompt)
         figures[name] |= {

@@ -63,9 +63,8 @@ class Block(GradientCheckpointingLayer):
         if len(kept) or self.training or self.neurons is not None:  # a pool plans even if no token came
             before = hidden.index_select(0, kept)  # [kept, hidden]
             rotation = None if context.rotation is None else context.rotation[kept]
-            after, choices = self._run(
-                before, Context(kept_segments, context.plan, context.rule, rotation, context.cache)
-            )
+            kept_context = Context(kept_segments, context.plan, context.rule, rotation, context.cache)
+            after, choices = self._run(before, kept_context)
             gate = self.router.gate(scores[kept, None])
             result = result.index_add(0, kept, (gate * (after - before)).to(hidden.dtype))
         return result, scores, selected, *choices

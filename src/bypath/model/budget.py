@@ -15,13 +15,8 @@ def parameter_budget(model: BypathPreTrainedModel) -> dict[str, float]:
             outside_plan = sum(3 * config.hidden_size * ffn.width * (ffn.experts - ffn.top_k) for ffn in ffns)
             idle += outside_plan
             if block.router is not None:
-                skippable += (
-                    _count(block)
-                    - _count(block.router)
-                    - _count(block.bypass)
-                    - outside_plan
-                    - _idle_differences(block)
-                )
+                always_run = _count(block.router) + _count(block.bypass)
+                skippable += _count(block) - always_run - outside_plan - _idle_differences(block)
     total = _count(model)
     least = total - idle - skippable
     capacity = config.depth_capacity if config.depth_layers else 1.0

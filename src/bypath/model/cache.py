@@ -108,9 +108,8 @@ class BypathCache(Cache):
             self.reset()
         elif tokens_to_remove:
             tokens = self.valid[:, :columns].sum(1).tolist()
-            if any(
-                each.reachable(count) < count for layer in self.layers for each, count in zip(layer.histories, tokens)
-            ):
+            cuts = (pair for layer in self.layers for pair in zip(layer.histories, tokens))
+            if any(history.reachable(count) < count for history, count in cuts):
                 raise UsageError(
                     f"Recurrent layers can go back only {SNAPSHOT_TOKENS} tokens. Reset the cache instead."
                 )

@@ -113,9 +113,8 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
             targets = losses.next_targets(given, segments) if shift_labels is None else segments.flatten(given)
             whole = logits if isinstance(logits_to_keep, int) and not logits_to_keep else None
             # The chunked loss reads the head's weight, which misses an adapter's part and may be offloaded.
-            if whole is None and (
-                type(self.lm_head) not in (nn.Linear, ExpertLinear) or hasattr(self.lm_head, "_hf_hook")
-            ):
+            is_plain = type(self.lm_head) in (nn.Linear, ExpertLinear) and not hasattr(self.lm_head, "_hf_hook")
+            if whole is None and not is_plain:
                 whole = self._logits(decoded, slice(None), own)
             cross_entropy, scored, shares = self._score(decoded, whole, targets, num_items_in_batch, *own)
             loss = cross_entropy

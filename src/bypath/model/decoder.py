@@ -182,9 +182,8 @@ class BypathModel(BypathPreTrainedModel):
             hidden, choices = result.hidden, result.choices
             # Under a device_map the blocks may lie on several devices.
             if result.scores is not None and result.selected is not None:
-                routes[layer] = Route(
-                    *(segments.unflatten(each.to(device)) for each in (result.scores, result.selected))
-                )
+                grids = (segments.unflatten(each.to(device)) for each in (result.scores, result.selected))
+                routes[layer] = Route(*grids)
             if choices.experts is not None and choices.weights is not None:
                 grids = (segments.unflatten(each.to(device)) for each in (choices.experts, choices.weights))
                 token_experts[layer] = TokenExperts(*grids)

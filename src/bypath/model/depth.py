@@ -33,9 +33,8 @@ class DepthRouter(Router):
         # A fraction, because ceil(0.3 * 50) is 16 in float32 and ceil(0.28 * 25) is 8 in float64.
         self.capacity = Fraction(config.depth_capacity).limit_denominator(1_000_000).as_integer_ratio()
         self.register_buffer("threshold", torch.empty((), dtype=torch.float32))
-        self.register_buffer(
-            "quantiles", torch.empty(QUANTILES, dtype=torch.float32) if config.depth_tracking else None
-        )
+        quantiles = torch.empty(QUANTILES, dtype=torch.float32) if config.depth_tracking else None
+        self.register_buffer("quantiles", quantiles)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.score(hidden)[:, 0]
@@ -53,9 +52,8 @@ class DepthRouter(Router):
         order = torch.arange(len(scores), device=scores.device)
         if is_uniform(lengths):
             return _best(scores.view(len(lengths), -1), order.view(len(lengths), -1), counts[0]).flatten(), counts
-        return torch.cat(
-            [_best(*document) for document in zip(scores.split(lengths), order.split(lengths), counts)]
-        ), counts
+        documents = zip(scores.split(lengths), order.split(lengths), counts)
+        return torch.cat([_best(*document) for document in documents]), counts
 
     @torch.no_grad()
     def track(self, scores: Tensor, rate: float) -> None:

@@ -19,9 +19,8 @@ def layer_plans(plan: AnyPlan | None, config: BypathConfig) -> list[LayerPlan]:
     if isinstance(plan, NeuronPlan):
         parts = zip(plan.experts.split(config.neurons_per_plan, 1), plan.offsets.unbind(1))
         return [LayerPlan(neurons=neurons, offsets=offsets) for neurons, offsets in parts]
-    return [
-        LayerPlan() if plan is None else LayerPlan(plan_experts(plan, config), plan.weights)
-    ] * config.num_hidden_layers
+    shared = LayerPlan() if plan is None else LayerPlan(plan_experts(plan, config), plan.weights)
+    return [shared] * config.num_hidden_layers
 
 
 def plan_experts(plan: Any, config: BypathConfig) -> Tensor:

@@ -72,11 +72,8 @@ def _rows_in(order: Tensor, matrices: Tensor) -> Tensor:
 
 def _round_in_order(weights: Tensor, steps: Tensor, feedback: Tensor, target: BlockFormat) -> Tensor:
     """`weights` and `steps` are [matrices, columns, rows], so that a column is one run of memory."""
-    levels, errors, inverses = (
-        torch.empty_like(weights),
-        torch.empty_like(weights),
-        steps.reciprocal().nan_to_num(0, 0, 0),
-    )
+    levels, errors = torch.empty_like(weights), torch.empty_like(weights)
+    inverses = steps.reciprocal().nan_to_num(0, 0, 0)
     for start in range(0, weights.shape[1], PANEL):
         panel = slice(start, start + PANEL)
         wanted = weights[:, panel] + product(feedback[:, :start, panel].mT, errors[:, :start])

@@ -123,18 +123,11 @@ def _quantize(
         write_quantised(checkpoint.config, weights, version, shards, folder, temp)
 
     log.info(f"Saved {out}. Scoring it on text that it was not calibrated on.")
-    size, budget = (
-        sum(path.stat().st_size for path in out.glob("*.safetensors")),
-        (checkpoint.empty_model() if checkpoint.config.has_whole_experts() else works[0].model).parameter_budget(),
-    )
+    size = sum(path.stat().st_size for path in out.glob("*.safetensors"))
+    count = len(works) * sum(math.prod(each.shape) for each in works[0].checkpoint.tensors.values())
+    budget = (checkpoint.empty_model() if checkpoint.config.has_whole_experts() else works[0].model).parameter_budget()
     figures = _scores(Runtime(out), held_out, works)
-    figures |= {
-        "weights": weights,
-        "bytes": size,
-        "bits_per_weight": 8
-        * size
-        / (len(works) * sum(math.prod(each.shape) for each in works[0].checkpoint.tensors.values())),
-    }
+    figures |= {"weights": weights, "bytes": size, "bits_per_weight": 8 * size / count}
     scores = [f"Quantised as {weights}. Its KL from the original is {figures['kl']:.4f} nats, on held-out text."]
     write_card(out, checkpoint.config, budget, origin, scores)
     return figures | {"calibration_tokens": calibration.numel(), "seconds": time.perf_counter() - started}
@@ -152,10 +145,9 @@ def _stacked(
 ) -> Iterator[dict[str, Tensor]]:
     """Whole experts' matrices as banks, in the place of their differences. Their other tensors are all alike."""
     for shards in zip(*(work.shards(formats) for work in works)):
-        tensors = {
-            name: each for name, each in shards[0].items() if name.removesuffix(SCALES) + SCALES not in shards[0]
-        }
-        for name in (name for name in shards[0] if name + SCALES in shards[0]):
+        matrices = [name for name in shards[0] if name + SCALES in shards[0]]
+        tensors = {name: each for name, each in shards[0].items() if name.removesuffix(SCALES) not in matrices}
+        for name in matrices:
             for suffix in ("", SCALES):
                 tensors[differences_name(name) + suffix] = torch.stack([shard[name + suffix] for shard in shards])
         yield tensors | ({VOTES: checkpoint.read(VOTES)} if "model.norm.weight" in tensors else {})
@@ -188,14 +180,10 @@ def _scores(runtime: Runtime, windows: Tensor, works: list[Quantisation]) -> dic
         runtime.finish([request])
         assert request.usage is not None
         work = works[request.usage.experts[0] if runtime.spec.whole_experts else 0]
-        hidden, head = (
-            work.exact_held_out.unflatten(0, windows.shape)[number],
-            work.checkpoint.read(work.roles["head"][0]).float(),
-        )
-        ours, exact = (
-            torch.stack(list(map(torch.from_numpy, request.distributions))),
-            (hidden[prompt - 1 : -1] @ head.T).log_softmax(1),
-        )
+        hidden = work.exact_held_out.unflatten(0, windows.shape)[number]
+        head = work.checkpoint.read(work.roles["head"][0]).float()
+        ours = torch.from_numpy(np.stack(request.distributions))
+        exact = (hidden[prompt - 1 : -1] @ head.T).log_softmax(1)
         kl = F.kl_div(ours, exact, reduction="batchmean", log_target=True)
         sums += torch.stack([kl, F.nll_loss(ours, window[prompt:]), F.nll_loss(exact, window[prompt:])])
     kl, loss, exact_loss = (sums / len(windows)).tolist()

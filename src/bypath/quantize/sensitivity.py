@@ -59,12 +59,8 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = function(*args, **(kwargs or {}))
-        if (
-            function is F.linear
-            and output.requires_grad
-            and len(output)
-            and (role := self.roles.get(args[1].untyped_storage().data_ptr()))
-        ):
+        is_product = function is F.linear and output.requires_grad and len(output)
+        if is_product and (role := self.roles.get(args[1].untyped_storage().data_ptr())):
             x, weight = args[0].detach(), args[1]
             output.register_hook(lambda gradient: self._add(role, x, weight, gradient))
         return output

@@ -40,15 +40,9 @@ def table(figures: dict[str, Any]) -> list[list[str]]:
         verdicts = [twin["against"].get(baseline) for baseline in BASELINES]
         sizes = [twin["training"][key] for key in ("active_parameters", "parameters", "tokens")]
         costs = [twin[key] for key in ("flops_per_token", "cache_bytes_per_token", "decode_tokens_per_second")]
-        rows.append(
-            [
-                name,
-                f"{twin['bits_per_byte']:.4f}",
-                "-" if twin["spread"] is None else f"{twin['spread']:.4f}",
-                *(f"{each['gap']:+.1%} {each['verdict']}" if each else "-" for each in verdicts),
-                *map(brief, sizes + costs),
-            ]
-        )
+        spread = "-" if twin["spread"] is None else f"{twin['spread']:.4f}"
+        gaps = [f"{each['gap']:+.1%} {each['verdict']}" if each else "-" for each in verdicts]
+        rows.append([name, f"{twin['bits_per_byte']:.4f}", spread, *gaps, *map(brief, sizes + costs)])
     return rows
 
 
@@ -102,15 +96,12 @@ def page(figures: dict[str, Any]) -> str:
     def against(key: str) -> dict[str, Any]:
         return {name: [[(run[key], run["bits_per_byte"])] for run in seeds] for name, seeds in runs.items()}
 
+    speeds, caches = against("decode_tokens_per_second"), against("cache_bytes_per_token")
     plots = [
         Plot.of("Loss against time", "seconds of training steps", SCORE, curves("seconds")),
         Plot.of("Loss against FLOPs", "FLOPs of training", SCORE, curves("flops")),
-        Plot.of(
-            "Quality against decode speed", "tokens decoded a second, int8", SCORE, against("decode_tokens_per_second")
-        ),
-        Plot.of(
-            "Quality against cache size", "KV cache bytes a token, float32", SCORE, against("cache_bytes_per_token")
-        ),
+        Plot.of("Quality against decode speed", "tokens decoded a second, int8", SCORE, speeds),
+        Plot.of("Quality against cache size", "KV cache bytes a token, float32", SCORE, caches),
     ]
     words = {"finding": finding(figures), "notes": notes(figures), "data": figures["data"]}
     return render("comparison.html", table=table(figures), sources=source_table(figures), plots=plots, **words)
@@ -123,7 +114,6 @@ def _routing_note(name: str, twin: dict[str, Any]) -> str:
     if shares := [share for run in runs for share in run["realised_share"].values()]:
         facts.append(f"its routers ran {min(shares):.1%} to {max(shares):.1%} of tokens")
     if experts := len(runs[0]["expert_use"]):
-        facts.append(
-            f"every run used at least {min(sum(map(bool, run['expert_use'])) for run in runs)} of {experts} experts"
-        )
+        least = min(sum(map(bool, run["expert_use"])) for run in runs)
+        facts.append(f"every run used at least {least} of {experts} experts")
     return f"{name}: {'; '.join(facts)}." if facts else ""

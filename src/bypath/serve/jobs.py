@@ -22,9 +22,8 @@ class Job:
 
     def has_news(self) -> bool:
         if self.streams:
-            return any(
-                each.finish_reason or (isinstance(each, TextGeneration) and each.has_deltas) for each in self.choices
-            )
+            has_text = any(isinstance(choice, TextGeneration) and choice.has_deltas for choice in self.choices)
+            return has_text or any(choice.finish_reason for choice in self.choices)
         return all(choice.finish_reason for choice in self.choices)
 
     async def finished(self) -> None:

@@ -41,10 +41,8 @@ class PackedBatch(Batch):
     positions: Tensor | None = None
 
     def model_inputs(self, config: BypathConfig) -> dict[str, Any]:
-        return super().model_inputs(config) | {
-            "position_ids": self.positions,
-            "plan_tokens": self.prefixes[self.prefixes > 0],
-        }
+        prompts = self.prefixes[self.prefixes > 0]
+        return super().model_inputs(config) | {"position_ids": self.positions, "plan_tokens": prompts}
 
 
 class PackedRows:
@@ -125,9 +123,8 @@ def longest_example(settings: Settings, config: BypathConfig) -> int:
 def tuning_defaults(settings: Settings, config: BypathConfig, corpus: Corpus) -> Settings:
     """Rows just long enough for the longest conversation, and batches small enough that little data gets many steps."""
     longest = max(int(np.diff(bounds_of(tokens)).max()) for tokens in (corpus.train, corpus.held_out))
-    row_length = settings.row_length or min(
-        max(longest - 1, SHORTEST_ROW, config.plan_prefix + 1), config.max_position_embeddings
-    )
+    needed = max(longest - 1, SHORTEST_ROW, config.plan_prefix + 1)
+    row_length = settings.row_length or min(needed, config.max_position_embeddings)
     step_tokens = min(STEP_TOKENS, len(corpus.train) // LEAST_STEPS_PER_EPOCH)
     processes = int(os.environ.get("WORLD_SIZE", 1))
     defaults: dict[str, object] = {

@@ -124,12 +124,8 @@ class Run:
         speed = clock.step * self.step_tokens / clock.seconds
         run = {"steps": clock.step, "resumed_from_step": self.resumed_from, "tokens_per_second": speed}
         position = {key: value for key, value in self._position().items() if key != "step"}
-        return (
-            run
-            | position
-            | figures
-            | {"parameters": budget["total"], "active_parameters": budget["expected_active_training"]}
-        )
+        sizes = {"parameters": budget["total"], "active_parameters": budget["expected_active_training"]}
+        return run | position | figures | sizes
 
     def _fit_planner(self, model: BypathForCausalLM, sets_rate: bool) -> None:
         """The time that this takes comes out of a budget in minutes."""
@@ -183,13 +179,9 @@ class Run:
 
     def warm_up(self) -> None:
         """Compile before the clock starts. The backward pass, though dropped, also finds a bad batch size."""
-        wanted = self.settings.compile
-        if wanted is None:
-            wanted = (
-                self.steps * self.step_flops > COMPILE_FLOPS
-                if self.steps
-                else (self.settings.minutes or 0) >= COMPILE_MINUTES
-            )
+        has_time = (self.settings.minutes or 0) >= COMPILE_MINUTES
+        pays = self.steps * self.step_flops > COMPILE_FLOPS if self.steps else has_time
+        wanted = pays if self.settings.compile is None else self.settings.compile
         stepper, batch = self.stepper, self.batch(self.clock.step)
         if wanted and self._progress(self.clock) < 1 and compile_blocks(stepper.model, self.hardware.device):
             log.info("Compiling the blocks. This takes about a minute the first time; --set compile=false skips it.")
@@ -209,13 +201,8 @@ class Run:
         return min(1.0, clock.step / self.steps if self.steps else clock.seconds / (60 * (self.settings.minutes or 0)))
 
     def _position(self) -> dict[str, Any]:
-        step = self.clock.step
-        return {
-            "step": step,
-            "tokens": step * self.step_tokens,
-            "seconds": self.clock.seconds,
-            "flops": step * self.step_flops,
-        }
+        step, seconds = self.clock.step, self.clock.seconds
+        return {"step": step, "tokens": step * self.step_tokens, "seconds": seconds, "flops": step * self.step_flops}
 
     def _require_finite(self, loss: float) -> None:
         if not math.isfinite(loss):

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +31,7 @@ def source_groups(text: Survey, data: Sequence[str]) -> dict[str, Survey]:
         names = [next((entry for entry in data if Path(name).is_relative_to(roots[entry])), ALL_DATA) for name in names]
     if len(set(names)) > MOST_SOURCES:
         names = [ALL_DATA] * len(names)
-    return {
-        name: _only(text, [number for number, each in enumerate(names) if each == name])
-        for name in dict.fromkeys(names)
-    }
+    return {name: _only(text, [each == name for each in names]) for name in dict.fromkeys(names)}
 
 
 def score_sources(
@@ -72,8 +69,8 @@ def _prompts(folder: Path, text: Survey, held_out_share: float, length: int) -> 
     return [ids[start : start + length] for start in np.linspace(0, max(0, len(ids) - length), SPEED_ROUNDS, dtype=int)]
 
 
-def _only(text: Survey, numbers: list[int]) -> Survey:
-    return Survey(**{name: [values[number] for number in numbers] for name, values in vars(text).items()})
+def _only(text: Survey, kept: list[bool]) -> Survey:
+    return Survey(**{name: list(compress(values, kept)) for name, values in vars(text).items()})
 
 
 def _joined(scores: list[dict[str, Any]], prompt: int) -> dict[str, Any]:

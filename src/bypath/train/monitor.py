@@ -48,9 +48,8 @@ class Monitor:
     def stepped(self, row: dict[str, Any], progress: float) -> None:
         self.losses = [*self.losses[1 - LOG_EVERY :], row["loss"]]
         loss, left = sum(self.losses) / len(self.losses), timedelta(seconds=round(row["seconds"] * (1 / progress - 1)))
-        self.status = (
-            f"step {row['step']}  loss {loss:.3f}  {row['tokens'] / row['seconds']:,.0f} tokens/s  {left} left"
-        )
+        speed = row["tokens"] / row["seconds"]
+        self.status = f"step {row['step']}  loss {loss:.3f}  {speed:,.0f} tokens/s  {left} left"
         self.bar.update(self.task, completed=progress, description=self.status + self.shares)
         if row["step"] % LOG_EVERY == 0 or progress == 1:
             self._record(row | {"loss": loss})
@@ -73,6 +72,5 @@ class Monitor:
         self.folder.log(row)
         if self.trackers:
             shares = {f"realised_share/{layer}": share for layer, share in row.get("realised_share", {}).items()}
-            self.trackers.log(
-                {key: value for key, value in row.items() if key != "realised_share"} | shares, row["step"]
-            )
+            plain = {key: value for key, value in row.items() if key != "realised_share"}
+            self.trackers.log(plain | shares, row["step"])

@@ -72,9 +72,7 @@ class RunFolder:
                 raise UsageError(
                     f"{self.folder} already holds a run. Add --resume to continue it, or choose another --out."
                 )
-        elif any(
-            [*self.folder.glob("*config.json"), *self.folder.glob("*.safetensors"), *self.folder.glob("tokenizer.json")]
-        ):
+        elif any(any(self.folder.glob(name)) for name in ("*config.json", "*.safetensors", "tokenizer.json")):
             raise UsageError(f"{self.folder} already holds a model. Choose another --out; --from continues a model.")
         else:
             # A run that was stopped before its first save leaves its record, which comes before its metrics.
@@ -103,9 +101,8 @@ class RunFolder:
 
     def own_tokenizer(self) -> Snapshot | None:
         """That of the stored run, unless it was killed within its first save."""
-        if not all(
-            path.is_file() for path in (self.state, self.folder / "config.json", self.folder / "tokenizer.json")
-        ):
+        needed = (self.state, self.folder / "config.json", self.folder / "tokenizer.json")
+        if not all(path.is_file() for path in needed):
             return None
         return migrate_tokenizer(Snapshot(self.folder), self._stored()["settings"]["vocab_size"])
 
@@ -190,11 +187,8 @@ class RunFolder:
         versions |= {name: version(name) for name in ("torch", "transformers", "tokenizers")}
         names = (source.name if source.is_from_hub else str(source.path.absolute()) for source in found.sources)
         files = dict(zip(names, found.file_hashes))
-        record = {
-            "versions": versions,
-            "file_sha256": files,
-            "accepted_sha256": self._accepted(files) * bool(clock.step),
-        }
+        accepted = self._accepted(files) if clock.step else []
+        record = {"versions": versions, "file_sha256": files, "accepted_sha256": accepted}
         write_json(self.record, settings.flat() | {RECORD_KEY: record})
         kept = [row for row in self.read_metrics() if row["step"] <= clock.step]
         with atomic_file(self.metrics) as temp_path:
@@ -225,9 +219,8 @@ class RunFolder:
         tensors = {f"model/{name}": tensor for name, tensor in weights.items()}
         for name, parameter in stepper.model.named_parameters():
             for optimizer in stepper.optimizers:
-                tensors |= {
-                    f"{name}/{key}": _on_host(value) for key, value in optimizer.state.get(parameter, {}).items()
-                }
+                for key, value in optimizer.state.get(parameter, {}).items():
+                    tensors[f"{name}/{key}"] = _on_host(value)
         if stepper.hardware.rank:
             return
         run = {

@@ -118,12 +118,10 @@ def gather_settings(config: Path | None, assignments: Sequence[str], flags: dict
     """Flags win over `--set`, which wins over the `--config` file."""
     stored = read_json(config) if config else {}
     stored = migrate_settings(stored) if RECORD_KEY in stored else stored
-    given = dict(map(_parse_assignment, assignments)) | {
-        key: value for key, value in flags.items() if value is not None
-    }
-    if stored.pop(RECORD_KEY, None) and any(
-        key in given and given[key] != stored.get(key) for key in ("routing", "size")
-    ):
+    given = dict(map(_parse_assignment, assignments))
+    given |= {key: value for key, value in flags.items() if value is not None}
+    changes_shape = any(key in given and given[key] != stored.get(key) for key in ("routing", "size"))
+    if stored.pop(RECORD_KEY, None) and changes_shape:
         raise UsageError(f"{config} fixes the model's whole shape, so routing and size cannot change beside it.")
     if given.keys() & BUDGETS:
         stored = {key: value for key, value in stored.items() if key not in BUDGETS}

@@ -90,13 +90,9 @@ class Setup:
 def set_up(settings: Settings, own_tokenizer: Snapshot | None = None) -> Setup:
     """Settings are checked before the data is read, which can take long. A resumed run has its `own_tokenizer`."""
     base, config = _base(settings) if settings.start_from else (None, model_config(settings))
-    given = (
-        base.folder
-        if base
-        else open_source(settings.tokenizer, patterns=TOKENIZER_FILES)
-        if settings.tokenizer
-        else None
-    )
+    given = base.folder if base else None
+    if settings.tokenizer:  # which cannot go with a base
+        given = open_source(settings.tokenizer, patterns=TOKENIZER_FILES)
     settings = replace(settings, hub_characters=_hub_characters(resolve(settings, config), config))
     settings, found, corpus = _read_data(settings, config, own_tokenizer or given)
     hashes = {
@@ -131,10 +127,8 @@ def _base(settings: Settings) -> tuple[Base, BypathConfig]:
 
 
 def _read_data(settings: Settings, config: BypathConfig, tokenizer: Snapshot | None) -> tuple[Settings, Survey, Corpus]:
-    characters, tokenizing = (
-        settings.hub_characters or HUB_CHARACTERS,
-        (tokenizer, config.vocab_size, settings.held_out_share),
-    )
+    characters = settings.hub_characters or HUB_CHARACTERS
+    tokenizing = (tokenizer, config.vocab_size, settings.held_out_share)
     found = survey(find_sources(settings.data, settings.columns, tokenizer, characters, bool(settings.conversations)))
     if settings.conversations is None:
         settings = replace(settings, conversations=trains_on_answers(found))

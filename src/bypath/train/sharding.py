@@ -20,7 +20,6 @@ def local_expert(bank: Tensor, expert: int) -> Tensor | None:
 def placed_like(parameter: Tensor, tensor: Tensor) -> Tensor:
     """The part of `tensor` that belongs beside this rank's part of `parameter`."""
     if isinstance(parameter, DTensor) and tensor.shape == parameter.shape:
-        return distribute_tensor(
-            tensor.to(parameter.device), parameter.device_mesh, parameter.placements, src_data_rank=None
-        )
+        mesh, placements = parameter.device_mesh, parameter.placements
+        return distribute_tensor(tensor.to(parameter.device), mesh, placements, src_data_rank=None)
     return tensor

@@ -158,11 +158,8 @@ class TorchBackend:
         sent = to_device(torch.tensor(ids + [position for _, position in places]), self.device)
         tokens, positions = sent.split(len(ids))
         roles = [RESPONSE if at >= state.prompt_length else PROMPT if at else FIRST for state, at in places]
-        return (
-            tokens,
-            Segments(1, len(ids), lengths, None, positions, torch.tensor(roles)),
-            torch.tensor(predicting, dtype=torch.long),
-        )
+        segments = Segments(1, len(ids), lengths, None, positions, torch.tensor(roles))
+        return tokens, segments, torch.tensor(predicting, dtype=torch.long)
 
     def _layer_plans(self, states: list[Sequence]) -> list[LayerPlan]:
         if states[0].choices:

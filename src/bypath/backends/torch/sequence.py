@@ -64,11 +64,7 @@ class Sequence:
     def copy_prefix(self, source: Self, tokens: int) -> int:
         if source.stickiness or isinstance(source.plan, NeuronPlan):  # only its prompt ran under no plan
             tokens = min(tokens, source.prompt_length)
-        elif (
-            self.plan is not None
-            and source.plan is not None
-            and not all(map(torch.equal, self.plan[:2], source.plan[:2]))
-        ):
+        elif self.plan and source.plan and not all(map(torch.equal, self.plan[:2], source.plan[:2])):
             return 0
         tokens, self.histories = source._histories_at(tokens)
         for ours, theirs in ((self.depth, source.depth), (self.choices, source.choices)):
@@ -94,8 +90,7 @@ class Sequence:
     def _replay_sticky_plans(self) -> None:
         """A plan follows from the choices so far."""
         for layer, ffn in self.spec.ffns("token_moe").items() if self.stickiness else ():
-            plan = self.sticky_plans[layer] = StickyPlan(
-                ffn, self.spec.plan_size(None), self.stickiness, self.prompt_length
-            )
+            plan = StickyPlan(ffn, self.spec.plan_size(None), self.stickiness, self.prompt_length)
+            self.sticky_plans[layer] = plan
             for experts, weights in zip(*self.chosen(layer)):
                 plan.update(experts, weights)

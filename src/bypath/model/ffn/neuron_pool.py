@@ -48,9 +48,8 @@ class NeuronPool(ExactBuffers):
         segments, chosen, offsets = context.segments, context.plan.neurons, context.plan.offsets
         assert segments.roles is not None
         outputs, plans = [], []
-        for document, (rows, roles) in enumerate(
-            zip(x.split(segments.lengths), segments.roles.split(segments.lengths))
-        ):
+        documents = zip(x.split(segments.lengths), segments.roles.split(segments.lengths))
+        for document, (rows, roles) in enumerate(documents):
             skipped, prompt = int((roles == FIRST).sum()), int((roles != RESPONSE).sum())
             activations = _activations(rows[:prompt], self.gate_proj, self.up_proj)
             if chosen is None or offsets is None:
@@ -65,9 +64,8 @@ class NeuronPool(ExactBuffers):
     def plan(self, inputs: Tensor, activations: Tensor) -> tuple[Tensor, Tensor]:
         """The neurons and the offset for a prompt with these inputs and activations."""
         tokens, activations = len(inputs) + PRIOR_TOKENS, activations.float()
-        mean, square = (
-            torch.stack([activations.sum(0), activations.square().sum(0)]) + PRIOR_TOKENS * self.prior
-        ) / tokens
+        sums = torch.stack([activations.sum(0), activations.square().sum(0)])
+        mean, square = (sums + PRIOR_TOKENS * self.prior) / tokens
         ranking = (self.worth * (square - mean.square())).detach().argsort(descending=True, stable=True)
         offset = mean.index_fill(0, ranking[: self.count], 0).to(inputs.dtype) @ self.down_proj
         if self.correction is not None:
