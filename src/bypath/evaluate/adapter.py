@@ -31,36 +31,22 @@ class BypathLM(TemplateLM):
         pretrained: str,
         weights: str = "f32",
         threads: int | None = None,
-        context: int | None = None,
-        share: float | None = None,
-        revision: str | None = None,
+        *,
+        device: Any = None,
+        backend: str | None = None,
         batch_size: Any = None,
         max_batch_size: Any = None,
-        device: Any = None,
-        *,
-        expert_bytes: int | None = None,
-        stickiness: float = 0.0,
-        backend: str | None = None,
         trust_remote_code: Any = None,
+        **options: Any,
     ) -> None:
         """The engine batches by itself and runs no remote code, so lm-eval's settings for those change nothing.
 
+        `options` are the further fields of `EngineConfig`.
         lm-eval's `device` defaults to a GPU even where there is none, so it counts only with a `backend` for it.
         """
         super().__init__()
-        self.runtime = Runtime(
-            pretrained,
-            weights,
-            threads,
-            context=context,
-            share=share,
-            revision=revision,
-            device=device if device and backend not in (None, "native") else "cpu",
-            backend=backend,
-            expert_bytes=expert_bytes,
-            stickiness=stickiness,
-            cached_prefixes=CACHED_PREFIXES,
-        )
+        options |= {"backend": backend, "device": device if device and backend not in (None, "native") else "cpu"}
+        self.runtime = Runtime(pretrained, weights, threads, cached_prefixes=CACHED_PREFIXES, **options)
         self.encoder, self.max_length = self.runtime.encoder, self.runtime.context
         self.cost = Counter[str]()
         stored = generation_settings(self.runtime.folder)
