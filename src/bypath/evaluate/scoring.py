@@ -18,6 +18,7 @@ from bypath.engine.request import Scoring
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError, check_integer
 from bypath.evaluate.stickiness import stickiness_figures
+from bypath.spec import ModelSpec
 
 WINDOW_TOKENS = 512
 WINDOWS_AT_ONCE = 4
@@ -42,26 +43,38 @@ def score_text(
     prompt_tokens: int = PROMPT_TOKENS,
     most_windows: int | None = None,
 ) -> dict[str, Any]:
+    sums, first_windows = summed_scores(runtime, pieces, window, prompt_tokens, most_windows)
+    figures = mean_scores(sums, runtime.spec)
+    return figures | (stickiness_figures(runtime, first_windows, prompt_tokens) if runtime.stickiness else {})
+
+
+def summed_scores(
+    runtime: Runtime, pieces: Iterable[Piece], window: int, prompt_tokens: int, most_windows: int | None
+) -> tuple[Counter[str], list[list[int]]]:
+    """Totals, which may be added to those of other text, and the first windows."""
     check_integer("--prompt-tokens", prompt_tokens, most=window - 1)
     if most_windows is not None:
         check_integer("--windows", most_windows)
     tokenizer = read_tokenizer(runtime.folder)
     sizes = token_bytes(tokenizer)
     windows = islice((ids for ids in cut_windows(pieces, tokenizer, window) if len(ids) > prompt_tokens), most_windows)
-    sums, ran, plans = Counter[str](), Counter[int](), Counter[int]()
-    first_windows: list[list[int]] = []
+    sums, first_windows = Counter[str](), list[list[int]]()
     for request in _finished(runtime, windows, prompt_tokens):
         assert request.usage is not None
         if len(first_windows) < KL_WINDOWS:
             first_windows.append(request.prompt + request.continuation)
         sums.update(runtime.usage(request), windows=1, run=len(request.tokens), tokens=request.predicted)
         sums.update({"bytes": int(sizes[request.continuation].sum()), "nats": -math.fsum(request.logprobs)})
-        ran.update(dict(enumerate(request.usage.ran)))
-        plans.update(request.usage.experts)
+        sums.update({f"layer {layer}": count for layer, count in enumerate(request.usage.ran)})
+        sums.update(f"expert {expert}" for expert in request.usage.experts)
     if not sums["bytes"]:
         raise UsageError(f"No document is longer than its {prompt_tokens} prompt tokens. Lower --prompt-tokens.")
 
-    loss, spec = sums["nats"] / sums["tokens"], runtime.spec
+    return sums, first_windows
+
+
+def mean_scores(sums: Counter[str], spec: ModelSpec) -> dict[str, Any]:
+    loss = sums["nats"] / sums["tokens"]
     costs = ("flops", "dense_flops", "twin_flops", "cache_bytes", "dense_cache_bytes")
     return {
         "bits_per_byte": sums["nats"] / math.log(2) / sums["bytes"],
@@ -69,9 +82,8 @@ def score_text(
         "loss": loss,
         **{name: sums[name] for name in ("tokens", "bytes", "windows")},
         **{f"{name}_per_token": sums[name] / sums["run"] for name in costs},
-        "realised_share": {str(layer): ran[layer] / sums["run"] for layer in spec.routed_layers},
-        "expert_use": [plans[expert] / sums["windows"] for expert in range(spec.planned_experts)],
-        **(stickiness_figures(runtime, first_windows, prompt_tokens) if runtime.stickiness else {}),
+        "realised_share": {str(layer): sums[f"layer {layer}"] / sums["run"] for layer in spec.routed_layers},
+        "expert_use": [sums[f"expert {expert}"] / sums["windows"] for expert in range(spec.planned_experts)],
     }
 
 

@@ -1,7 +1,7 @@
 """Measuring a comparison's finished models on the engine: held-out scores for each source, and decoding speed."""
 
-import math
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain, compress, islice
@@ -14,7 +14,7 @@ from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.data.corpus import PROMPT_TOKENS, Survey, encode
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError
-from bypath.evaluate.scoring import score_text
+from bypath.evaluate.scoring import mean_scores, summed_scores
 from bypath.evaluate.speed import time_requests
 
 MOST_WINDOWS = 4096  # two million tokens settle a score far past what seeds do
@@ -39,14 +39,15 @@ def score_sources(
 ) -> dict[str, Any]:
     """What `bypath eval` reports for all the held-out text, and each source's bits per byte."""
     runtime, prompt = Runtime(folder, "f32", threads=threads), min(PROMPT_TOKENS, window // 2)
-    scores = {}
+    total, sources = Counter[str](), {}
     for name, text in groups.items():
         with suppress(UsageError):  # a source whose documents are all shorter than the prompt has no score
-            scores[name] = score_text(runtime, text.pieces(held_out_share, held_out=True), window, prompt, MOST_WINDOWS)
-    if not scores:
+            sums, _ = summed_scores(runtime, text.pieces(held_out_share, held_out=True), window, prompt, MOST_WINDOWS)
+            sources[name] = mean_scores(sums, runtime.spec)["bits_per_byte"]
+            total.update(sums)
+    if not sources:
         raise UsageError(f"No held-out document is longer than its {prompt} prompt tokens, so none can be scored.")
-    sources = {name: score["bits_per_byte"] for name, score in scores.items()}
-    return _joined(list(scores.values()), prompt) | {"sources": sources}
+    return mean_scores(total, runtime.spec) | {"sources": sources}
 
 
 def decode_rates(folders: Sequence[Path], text: Survey, held_out_share: float, threads: int | None) -> list[float]:
@@ -71,28 +72,3 @@ def _prompts(folder: Path, text: Survey, held_out_share: float, length: int) -> 
 
 def _only(text: Survey, kept: list[bool]) -> Survey:
     return Survey(**{name: list(compress(values, kept)) for name, values in vars(text).items()})
-
-
-def _joined(scores: list[dict[str, Any]], prompt: int) -> dict[str, Any]:
-    """Each figure is a mean over something, so it is weighted by how much of that a source has."""
-    if len(scores) == 1:
-        return scores[0]
-    counts = {name: [score[name] for score in scores] for name in ("tokens", "bytes", "windows")}
-    fed = [score["tokens"] + prompt * score["windows"] for score in scores]
-
-    def mean(name: str, weights: list[int]) -> Any:
-        return np.average([score[name] for score in scores], 0, weights).tolist()
-
-    loss = mean("loss", counts["tokens"])
-    return {
-        "bits_per_byte": mean("bits_per_byte", counts["bytes"]),
-        "perplexity": math.exp(min(loss, 700)),
-        "loss": loss,
-        **{name: sum(values) for name, values in counts.items()},
-        **{name: mean(name, fed) for name in scores[0] if name.endswith("_per_token")},
-        "realised_share": {
-            layer: float(np.average([score["realised_share"][layer] for score in scores], weights=fed))
-            for layer in scores[0]["realised_share"]
-        },
-        "expert_use": mean("expert_use", counts["windows"]),
-    }
