@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -22,22 +23,19 @@ from bypath.serve.sending import send_event, send_json
 EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
+@dataclass(eq=False, repr=False)
 class Answer(Response):
-    def __init__(
-        self,
-        request: SamplingRequest,
-        choices: list[TextGeneration],
-        form: Form,
-        runtime: Runtime,
-        jobs: Jobs,
-        metrics: Metrics,
-        scorings: Sequence[Scoring] = (),
-    ) -> None:
-        """`scorings` run first, and the choices then find their prompts in the prefix cache."""
+    request: SamplingRequest
+    choices: list[TextGeneration]
+    form: Form
+    runtime: Runtime
+    jobs: Jobs
+    metrics: Metrics
+    scorings: Sequence[Scoring] = ()  # these run first, and the choices then find their prompts in the prefix cache
+
+    def __post_init__(self) -> None:
         super().__init__()
-        self.request, self.choices, self.form, self.scorings = request, choices, form, scorings
-        self.job = Job(choices, request.stream)
-        self.runtime, self.jobs, self.metrics = runtime, jobs, metrics
+        self.job = Job(self.choices, self.request.stream)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answering = asyncio.create_task(self._answer(send))

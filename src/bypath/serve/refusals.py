@@ -28,12 +28,8 @@ class Refusal(HTTPException):
         return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> Response:
-        return json_response(self.body(), self.status_code, self.headers)
-
-
-def json_response(body: dict[str, Any], status: int = 200, headers: Any = None) -> Response:
-    # ASCII only, since a client can send half a surrogate pair, and UTF-8 cannot send it back.
-    return Response(json.dumps(body), status, headers, "application/json")
+        # ASCII only, since a client can send half a surrogate pair, and UTF-8 cannot send it back.
+        return Response(json.dumps(self.body()), self.status_code, self.headers, "application/json")
 
 
 def failure() -> Refusal:
@@ -57,7 +53,9 @@ async def refuse(request: Request, error: Exception) -> Response:
         return error.response()
     if isinstance(error, HTTPException):
         message = _no_route(request) if error.status_code in (404, 405) else error.detail
-        return json_response(Refusal(error.status_code, message).body(), error.status_code, error.headers)
+        refusal = Refusal(error.status_code, message)
+        refusal.headers = error.headers
+        return refusal.response()
     if isinstance(error, RequestValidationError):
         return _invalid(error).response()
     assert isinstance(error, UsageError)
