@@ -1,4 +1,4 @@
-"""The one error that stands for a user's mistake, and the checks that raise it."""
+"""The one error that stands for a user's mistake, the checks that raise it, and the log."""
 
 import logging
 import math
@@ -30,7 +30,8 @@ def _printable_record(record: logging.LogRecord) -> bool:
     return True
 
 
-logging.getLogger("bypath").addFilter(_printable_record)
+log = logging.getLogger("bypath")
+log.addFilter(_printable_record)
 
 
 def check_integer(name: str, value: Any, least: int = 1, most: float = math.inf) -> None:

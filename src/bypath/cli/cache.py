@@ -1,14 +1,12 @@
 """`bypath cache`"""
 
-import logging
 from typing import Annotated
 
 from typer import Option
 
 from bypath import cache as store
 from bypath.cli import options
-
-log = logging.getLogger("bypath")
+from bypath.errors import log
 
 
 def cache(

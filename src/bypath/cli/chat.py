@@ -1,6 +1,5 @@
 """`bypath chat`"""
 
-import logging
 import sys
 from contextlib import closing
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,13 +8,12 @@ from typer import Option
 
 from bypath.cli import options
 from bypath.cli.generate import read_input
-from bypath.errors import UsageError
+from bypath.errors import UsageError, log
 
 if TYPE_CHECKING:
     from bypath.engine.conversation import Conversation
     from bypath.engine.text import TextGeneration
 
-log = logging.getLogger("bypath")
 
 HELP = (
     "Enter sends, and Alt-Enter starts a line. Ctrl-C stops an answer. /reset forgets the chat. /exit or Ctrl-D ends."

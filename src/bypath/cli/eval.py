@@ -1,6 +1,5 @@
 """`bypath eval`"""
 
-import logging
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,12 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from bypath.cli import options
-from bypath.errors import UsageError, require_extra
+from bypath.errors import UsageError, log, require_extra
 
 if TYPE_CHECKING:
     from bypath.data.sources import Piece
 
-log = logging.getLogger("bypath")
 
 PROGRESS_SECONDS = 20
 

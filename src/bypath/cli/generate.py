@@ -1,7 +1,6 @@
 """`bypath generate`"""
 
 import json
-import logging
 import sys
 from dataclasses import asdict
 from typing import Annotated
@@ -9,9 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from bypath.cli import options
-from bypath.errors import UsageError
-
-log = logging.getLogger("bypath")
+from bypath.errors import UsageError, log
 
 
 @options.with_engine_flags

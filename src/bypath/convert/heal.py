@@ -3,7 +3,6 @@
 The state that scored best on held-out windows is the one that stays, and the unhealed state is one of those scored.
 """
 
-import logging
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -15,12 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bypath.convert.windows import Windows
+from bypath.errors import log
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.model.layers import LowRank, Router
 from bypath.model.tracking import TRACKING_RATE
 from bypath.train.hardware import Hardware
-
-log = logging.getLogger("bypath")
 
 ADAPTER_RANK = 16
 RATE = 0.006  # a step, as a share of the size of what it changes

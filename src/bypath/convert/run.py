@@ -1,6 +1,5 @@
 """A conversion from start to end. Options and data are checked before the weights are read."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +16,13 @@ from bypath.convert.heal import heal
 from bypath.convert.recipe import Recipe
 from bypath.convert.skip import skip_layers, skipped_count
 from bypath.convert.windows import Windows, gather_windows
-from bypath.errors import UsageError
+from bypath.errors import UsageError, log
 from bypath.evaluate.receipt import receipt
 from bypath.model.card import write_card
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.outputs import claimed_folder, new_model_in
 from bypath.train.hardware import Hardware, find_hardware
 from bypath.train.settings import Settings
-
-log = logging.getLogger("bypath")
 
 
 def convert(source: str, recipe: Recipe, out: Path) -> dict[str, Any]:

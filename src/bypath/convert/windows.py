@@ -4,7 +4,6 @@ Every file gives as many windows as any other, until it runs out, and only those
 """
 
 import heapq
-import logging
 import math
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -23,9 +22,7 @@ from bypath.data.corpus import encode, survey
 from bypath.data.sources import Piece, TextSource, find_sources
 from bypath.engine.runtime import Runtime
 from bypath.engine.sampling import Sampler
-from bypath.errors import UsageError
-
-log = logging.getLogger("bypath")
+from bypath.errors import UsageError, log
 
 WINDOW, RECEIPT_WINDOW = 256, 640
 RECEIPTS, CHECKS = 4, 4

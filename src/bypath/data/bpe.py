@@ -1,16 +1,13 @@
 """Training a byte-level BPE tokenizer: GPT-2's pre-tokenizer and no normaliser, which other runtimes can read."""
 
 import json
-import logging
 from collections.abc import Iterable
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from bypath.data.chat_format import END_OF_TEXT, PLAIN_TEMPLATE
-from bypath.errors import check_integer
-
-log = logging.getLogger("bypath")
+from bypath.errors import check_integer, log
 
 LONGEST_WORD = 512  # the trainer's cost grows with the square of a word's length, and DNA is all one word
 

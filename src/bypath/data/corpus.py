@@ -4,7 +4,6 @@ The last part of every source is held out, and the tokenizer never sees it.
 """
 
 import hashlib
-import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -31,9 +30,8 @@ from bypath.data.sources import Piece
 from bypath.data.survey import Survey
 from bypath.data.survey import survey as survey
 from bypath.data.tally import counted
+from bypath.errors import log
 from bypath.files import digest_of
-
-log = logging.getLogger("bypath")
 
 HELD_OUT_SHARE = 0.05
 PROMPT_TOKENS = 32  # unscored in each window for every model, so that twins score the same tokens

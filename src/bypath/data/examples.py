@@ -25,10 +25,8 @@ from bypath.data.survey import Survey
 from bypath.data.tally import Tally, counted
 from bypath.data.text import chunks_of
 from bypath.data.turns import TOKEN, TurnEncoder
-from bypath.errors import UsageError
+from bypath.errors import UsageError, log
 from bypath.files import read_json
-
-log = logging.getLogger("bypath")
 
 REPORT = "report.json"
 CUT = "cut at a turn to fit {:,} tokens"

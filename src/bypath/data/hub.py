@@ -2,7 +2,6 @@
 
 import errno
 import json
-import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,7 @@ from bypath.cache import derived_folder, held_entry
 from bypath.data.documents import Columns, check_named_columns, documents
 from bypath.data.records import numbered, without_nulls
 from bypath.data.tally import Tally, some
-from bypath.errors import UsageError, require_extra
-
-log = logging.getLogger("bypath")
+from bypath.errors import UsageError, log, require_extra
 
 # Not a digest of the code, since a run must find the same text after an upgrade, whatever the hub holds by then.
 FILE, FILE_VERSION = "records.jsonl", 1

@@ -1,6 +1,5 @@
 """From `--data` to a list of sources, and from a source to its text, a bounded piece at a time."""
 
-import logging
 import os
 import sysconfig
 import zlib
@@ -19,10 +18,8 @@ from bypath.data.documents import Columns, Document, documents
 from bypath.data.hub import fetch
 from bypath.data.records import READERS
 from bypath.data.tally import NotDataError, Tally
-from bypath.errors import UsageError
+from bypath.errors import UsageError, log
 from bypath.files import file_checksum, file_identity
-
-log = logging.getLogger("bypath")
 
 Item = TypeVar("Item")
 HUB_CHARACTERS = 2_000_000  # enough to score or time a model

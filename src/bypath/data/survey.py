@@ -11,9 +11,7 @@ from bypath.checkpoint.sandbox import compiled_template
 from bypath.data.documents import check_named_columns
 from bypath.data.sources import Piece, TextSource
 from bypath.data.tally import Tally, counted, some
-from bypath.errors import UsageError
-
-log = logging.getLogger("bypath")
+from bypath.errors import UsageError, log
 
 MOST_NOTES = 5
 

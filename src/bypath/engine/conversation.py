@@ -1,6 +1,5 @@
 """A chat that remembers its turns, for as long as the context holds them."""
 
-import logging
 from bisect import bisect_left
 from collections.abc import Generator
 from functools import cache, partial
@@ -10,8 +9,7 @@ from bypath.engine.encoder import ContextError
 from bypath.engine.runtime import Runtime
 from bypath.engine.sampling import SamplingParams
 from bypath.engine.text import TextGeneration
-
-log = logging.getLogger("bypath")
+from bypath.errors import log
 
 
 class Conversation:

@@ -1,6 +1,5 @@
 """The text that a model was not trained on, as far as its run's record can tell."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,11 +9,9 @@ from bypath.data.documents import key
 from bypath.data.examples import held_out_conversations
 from bypath.data.sources import HUB_CHARACTERS, Piece, find_sources
 from bypath.data.survey import Survey, survey
-from bypath.errors import UsageError
+from bypath.errors import UsageError, log
 from bypath.files import read_json
 from bypath.outputs import resolved
-
-log = logging.getLogger("bypath")
 
 
 def held_out_text(folder: Snapshot, data: Sequence[str], columns: Sequence[str]) -> tuple[Iterator[Piece], float]:

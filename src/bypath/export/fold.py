@@ -1,6 +1,5 @@
 """A routed model under one plan, as the config and tensors of a stock Llama or Qwen3."""
 
-import logging
 from typing import Any
 
 import torch
@@ -11,13 +10,11 @@ from transformers import AutoConfig, PreTrainedConfig
 from bypath.backends.cpu.sizes import BLOCK, round_up
 from bypath.checkpoint.arch.base import SAME_NAME_FIELDS
 from bypath.config import BypathConfig
-from bypath.errors import UsageError
+from bypath.errors import UsageError, log
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.model.context import LayerPlan
 from bypath.model.planning import AnyPlan, layer_plans
 from bypath.tensors import EMBEDDING, HEAD
-
-log = logging.getLogger("bypath")
 
 FOLDED_KINDS = {"dense", "sequence_moe", "neuron_pool"}
 OPEN_GATE = 32.0  # silu(32) is 32 in float32, so a neuron with this constant gate is linear

@@ -1,17 +1,14 @@
 """A token-routed model as the first stock architecture that computes the same."""
 
 import copy
-import logging
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bypath.config import BypathConfig
-from bypath.errors import UsageError
+from bypath.errors import UsageError, log
 from bypath.export.translate import Translation, translate
-
-log = logging.getLogger("bypath")
 
 CLASSES = {
     "mixtral": "MixtralForCausalLM",

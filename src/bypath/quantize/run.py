@@ -1,6 +1,5 @@
 """A quantisation from start to end: the text, each layer in turn, the head, and what it all cost on other text."""
 
-import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -23,7 +22,7 @@ from bypath.checkpoint.snapshot import Snapshot
 from bypath.checkpoint.source import open_source
 from bypath.convert.windows import cut_spans, gather_spans, start_with_bos
 from bypath.engine.runtime import Runtime
-from bypath.errors import UsageError, check_choice, check_integer
+from bypath.errors import UsageError, check_choice, check_integer, log
 from bypath.evaluate.stickiness import FullScoring
 from bypath.model.card import write_card
 from bypath.outputs import claimed_folder, new_model_in
@@ -33,8 +32,6 @@ from bypath.quantize.layer import observe, quantise_block, round_plainly
 from bypath.quantize.passes import Text, check_finite, each_layer, loaded
 from bypath.quantize.sensitivity import measure_sensitivities
 from bypath.tensors import EMBEDDING, VOTES, differences_name, layer_tensors, matrix_roles
-
-log = logging.getLogger("bypath")
 
 BITS = {"int4": 4, "int5": 5, "int6": 6}
 WINDOW, HELD_OUT_WINDOWS = 256, 8

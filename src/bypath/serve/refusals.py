@@ -1,7 +1,6 @@
 """Every error leaves in OpenAI's form. None is logged with its message, which may quote a prompt."""
 
 import json
-import logging
 import traceback
 from typing import Any
 
@@ -10,9 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from bypath.engine.sampling import SchemaError
-from bypath.errors import UsageError
-
-log = logging.getLogger("bypath")
+from bypath.errors import UsageError, log
 
 KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import ipaddress
-import logging
 import os
 import signal
 import socket
@@ -14,13 +13,11 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from bypath.engine.runtime import Runtime
-from bypath.errors import UsageError, check_integer, printable
+from bypath.errors import UsageError, check_integer, log, printable
 from bypath.serve import guard
 from bypath.serve.app import build_app
 from bypath.serve.guard import MOST_BODY_BYTES
 from bypath.serve.protocol import MOST_CHOICES
-
-log = logging.getLogger("bypath")
 
 # A step takes the GIL many times, and waits this long each time for a thread that is busy with a large request.
 SWITCH_SECONDS = 0.0005

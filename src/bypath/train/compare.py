@@ -12,7 +12,7 @@ from urllib.parse import quote
 import torch
 
 from bypath.backends.cpu.kernels.isa import ISA
-from bypath.errors import UsageError, check_integer
+from bypath.errors import UsageError, check_integer, log
 from bypath.evaluate.scoring import WINDOW_TOKENS
 from bypath.evaluate.verdict import summarise
 from bypath.files import is_temp
@@ -25,8 +25,6 @@ from bypath.train.recipes import model_config, resolve
 from bypath.train.run_folder import RunFolder
 from bypath.train.settings import BUDGETS, Settings
 from bypath.train.setup import set_up
-
-log = logging.getLogger("bypath")
 
 REPORTS = ("comparison.json", "comparison.html")
 

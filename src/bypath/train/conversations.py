@@ -3,7 +3,6 @@
 Positions restart with each conversation, which is how the model keeps them apart: in attention, capacity and plan.
 """
 
-import logging
 import math
 import os
 from bisect import bisect_left, insort
@@ -21,11 +20,10 @@ from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.config import BypathConfig
 from bypath.data.corpus import Corpus
 from bypath.data.examples import bounds_of, marked
+from bypath.errors import log
 from bypath.model.losses import IGNORED
 from bypath.train.batches import Batch
 from bypath.train.settings import BUDGETS, Settings
-
-log = logging.getLogger("bypath")
 
 EPOCHS = 2
 LEARNING_RATE = 3e-5  # at 1e-4, the second epoch raised the held-out loss

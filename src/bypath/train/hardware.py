@@ -1,7 +1,6 @@
 """The machine's side of training: device, precision, compilation, and the other processes."""
 
 import ctypes
-import logging
 import os
 import platform
 import shutil
@@ -15,12 +14,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from bypath.errors import UsageError
+from bypath.errors import UsageError, log
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.model.devices import find_device
 from bypath.train.settings import Settings
-
-log = logging.getLogger("bypath")
 
 MOST_GRAPHS = 64
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h

@@ -1,6 +1,5 @@
 """The training loop: step until the budget is spent, validating, logging and saving on the way."""
 
-import logging
 import math
 import signal
 import time
@@ -14,7 +13,7 @@ import torch
 from torch._dynamo.exc import TorchDynamoException
 
 from bypath.checkpoint.tokenizer import read_tokenizer, token_bytes
-from bypath.errors import UsageError
+from bypath.errors import UsageError, log
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.outputs import resolved
 from bypath.train.batches import Batch, Batches
@@ -29,8 +28,6 @@ from bypath.train.setup import set_up
 from bypath.train.step import Stepper
 from bypath.train.validation import routing_warnings, validate
 from bypath.train.whole_experts import PlanBatches, trains_by_plan
-
-log = logging.getLogger("bypath")
 
 EAGER_ROW_LENGTH = 1024  # past this, keeping the attention weights costs too much memory
 REWARM_STEPS = 32

@@ -1,6 +1,5 @@
 """Where a run's figures go: the progress bar, metrics.jsonl and, on request, Accelerate's trackers."""
 
-import logging
 from datetime import timedelta
 from typing import Any, Self
 
@@ -9,11 +8,9 @@ from accelerate.tracking import get_available_trackers
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from bypath.errors import UsageError
+from bypath.errors import UsageError, log
 from bypath.train.run_folder import RunFolder
 from bypath.train.settings import Settings
-
-log = logging.getLogger("bypath")
 
 LOG_EVERY = 10  # steps
 
