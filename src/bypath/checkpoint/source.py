@@ -1,7 +1,6 @@
 """From a folder or a hub id to the files of a model. Only data is ever fetched or opened: no code, no pickles."""
 
 import fnmatch
-import logging
 import os
 from collections.abc import Callable
 from importlib import import_module
@@ -15,10 +14,8 @@ from bypath.checkpoint.hub import HubName, download, hub_failures, list_files
 from bypath.checkpoint.snapshot import TOKENIZER_FILES, Folder, Snapshot
 from bypath.checkpoint.tensor_source import TensorSource
 from bypath.checkpoint.tokenizer import eos_id, template_texts
-from bypath.errors import UsageError
+from bypath.errors import UsageError, log
 from bypath.files import read_json
-
-log = logging.getLogger("bypath")
 
 Source = str | os.PathLike[str]
 WEIGHT_FILES = "model*.safetensors"

@@ -1,7 +1,6 @@
 """A tokenizer, its end tokens and the settings for sampling, as GGUF metadata."""
 
 import json
-import logging
 from typing import Any
 
 import gguf
@@ -12,9 +11,7 @@ from bypath.checkpoint.gguf.vocabulary import END_KEYS, END_TOKENS, PRE_TOKENIZE
 from bypath.checkpoint.snapshot import Folder
 from bypath.checkpoint.source import generation_settings, stop_ids
 from bypath.checkpoint.tokenizer import read_tokenizer, special_tokens, start_ids, template_texts
-from bypath.errors import UsageError
-
-log = logging.getLogger("bypath")
+from bypath.errors import UsageError, log
 
 
 class Vocabulary:

@@ -1,6 +1,5 @@
 """An export from start to end. Whatever the config alone rules out is refused before the weights are read."""
 
-import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from bypath.checkpoint.source import open_source, start_id
 from bypath.checkpoint.tokenizer import copy_tokenizer
 from bypath.config import BypathConfig
 from bypath.engine.encoder import Encoder
-from bypath.errors import UsageError, check_choice, check_integer
+from bypath.errors import UsageError, check_choice, check_integer, log
 from bypath.export import standalone, token_moe
 from bypath.export.fold import check_foldable, fold
 from bypath.export.gguf_file import FILE_TYPES, check_gguf, write_gguf
@@ -26,8 +25,6 @@ from bypath.export.gguf_vocabulary import Vocabulary
 from bypath.export.translate import REFERENCE_CLASSES, stored_tensors, to_reference, without_router_state
 from bypath.files import write_json
 from bypath.outputs import claimed_file, claimed_folder, new_model_in
-
-log = logging.getLogger("bypath")
 
 FORMATS = ("hf", "gguf", "standalone", *REFERENCE_CLASSES)
 PRECISIONS = {"f16": torch.float16, "f32": torch.float32}

@@ -1,6 +1,5 @@
 """Starting a model within the limit on memory: the division, the compiling and the packing."""
 
-import logging
 from typing import NamedTuple
 
 from bypath.backends.cpu import budget as sizes
@@ -16,10 +15,8 @@ from bypath.backends.cpu.store import Store
 from bypath.checkpoint.quantised import stored_weights
 from bypath.checkpoint.snapshot import Snapshot
 from bypath.engine.config import EngineConfig
-from bypath.errors import UsageError
+from bypath.errors import UsageError, log
 from bypath.machine import free_memory, resident_memory, usable_cores
-
-log = logging.getLogger("bypath")
 
 MOST_COMPILERS = 4
 

@@ -6,7 +6,6 @@ time is set to a constant. So any change shows without reading it.
 """
 
 import json
-import logging
 import mmap
 import os
 import shutil
@@ -26,12 +25,10 @@ from bypath.cache import entry_path, make_room
 from bypath.checkpoint.arch import folder_architecture
 from bypath.checkpoint.snapshot import Shard, Snapshot
 from bypath.checkpoint.source import open_tensors
-from bypath.errors import UsageError
+from bypath.errors import UsageError, log
 from bypath.files import atomic_file, file_identity, make_writable, remove_dead_temps
 from bypath.machine import free_memory
 from bypath.spec import ModelSpec
-
-log = logging.getLogger("bypath")
 
 FOOTER = struct.Struct("<QI")
 SEALED_NS = 10**18

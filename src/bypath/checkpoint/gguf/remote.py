@@ -1,7 +1,6 @@
 """A GGUF file on the hub: choosing it as llama.cpp does, reading its header, and a download that resumes."""
 
 import io
-import logging
 import os
 import re
 import shutil
@@ -18,11 +17,9 @@ from bypath.checkpoint.gguf import part_names
 from bypath.checkpoint.gguf.file import GgufFile, Part
 from bypath.checkpoint.gguf.importer import GgufSnapshot
 from bypath.checkpoint.hub import HubName, late_bar, list_files
-from bypath.errors import UsageError, some_names
+from bypath.errors import UsageError, log, some_names
 from bypath.files import file_checksum, locked
 from bypath.machine import in_units
-
-log = logging.getLogger("bypath")
 
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 NOT_MODELS = re.compile(r"mmproj|imatrix|mtp-", re.IGNORECASE)

@@ -4,7 +4,6 @@ Numba's cache notices changes to one file only, so its folder is named after all
 """
 
 import hashlib
-import logging
 import os
 import pickle
 import sys
@@ -27,9 +26,8 @@ from bypath.backends.cpu.kernels.memory import OPTIONS
 from bypath.backends.cpu.kernels.structs import Step
 from bypath.backends.cpu.kernels.weights import SpanFormat, WeightFormat
 from bypath.cache import code_digest, derived_folder, entry_path, make_room
+from bypath.errors import log
 from bypath.files import atomic_file, digest_of, make_writable
-
-log = logging.getLogger("bypath")
 
 EMITTERS: dict[str, Callable[..., Any]] = {
     "multiply": tiles.emit_multiply,

@@ -38,7 +38,7 @@ IS_INTEL = isinstance(ISA, X86) and "+sse4a" not in TARGET[2]  # only AMD's CPUs
 STREAMS = 8 if IS_INTEL else 4 if ISA.registers == 2 else 1
 STREAM_PREFETCH_BYTES = 1024
 CACHED_TOKENS = 192  # whose activations stay in the second cache while the tiles go by
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 4096 if ISA.registers == 1 else 2048
 
 
 class Float16(FloatFormat):
@@ -123,8 +123,10 @@ def _emit_passes(builder: ir.IRBuilder, weights: WeightFormat, width: int, most:
         group_tokens = _divide_up(builder, batch_tokens, groups)
         # With several groups, each fetches its part of the next tiles, so that memory is never idle.
         pace, part = _divide_up(builder, I64(LINE), groups), builder.udiv(tile_bytes, groups)
-        is_alone = builder.icmp_signed("==", groups, I64(1))
-        distance = builder.select(is_alone, I64(width * PREFETCH_BYTES), builder.mul(tile_bytes, I64(width)))
+        # One group alone reads as a stream, unless its tiles are so short that it would fetch those of its own pass.
+        is_long = builder.icmp_signed(">", tile_bytes, I64(2 * PREFETCH_BYTES * (width - 1)))
+        is_stream = builder.and_(builder.icmp_signed("==", groups, I64(1)), is_long)
+        distance = builder.select(is_stream, I64(PREFETCH_BYTES), builder.mul(tile_bytes, I64(width)))
         tile_loop = cgutils.for_range_slice(builder, I64(0), count, I64(width))
         with tile_loop as (first_tile, _), cgutils.for_range(builder, groups) as group:
             numbers = [builder.add(first_tile, I64(at)) for at in range(width)]
