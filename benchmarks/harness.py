@@ -8,15 +8,18 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 import bypath
 from bypath.cache import cache_folder
 from bypath.checkpoint.source import open_source
 from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.engine.runtime import Runtime
+from bypath.evaluate.speed import time_requests
 from bypath.evaluate.stickiness import FullScoring
 
 THREADS = 2
@@ -51,7 +54,7 @@ def ratio(ours, theirs):
 
 
 def medians(ours, theirs, digits=0):
-    return " / ".join(f"{statistics.median(values):,.{digits}f}" for values in (ours, theirs))
+    return " / ".join(f"{statistics.median(values):,.{digits:d}f}" for values in (ours, theirs))
 
 
 def column(runs, name):
@@ -120,6 +123,28 @@ def run_bypath(*arguments, environment=None):
         raise SystemExit(f"bypath {arguments[0]} failed:\n{done.stderr}")
     printed, _, peak = done.stdout.rstrip().rpartition("\n")
     return json.loads(printed) | {"seconds": time.perf_counter() - started, "peak_mb": int(peak) / 1e6}
+
+
+def watch_memory(process):
+    """Wait for a process. Return the most bytes that it and its children held together, from a sample every 20 ms.
+
+    Its own peak, which the system keeps, counts too.
+    """
+    watched, peak = psutil.Process(process.pid), 0
+    while process.poll() is None:
+        with suppress(psutil.Error, OSError, TypeError):  # it has just ended
+            own = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+            peak = max(peak, own, sum(each.memory_info().rss for each in (watched, *watched.children())))
+        time.sleep(0.02)
+    if process.returncode:
+        raise SystemExit(f"A process failed with status {process.returncode}.")
+    return peak
+
+
+def time_random(runtime, draw, prompt_tokens, steps):
+    """On random tokens, since tokens decide the experts, and a model's own could loop."""
+    prompt = [draw.randrange(runtime.spec.vocab) for _ in range(prompt_tokens)]
+    return time_requests(runtime, [prompt], steps, sample=lambda _: draw.randrange(runtime.spec.vocab))
 
 
 def work_path(name):

@@ -4,16 +4,21 @@ import json
 import re
 import subprocess
 import tempfile
+import threading
+import time
+from contextlib import suppress
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 from harness import THREADS, WINDOW, run_bypath, short_name, work_path
 
 CALIBRATION_TOKENS = 16384  # as in `bypath quantize`
 # Both are off by default, and whether they help depends on the type and the CPU. -rtr repacks the weights as they load.
 # -mqkv merges the matrices for q, k and v, and -muge those for up and gate.
 SETTINGS = [f"-rtr {repack} -mqkv {merge} -muge {merge}" for repack, merge in product((0, 1), repeat=2)]
+BATCH = 512  # the tokens that it runs at once
 
 
 class Rates(NamedTuple):
@@ -65,3 +70,51 @@ class IkPeer:
         if done.returncode:
             raise SystemExit(f"{program} failed:\n{done.stderr[-2000:]}")
         return done.stdout
+
+
+def sweep(programs, path, setting, lengths, steps):
+    """By length, the rates of reading a prompt of so many random tokens, and of decoding after it."""
+    rows = [row for row, _ in _sweep_rows(programs, path, setting, max(lengths) + BATCH, steps)]
+    seconds = np.cumsum([row["t_pp"] for row in rows])
+    return {each: Rates(each / seconds[each // BATCH - 1], rows[each // BATCH]["speed_tg"]) for each in lengths}
+
+
+def from_disk(programs, path, setting, steps):
+    """One batch and some decoding, after a batch that warms it up; and the bytes read for a decoded token."""
+    ((row, samples),) = _sweep_rows(programs, path, setting, BATCH, steps)
+    times, counts = zip(*samples)
+    end = times[-1] - row["t_pp"]  # it decodes first
+    before, after = np.interp([end - row["t_tg"], end], times, counts)
+    return {"prefill": row["speed_pp"], "decode": row["speed_tg"], "read": (after - before) / steps}
+
+
+def _sweep_rows(programs, path, setting, context, steps):
+    """Each row of llama-sweep-bench, with the times and the bytes read from disk up to it."""
+    flags = (
+        "-m",
+        path.resolve(),
+        "-t",
+        THREADS,
+        "-c",
+        context,
+        "-n",
+        steps,
+        "--warmup-batch",
+        "--output-format",
+        "jsonl",
+    )
+    command, samples = [programs.resolve() / "llama-sweep-bench", *map(str, flags), *setting.split()], []
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
+    with subprocess.Popen(command, cwd=work_path(""), **streams) as process:
+
+        def sample():
+            with suppress(psutil.Error):
+                while process.returncode is None:
+                    samples.append((time.perf_counter(), psutil.Process(process.pid).io_counters().read_bytes))
+                    time.sleep(0.1)
+
+        threading.Thread(target=sample).start()
+        rows = [(json.loads(line), list(samples)) for line in process.stdout if line.startswith('{"n_kv_max')]
+    if process.returncode:
+        raise SystemExit(f"llama-sweep-bench {setting} failed with status {process.returncode}.")
+    return rows

@@ -20,10 +20,10 @@ from harness import (
     mean_loss,
     new_parser,
     open_runtime,
-    random_prompts,
     ratio,
     short_name,
     text_windows,
+    time_random,
     work_path,
 )
 from ik_peer import SETTINGS, IkPeer
@@ -31,7 +31,6 @@ from ik_peer import SETTINGS, IkPeer
 from bypath.checkpoint.source import open_source
 from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.engine.runtime import Runtime
-from bypath.evaluate.speed import time_requests
 
 FORMATS = ["int8r", "int8", "int6", "int5", "int4", "int4-calibrated"]
 PEER_TYPES = ["Q8_0", "Q5_K_M", "Q4_K_M", "IQ4_KS", "Q4_0"]
@@ -67,10 +66,8 @@ def measure_kl(model, runtimes, peers, text, count):
 
 
 def time_bypath(runtime, prompt_tokens, steps):
-    """As the peer is timed: on random tokens, since tokens decide the experts, and on the second of two runs."""
-    vocab, draw = runtime.spec.vocab, random.Random(0)
-    prompts = random_prompts(1, prompt_tokens, vocab)
-    return [time_requests(runtime, prompts, steps, sample=lambda _: draw.randrange(vocab)) for _ in range(2)][-1]
+    """As the peer is timed: the second of two runs counts."""
+    return [time_random(runtime, random.Random(0), prompt_tokens, steps) for _ in range(2)][-1]
 
 
 def measure_speed(runtimes, peers, arguments):

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from backends import arm_worker
+from gguf_files import TELLING_TYPES, quantised
 from support import ROOT, new_model
 
 from bypath.backends.cpu import formats
@@ -32,6 +33,8 @@ def cases(tmp_path_factory):
     listed = [
         (str(folders[each]), weights, OPTIONS[each]) for each in OPTIONS for weights in plugin_names(formats.__name__)
     ]
+    gguf = quantised(tmp_path_factory.mktemp("gguf"), [*TELLING_TYPES, "Q8_0", "MXFP4", "IQ3_S"])
+    listed.append((str(gguf), None, {"expert_bytes": 400_000}))
     return listed, [arm_worker.run(*case)["logprobs"] for case in listed]
 
 

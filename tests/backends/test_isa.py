@@ -5,10 +5,12 @@ import json
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from gguf_files import TELLING_TYPES, quantised
 from llvmlite import ir
 from support import new_model, run_python
 
 from bypath.backends.cpu.formats import weight_format
+from bypath.backends.cpu.ggml.types import GGML_FORMATS
 from bypath.backends.cpu.kernels import isa, sums
 from bypath.backends.cpu.kernels.memory import ADDRESS
 
@@ -25,7 +27,8 @@ TARGETS = {
 }
 VNNI_STAND_IN = """
         from bypath.backends.cpu.kernels import isa
-        isa.Vnni.add, isa.Vnni.look_up = isa.Plain.add, isa.Plain.look_up
+        for name in ("add", "add_pairs", "look_up"):
+            setattr(isa.Vnni, name, getattr(isa.Plain, name))
         isa.ISA = isa.choose({!r}, {!r})
 """
 # Only the choice of loops sees this feature. Given to the compiler, it would crash an Intel host.
@@ -35,7 +38,7 @@ AS_ON_AMD = """
 """
 
 
-@pytest.mark.parametrize("weights", ["int8", "int4b", "int4n", "int6", "int8b"])
+@pytest.mark.parametrize("weights", ["int8", "int4b", "int4n", "int6", "int8b", *TELLING_TYPES])
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_dot_product_compiles_to_its_instruction(name, weights):
     triple, features, instruction = TARGETS[name]
@@ -45,7 +48,11 @@ def test_the_dot_product_compiles_to_its_instruction(name, weights):
     builder, (tile, columns, inputs) = ir.IRBuilder(function.append_basic_block()), function.args
     builder.ret(
         *sums.integer_sums(
-            builder, chosen, weight_format(weights), sums.Tiles([tile], columns, columns, columns), [inputs]
+            builder,
+            chosen,
+            GGML_FORMATS.get(weights) or weight_format(weights),
+            sums.Tiles([tile], columns, columns, columns),
+            [inputs],
         )[0]
     )
     llvm.initialize_all_targets()
@@ -63,12 +70,14 @@ def scores_under(tmp_path_factory):
     for parameter in model.parameters():
         parameter.data = 0.02 + 0.02 * parameter.data
     model.save_pretrained(folders[1])
+    files = [str(quantised(tmp_path_factory.mktemp("gguf"), TELLING_TYPES))]
     # One to four tokens take loops of their own.
     texts = [([1, 2, 3], range(4, 4 + LONG_TEXT)), *(([1], range(2, 2 + count)) for count in range(1, 5))]
     script = f"""
         import json, bypath
         from bypath.backends.cpu.kernels.tiles import ISA, STREAMS
         engines = [bypath.Engine(folder, weights) for folder in {folders} for weights in {FORMATS}]
+        engines += [bypath.Engine(file) for file in {files}]
         scores = [[x for text in {texts} for x in engine.score(*text)] for engine in engines]
         print(json.dumps([[ISA.name, STREAMS], scores]))
     """
@@ -97,7 +106,7 @@ def test_each_instruction_set_agrees_with_the_native_one(scores_under, name, is_
     triple, features, _ = TARGETS[name]
     before = AS_ON_AMD * is_amd
     if "vnni" in name and not host_has(triple, features):
-        # Its own loops still run, with plain code in place of its two instructions.
+        # Its own loops still run, with plain code in place of its instructions.
         features, before = AVX2, before + VNNI_STAND_IN.format(triple, features)
     if not host_has(triple, features):
         pytest.skip(f"this CPU has no {name}")
@@ -105,6 +114,6 @@ def test_each_instruction_set_agrees_with_the_native_one(scores_under, name, is_
     assert used == [name, streams]
     # The integers are equal. Without a fused multiply-add floats round otherwise, which can move a quantised input.
     for part in np.hsplit(np.abs(np.array(scores) - native), [LONG_TEXT]):  # or the short texts would dilute the mean
-        errors = part.mean(1).reshape(2, -1)
-        assert errors[:, 0].max() < 1e-5
+        errors = part.mean(1)
+        assert errors[[0, len(FORMATS)]].max() < 1e-5
         assert errors.max() < (1e-5 if "fma" in features else 5e-3)

@@ -78,7 +78,7 @@ def test_neighbours_and_threads_change_no_token(native_routing, weights, prompts
 @pytest.mark.parametrize("weights", FORMATS)
 def test_shared_work_gives_the_bits_of_one_thread(tmp_path, monkeypatch, weights):
     """Wide enough that every stage is split between the threads, which may be more than this machine's cores."""
-    monkeypatch.setattr("bypath.backends.cpu.backend.usable_cores", lambda: 8)
+    monkeypatch.setattr("bypath.backends.cpu.start.usable_cores", lambda: 8)
     sizes = {"hidden_size": 320, "intermediate_size": 1100, "head_dim": 64, "expert_intermediate_size": 200}
     new_model("both", **sizes, initializer_range=0.03).save_pretrained(tmp_path)
     one, prompt = bypath.Engine(tmp_path, weights, 1), random_ids(200).tolist()
@@ -129,19 +129,25 @@ def test_router_logits_that_are_nan_still_choose_different_experts(tmp_path, sti
     assert {len(set(chosen)) for chosen in backend.routes(state).token_experts[0]} == {4}
 
 
-def test_values_past_the_range_of_the_kv_cache_fail_only_their_request(tmp_path):
+def test_the_kv_cache_holds_values_past_the_range_of_float16(tmp_path):
     model = new_model("dense", qk_norm=False)
-    model.model.embed_tokens.weight.data[:, 0] = 0
-    model.model.embed_tokens.weight.data[7, 0] = 1
-    model.model.layers[0].self_attn.v_proj.weight.data[:, 0] = 1e5
-    model.model.layers[0].self_attn.o_proj.weight.data /= 1e5
+    model.model.layers[0].self_attn.v_proj.weight.data *= 1e7
+    model.model.layers[0].self_attn.o_proj.weight.data /= 1e7
+    assert relative_error(model, "int8", tmp_path) < 0.05
+
+
+@pytest.mark.parametrize(("weights", "error"), [("f32", 1e-4), ("int8r", 0.03)])
+@pytest.mark.parametrize("sharpness", [0.1, 1, 3])
+def test_attention_over_several_chunks(tmp_path, weights, error, sharpness):
+    model = new_model("dense", max_position_embeddings=1000, num_hidden_layers=1)
+    model.model.layers[0].self_attn.q_norm.weight.data *= sharpness
+    model.model.layers[0].self_attn.o_proj.weight.data *= 4  # so that what attention gives is most of the result
     model.save_pretrained(tmp_path)
-    runtime = Runtime(tmp_path, cached_prefixes=4)
-    bad, good = (runtime.scoring(prompt, [3, 4]) for prompt in ([1, 7], [1, 2]))
-    with runtime.submitted([bad, good]):
-        runtime.wait(good)
-    assert (bad.finish_reason, len(good.logprobs)) == ("failed", 2) and "f32" in str(bad.error)
-    assert len(bypath.Engine(tmp_path, "f32").score([1, 7], [3, 4])) == 2
+    ids, engine = random_ids(900).tolist(), bypath.Engine(tmp_path, weights)
+    scores, expected = engine.score(ids[:1], ids[1:]), torch_scores(model, ids[:1], ids[1:])
+    assert (torch.tensor(scores) - expected)[256:].abs().mean() < error * expected.std()
+    for start in (255, 256, 257, 513, 898):  # each from the prefix cache, which copies whole chunks and part of one
+        assert engine.score(ids[:start], ids[start : start + 2]) == scores[start - 1 : start + 1]
 
 
 def test_windows_is_told_what_to_do(monkeypatch):

@@ -4,10 +4,9 @@ import json
 
 import pytest
 import torch
-from support import close, new_model, random_ids, saved_model, shared_engine
+from support import close, new_model, open_packed, random_ids, saved_model, shared_engine
 
 import bypath
-from bypath.backends.cpu.store import open_packed
 from bypath.engine.runtime import Runtime
 from bypath.evaluate.trace import trace
 from bypath.model.ffn.token_moe import StickyPlan

@@ -11,7 +11,6 @@ from support import new_model, open_packed, run_python, saved_model
 import bypath
 from bypath.cache import cache_folder
 from bypath.errors import UsageError
-from bypath.machine import usable_cores
 
 
 @pytest.fixture
@@ -97,8 +96,7 @@ def test_a_warm_start_imports_no_torch_and_compiles_nothing(trained):
     assert run_python(script).splitlines() == [str(expected.token_ids), "0 set()"]
 
 
-@pytest.mark.skipif(usable_cores() == 1, reason="one core compiles for itself")
-def test_a_first_start_compiles_the_step_in_another_process_while_it_packs(tmp_path):
+def test_a_first_start_compiles_the_step_in_another_process(tmp_path):
     script = f"""
         import bypath
         from numba.core import event
@@ -113,11 +111,12 @@ def test_editing_a_comment_packs_nothing_again(tmp_path):
     shutil.copytree(Path(bypath.__file__).parent, tmp_path / "bypath", ignore=shutil.ignore_patterns("__pycache__"))
     for path in (tmp_path / "bypath").rglob("*.py"):
         path.write_text(path.read_text("utf-8") + "# A comment.\n", "utf-8")
-    packed = open_packed(saved_model("moe"), "int8").path
+    packed = open_packed(saved_model("moe"), "int8").files[0].path
     script = f"""
         from bypath.backends.cpu import store
-        del store.Packer
-        print(store.__file__, store.open_packed({str(saved_model("moe"))!r}, "int8").path)
+        from bypath.checkpoint.source import open_source
+        store.Packer = None
+        print(store.__file__, store.Store(open_source({str(saved_model("moe"))!r}), "int8").open().files[0].path)
     """
     assert run_python(script, PYTHONPATH=str(tmp_path)) == f"{tmp_path / 'bypath/backends/cpu/store.py'} {packed}"
 

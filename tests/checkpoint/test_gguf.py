@@ -2,13 +2,14 @@
 
 import contextlib
 import json
-import logging
+import shutil
+import tracemalloc
 
 import gguf
-import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
+from gguf_files import MOE, SHAPE, dequantised, exported, rewritten
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import close, new_model, prose, random_ids, run_python, torch_scores
@@ -16,19 +17,11 @@ from tokenizer_kinds import CHATML, save_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import bypath
-from bypath.cache import cache_folder
-from bypath.checkpoint.gguf.file import GgufFile
-from bypath.checkpoint.gguf.importer import find_tensors
-from bypath.checkpoint.gguf.settings import read_config
-from bypath.checkpoint.gguf.vocabulary import Vocabulary
-from bypath.checkpoint.source import open_source, stop_ids
-from bypath.checkpoint.tokenizer import read_tokenizer
+from bypath.checkpoint.source import generation_settings, open_source, stop_ids
+from bypath.checkpoint.tokenizer import copy_tokenizer, read_tokenizer
 from bypath.errors import UsageError
 from bypath.export.run import export
 
-SHAPE = {"hidden_size": 64, "head_dim": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "qk_norm": False}
-SHAPE |= {"intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 416, "initializer_range": 0.08}
-MOE = {"num_token_experts": 4, "experts_per_token": 2, "token_expert_intermediate_size": 32}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 KINDS = {
     "llama": {"qkv_bias": True, "output_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
@@ -47,44 +40,14 @@ TEXT = prose(3) + "  It's 2026,\t<|im_end|> isn't it?\n\n"
 IDS = random_ids(1, 30)
 
 
-def exported(model, folder, precision="f32"):
-    model.save_pretrained(folder)
-    export(str(folder), "gguf", folder / "m.gguf", None, False, precision)
-    return folder / "m.gguf"
-
-
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     folder = save_tokenizer("byte level", tmp_path_factory.mktemp("plain"), chat_template=CHATML)
     return exported(new_model("dense", **SHAPE), folder)
 
 
-def rewritten(source, path, metadata=(), encode=lambda name, data: (data, None), **options):
-    """A copy with other metadata, or with other tensors: `encode` gives each one's data and type."""
-    reader = gguf.GGUFReader(source)
-    values = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
-    values |= dict(metadata)
-    writer = gguf.GGUFWriter(path, values.pop("general.architecture"), **options)
-    for key, value in values.items():
-        if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for tensor in reader.tensors:
-        data, kind = encode(tensor.name, np.array(tensor.data))
-        writer.add_tensor(tensor.name, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
 def quantising(kind):
     return lambda name, data: (data, None) if data.ndim < 2 or "_inp" in name else (gguf.quantize(data, kind), kind)
-
-
-def dequantised(source, path):
-    types = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(source).tensors}
-    return rewritten(source, path, encode=lambda name, data: (gguf.dequantize(data, types[name]), None))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -126,35 +89,84 @@ def test_the_files_own_weights_are_kept(tmp_path, kind):
         exported(new_model("dense", **SHAPE | MOE), tmp_path), tmp_path / "q.gguf", encode=quantising(kind)
     )
     expected = bypath.load(dequantised(path, tmp_path / "f32.gguf"))
-    close(bypath.load(path).state_dict(), expected.state_dict(), 0.002 if kind == Type.Q4_1 else 0)
+    close(bypath.load(path).state_dict(), expected.state_dict(), 0)
     if kind in (Type.Q4_0, Type.Q8_0):
         context, rest = IDS[0, :5].tolist(), IDS[0, 5:].tolist()
         scores = torch.tensor(bypath.Engine(path, threads=1).score(context, rest))
         assert (scores - torch_scores(expected, context, rest)).abs().median() < 0.01
 
 
-def test_a_k_quant_grows_and_says_so(plain, tmp_path, caplog, monkeypatch):
-    def encode(name, data):
-        if "ffn_down" not in name:
-            return data, None
-        blocks = np.random.default_rng(0).integers(256, size=(64, 144), dtype=np.uint8)
-        blocks[:, :4] = np.float16([1e-3, 4e-3]).view(np.uint8)
-        return blocks, Type.Q4_K
+@pytest.mark.parametrize(("precision", "kind", "error"), [("q8_0", Type.Q8_0, 0.01), ("Q4_0", Type.Q4_0, 0.1)])
+def test_an_export_can_be_quantised(tmp_path, precision, kind, error):
+    path = exported(model := new_model("dense", **SHAPE | MOE), tmp_path, precision)
+    types = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors}
+    wanted = {"output": Type.Q8_0, "blk.1.ffn_up_exps": kind, "blk.0.attn_q": kind, "blk.0.ffn_gate_inp": Type.F32}
+    assert {name: types[name + ".weight"] for name in wanted} == wanted
+    for name, found in bypath.load(path).named_parameters():
+        assert (found - model.get_parameter(name)).norm() <= error * found.norm()
 
-    monkeypatch.setattr(logging.getLogger("bypath"), "propagate", True)
-    caplog.set_level(logging.INFO, "bypath")
-    path = rewritten(plain, tmp_path / "k.gguf", encode=encode)
-    ours, exact = (
-        bypath.load(each).model.layers[0].mlp.down_proj.weight
-        for each in (path, dequantised(path, tmp_path / "f.gguf"))
+
+def test_a_blob_of_ollamas_has_no_suffix_and_may_hold_vision_tensors(plain, tmp_path):
+    path = rewritten(plain, tmp_path / "sha256-0f", more=["v.blk.0.attn_q.weight", "mm.0.weight"])
+    close(bypath.load(path).state_dict(), bypath.load(plain).state_dict(), 0)
+
+
+def test_multipliers_count_only_where_llama_cpp_reads_them(plain, tmp_path):
+    path = rewritten(plain, tmp_path / "m.gguf", {"llama.logit_scale": 3.0, "llama.attention.scale": 0.5})
+    close(bypath.load(path).state_dict(), bypath.load(plain).state_dict(), 0)
+
+
+def test_end_tokens_are_found_by_key_and_by_text(plain, tmp_path):
+    tokens = gguf.GGUFReader(plain).fields["tokenizer.ggml.tokens"].contents()
+    types = gguf.GGUFReader(plain).fields["tokenizer.ggml.token_type"].contents()
+    first = types.index(gguf.TokenType.UNUSED)
+    tokens[first : first + 4], types[first : first + 4] = ["<|file_sep|>", "<end_of_turn>", "<a>", "<b>"], [3] * 4
+    metadata = {"tokens": tokens, "token_type": types, "fim_pad_token_id": first + 2, "add_eos_token": True}
+    folder = open_source(
+        rewritten(plain, tmp_path / "m.gguf", {f"tokenizer.ggml.{key}": each for key, each in metadata.items()})
     )
-    assert 0 < (ours - exact).norm() < 0.01 * exact.norm()
-    assert "take 8 bits" in caplog.text
+    assert set(stop_ids(folder)) == {*stop_ids(open_source(plain)), first, first + 1, first + 2}
+    assert read_tokenizer(folder).encode("A").ids[-1] == stop_ids(folder)[0]
 
 
-def test_the_tokenizer_the_template_and_the_end_tokens_come_too(plain):
-    folder, messages = open_source(plain).path, [{"role": "user", "content": "Hi <|im_end|>"}]
-    assert AutoTokenizer.from_pretrained(folder).encode(TEXT) == read_tokenizer(plain.parent).encode(TEXT).ids
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.1, "repetition_penalty": 1.1},
+        {"do_sample": False},
+        {},
+    ],
+)
+def test_settings_for_sampling_go_out_and_come_back(tmp_path, stored):
+    new_model("dense", **SHAPE).save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps(stored))
+    export(str(tmp_path), "gguf", tmp_path / "m.gguf", None, False, None)
+    found = generation_settings(open_source(tmp_path / "m.gguf"))
+    assert {name: value for name, value in found.items() if not name.endswith("_id")} == stored
+
+
+@pytest.mark.parametrize(("stops", "is_warned"), [([2, 7, 8], False), ([2, 4, 7, 8], False), ([2, 7, 8, 9], True)])
+def test_an_export_keeps_its_stops_or_says_which_it_loses(plain, tmp_path, command, stops, is_warned):
+    folder = shutil.copytree(plain.parent, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
+    printed = command("export", folder, "--format=gguf", "--out", tmp_path / "m.gguf")
+    lost = sorted(set(stop_ids(folder)) - set(stop_ids(open_source(tmp_path / "m.gguf"))))
+    assert bool(lost) == is_warned == (f"the ids {lost}" in printed.err)
+
+
+def test_metadata_takes_memory_in_proportion_to_its_size(plain, tmp_path):
+    path = rewritten(plain, tmp_path / "m.gguf", {"general.tags": ["abc"] * 50_000})
+    open_source(plain)
+    tracemalloc.start()
+    open_source(path)
+    peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+    assert peak < 100 * 50_000
+
+
+def test_the_tokenizer_the_template_and_the_end_tokens_come_too(plain, tmp_path):
+    folder, messages = open_source(plain), [{"role": "user", "content": "Hi <|im_end|>"}]
+    copy_tokenizer(folder, tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path).encode(TEXT) == read_tokenizer(plain.parent).encode(TEXT).ids
     assert read_tokenizer(folder).encode(TEXT).ids == read_tokenizer(plain.parent).encode(TEXT).ids
     engines = [bypath.Engine(source, threads=1) for source in (plain, plain.parent)]
     assert engines[0].chat_prompt(messages) == engines[1].chat_prompt(messages)
@@ -191,22 +203,17 @@ def test_a_split_file_opens_by_any_part_and_needs_them_all(plain, tmp_path):
 
 def test_the_weights_are_read_in_place_and_a_change_meanwhile_is_an_error(plain, tmp_path):
     folder = open_source(path := rewritten(plain, tmp_path / "m.gguf"))
-    assert sum(each.stat().st_size for each in folder.path.iterdir()) < 0.1 * path.stat().st_size
-    assert folder.path.parent == cache_folder("gguf")
     path.write_bytes(path.read_bytes()[:-4] + bytes(4))
     with pytest.raises(UsageError, match="changed while it was being read"):
         bypath.Engine(folder)
 
 
-def test_a_warm_start_is_light_and_a_damaged_import_is_made_again(plain):
-    index = open_source(plain).path / "tensors.json"
-    index.write_bytes(index.read_bytes()[:-1] + b"\x7f")
-    close(bypath.load(plain).state_dict(), bypath.load(plain.parent).state_dict(), 0)
+def test_a_start_needs_no_torch(plain):
     expected = bypath.Engine(plain, threads=1).generate(["A"], 5)[0].token_ids
     script = f"""
         import sys, bypath
         print(bypath.Engine({str(plain)!r}, threads=1).generate(["A"], 5)[0].token_ids)
-        assert not {{"torch", "transformers", "gguf"}} & sys.modules.keys()
+        assert not {{"torch", "transformers"}} & sys.modules.keys()
     """
     assert json.loads(run_python(script)) == expected
 
@@ -221,6 +228,11 @@ def test_a_warm_start_is_light_and_a_damaged_import_is_made_again(plain):
         ({"llama.feed_forward_length": 128}, "ffn_gate.weight .* has the shape"),
         ({"llama.attention.head_count": [2, 2]}, "head_count"),
         ({"llama.context_length": None}, "lacks llama.context_length"),
+        ({"llama.attention.causal": False}, "attention.causal to False"),
+        ({"llama.rope.scaling.attn_factor": 2.0}, "attn_factor"),
+        ({"llama.expert_group_count": 4}, "expert_group_count"),
+        ({"prism.hadamard.version": 1}, "prism.hadamard"),
+        ({"tokenizer.ggml.suppress_tokens": [7]}, "suppress_tokens"),
         ({"tokenizer.ggml.pre": "novel"}, "pre-tokenizer novel"),
         ({"tokenizer.ggml.merges": ["no such"]}, "tokenizer .* is damaged"),
     ],
@@ -245,6 +257,4 @@ def test_a_damaged_header_is_read_or_refused(plain, tmp_path_factory, data):
     content[field.offset + data.draw(st.integers(0, 60))] = data.draw(st.sampled_from([0, 1, 9, 127, 255]))
     (path := tmp_path_factory.mktemp("damaged") / "m.gguf").write_bytes(content)
     with contextlib.suppress(UsageError):
-        file = GgufFile({path: str(path)})
-        assert "model.norm.weight" in find_tensors(file, read_config(file))
-        Vocabulary(file)
+        assert "model.norm.weight" in open_source(path).places

@@ -9,7 +9,7 @@ from huggingface_hub import errors
 from support import saved_model
 
 import bypath
-from bypath.checkpoint.source import find_folder
+from bypath.checkpoint.source import open_source
 from bypath.errors import UsageError
 
 
@@ -39,7 +39,7 @@ def not_cached(cause):
 def test_the_reason_is_named(monkeypatch, error, reason):
     monkeypatch.setattr("huggingface_hub.snapshot_download", Mock(side_effect=error))
     with pytest.raises(UsageError, match=f"no folder owner/name, and .*{reason}"):
-        find_folder("owner/name")
+        open_source("owner/name")
 
 
 def test_offline_a_copy_without_its_card_loads_and_claims_no_licence(monkeypatch, tmp_path):

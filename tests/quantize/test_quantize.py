@@ -130,7 +130,7 @@ def test_every_routing_runs_as_stored_and_loads_as_floats(routing, tmp_path, wei
     runtime.finish([request := runtime.scoring(CONTEXT, CONTINUATION)])
     assert (torch.tensor(request.logprobs) - expected).abs().median() < 0.015  # what rounding the activations costs
     if routing != "converted":  # which runs as floats
-        formats = runtime.backend.runner.model.layout.roles
+        formats = runtime.backend.runner.model.layout.stored
         assert runtime.backend.weights == weights and {"int4": "int4n"}.get(weights, weights) in formats.values()
     model.save_pretrained(tmp_path / "again")
     assert "quantised" not in (tmp_path / "again" / "config.json").read_text()

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import bypath
-from bypath.cli import bench, cache, chat, compare, convert, export, generate, inspect, quantize, serve, train
+from bypath.cli import bench, cache, chat, compare, convert, export, fit, generate, inspect, quantize, serve, train
 from bypath.cli.eval import evaluate
 from bypath.errors import UsageError, printable
 
@@ -23,6 +23,7 @@ app.command("eval")(evaluate)
 app.command("generate")(generate.generate)
 app.command("chat")(chat.chat)
 app.command("serve")(serve.serve)
+app.command("fit")(fit.fit)
 app.command("inspect")(inspect.inspect)
 app.command("bench")(bench.bench)
 app.command("cache")(cache.cache)

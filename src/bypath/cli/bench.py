@@ -28,11 +28,10 @@ def bench(
 ) -> None:
     """Measure a model's speed and memory on this machine."""
     started = time.perf_counter()
-    import psutil
-
     from bypath.engine.runtime import Runtime
     from bypath.engine.scheduler import MOST_RUNNING
     from bypath.evaluate.speed import read_bandwidth, time_requests
+    from bypath.machine import resident_memory
 
     check_integer("--repeats", repeats)
     check_integer("--batch", batch, most=MOST_RUNNING)
@@ -45,7 +44,9 @@ def bench(
     prompts = [ids[start : start + length] for start in range(0, len(ids), length)]
     # The first run only brings the weights into memory.
     runs = [time_requests(runtime, prompts, steps) for _ in range(1 + repeats)][1:]
-    resident, bandwidth = psutil.Process().memory_info().rss, read_bandwidth(backend.threads)
+    resident = resident_memory()
+    runtime.close()  # the test of the bandwidth needs memory of its own
+    bandwidth = read_bandwidth(backend.threads)
     prefill, decode = ([getattr(run, name) for run in runs] for name in ("prefill", "decode"))
     figures = {
         "prefill_tokens_per_second": statistics.median(prefill),

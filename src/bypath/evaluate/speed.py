@@ -24,6 +24,7 @@ class Speed(NamedTuple):
     cache_bytes: int  # held at the end
     dense_cache_bytes: int  # the same with no block skipped
     expert_loads: float  # for each decoded token
+    expert_bytes_read: float  # likewise
 
 
 def time_requests(
@@ -65,7 +66,8 @@ def time_requests(
         step_bytes=float(layer_bytes.sum() + bypasses) / made + weights.head,
         cache_bytes=sum(map(cost.of, after)),
         dense_cache_bytes=sum(cost.most(len(request.tokens) - 1) for request in requests),
-        expert_loads=loads / made,
+        expert_loads=float(loads[0] / made),
+        expert_bytes_read=float(loads[1] / made),
     )
 
 
@@ -80,8 +82,9 @@ def read_bandwidth(threads: int) -> float:
     return BANDWIDTH_BYTES / best
 
 
-def _loads(runtime: Runtime, requests: list[Generation]) -> int:
-    return sum(runtime.backend.stats(request.state).expert_loads for request in requests)
+def _loads(runtime: Runtime, requests: list[Generation]) -> np.ndarray:
+    usages = [runtime.backend.stats(request.state) for request in requests]
+    return np.sum([(usage.expert_loads, usage.expert_bytes_read) for usage in usages], 0)
 
 
 def _lengths(runtime: Runtime, requests: list[Generation]) -> np.ndarray:

@@ -29,10 +29,8 @@ class NativeBackend:
         blocks, bypasses = zip(*((layer.decode_bytes, layer.bypass.size) for layer in layout.layers))
         self.weight_bytes = WeightBytes(layout.size, layout.head.size, list(blocks), list(bypasses))
         self.cache_cost, self.cache_bytes = cache_cost(layout), self.budget.cache_bytes
-        # `cache_bytes` alone bounds keys and values, and nothing else.
-        self._overhead = (state_slack(layout), record_bytes(layout)) * (
-            bool(config.memory_bytes) or not config.cache_bytes
-        ) or (0, 0)
+        is_kv_only = config.cache_bytes and not config.memory_bytes  # which then bounds keys and values, and no more
+        self._overhead = (0, 0) if is_kv_only else (state_slack(layout), record_bytes(layout))
         self.step_tokens, self.step_predictions = self.budget.step_tokens, self.budget.step_predictions
 
         # A default budget follows the machine, and tokens must not.
@@ -65,7 +63,7 @@ class NativeBackend:
         state.truncate(tokens)
 
     def copy_prefix(self, source: Sequence, target: Sequence, tokens: int) -> int:
-        copied = 0 if source.struct["overflowed"][0] else target.copy_prefix(source, tokens)
+        copied = target.copy_prefix(source, tokens)
         if self._governor:
             self._governor.before_copies(target)
             self._fit_steps()

@@ -132,7 +132,7 @@ class ExpertCache:
 
     def after_fork(self) -> None:
         """The readers are gone, perhaps in the middle of a read. The next step starts new ones."""
-        self._forget(self._counters.any(1))
+        self._forget(np.flatnonzero(self._counters.any(1)))
         self._counters[:], self._dismiss = 0, None
 
     def _forget(self, slots: slice | np.ndarray) -> None:
@@ -141,7 +141,7 @@ class ExpertCache:
         self._slots["expert"][slots] = -1
 
     def _bank_fields(self, bank: Bank, size: int) -> dict[str, Any]:
-        reads = []
+        reads: list[dict[str, Any]] = []
         for read in self._model.expert_reads(bank):
             reads.append({"descriptor": self._model.descriptor(read.file), "offset": read.offset, "size": read.size})
             if read.matrix:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Hashable
 from contextlib import suppress
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -39,7 +39,7 @@ def release(array: np.ndarray, start: int = 0) -> None:
     while not isinstance(base, memoryview):
         base = base.base
     if (start := round_up(start, mmap.PAGESIZE)) < len(base):
-        base.obj.madvise(mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED, start)
+        cast(mmap.mmap, base.obj).madvise(mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED, start)
 
 
 class Structs:

@@ -55,7 +55,7 @@ def _put_layer(writer: Writer, layer: LayerLayout, prefix: str) -> None:
 
 def stored_formats(source: TensorSource) -> dict[str, str]:
     """By matrix, the format that takes it as it is stored, if all of its role have one. The rest take 8 bits."""
-    formats, roles = {}, matrix_roles(source.tensors)
+    formats, roles = dict[str, str](), matrix_roles(source.tensors)
     for index, layer in enumerate(source.spec.layers):
         if isinstance(layer.mixer, AttentionSpec) and layer.mixer.head_dim % BLOCK:
             roles.pop(f"{index}.mixer_out", None)  # padding the heads moves its columns into other blocks

@@ -174,8 +174,8 @@ class Placer(Region):
         gate, up, down = (
             self.in_layer(f"{ffn.name}.{name}") + ".weight" * (ffn.kind == "dense") for name in PROJECTIONS
         )
-        into = (self.place(name, round_up(ffn.width, BLOCK), self.width, region) for name in (gate, up))
-        return Swiglu(*into, self.place(down, self.width, ffn.width, region))
+        into = [self.place(name, round_up(ffn.width, BLOCK), self.width, region) for name in (gate, up)]
+        return Swiglu(into[0], into[1], self.place(down, self.width, ffn.width, region))
 
     def add_bank(self, count: int, slot: Region, matrices: tuple[Matrix, ...] = ()) -> Bank:
         self.banks.append(Bank(self.layer, self.expert_count, count, round_up(slot.size, DISK_BLOCK), matrices))

@@ -72,10 +72,7 @@ class Runner:
                 self.experts.wait()
             self._call(resumes=True)
         self._record_loads(chunks)
-        logits = self.workspace.rows["logits"][:predictions, : self.model.spec.vocab]
-        if self._step["overflowed"]:
-            _spoil_overflowed(chunks, logits)
-        return logits
+        return self.workspace.rows["logits"][:predictions, : self.model.spec.vocab]
 
     def _run_by_expert(self, chunks: Items[Chunk]) -> np.ndarray:
         """Whole experts share no matrix, so each runs its own chunks. Those in memory go first, before any eviction."""
@@ -132,13 +129,6 @@ class Runner:
             if alarm.empty():
                 alarm.put(thread)
         self._enter(self._address, 0)
-
-
-def _spoil_overflowed(chunks: Items[Chunk], logits: np.ndarray) -> None:
-    """The engine fails a request whose logits are not finite, and lets its neighbours go on."""
-    for chunk, end in zip(chunks, np.cumsum([chunk.predictions for chunk in chunks])):
-        if chunk.state.struct["overflowed"][0]:
-            logits[end - chunk.predictions : end] = np.nan
 
 
 def _model_fields(model: PackedModel) -> dict[str, Any]:

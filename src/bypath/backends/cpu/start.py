@@ -27,6 +27,7 @@ class Start(NamedTuple):
     tasks: list[Task]  # that have yet to be compiled
     compilers: int  # how many processes do so at once
     packs_meanwhile: bool
+    peak_bytes: int  # of all the processes together, until the model is ready
     reads_bypass_page_cache: bool
 
 
@@ -53,7 +54,9 @@ def plan_start(layout: Layout, config: EngineConfig, has_tokenizer: bool, needs_
     compilers = max(1, min(fitting, usable_cores() - packs_meanwhile, MOST_COMPILERS))
     # A page cache that cannot hold the experts would only push the other weights out, and cost a copy.
     page_cache = sizes.USABLE_SHARE * free - layout.resident_bytes - budget.most_expert_bytes
-    return Start(budget, threads, tasks, compilers, packs_meanwhile, page_cache < layout.all_expert_bytes)
+    compilers_bytes = sizes.COMPILER_BYTES * min(compilers, len(tasks))
+    peak = held + (packing + compilers_bytes if packs_meanwhile else max(packing, compilers_bytes))
+    return Start(budget, threads, tasks, compilers, packs_meanwhile, peak, page_cache < layout.all_expert_bytes)
 
 
 def start_model(folder: Snapshot, config: EngineConfig) -> tuple[PackedModel, Start]:

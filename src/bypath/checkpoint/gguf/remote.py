@@ -103,7 +103,7 @@ def choose(name: HubName, files: Collection[str]) -> list[str]:
     models = sorted(each for each in files if each.lower().endswith(".gguf") and not NOT_MODELS.search(Path(each).name))
     models = [each for each in models if each == part_names(each)[0]]
     is_default = not name.file and (name.tag or "latest").lower() == "latest"  # which is Ollama's word
-    patterns = [rf"(^|[-./_]){re.escape(tag)}([.-]|$)" for tag in (DEFAULT_TAGS if is_default else [name.tag or ""])]
+    patterns = [rf"(^|[-./]){re.escape(tag)}([.-]|$)" for tag in (DEFAULT_TAGS if is_default else [name.tag or ""])]
     matching = [each for pattern in patterns for each in models if re.search(pattern, each, re.IGNORECASE)]
     found = [name.file] * (name.file in files) if name.file else matching or models * (is_default and len(models) == 1)
     if not found:

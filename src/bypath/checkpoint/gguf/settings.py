@@ -160,8 +160,8 @@ def _refuse_unread_settings(file: GgufFile) -> None:
         _refuse_unless(file, key, type(off[0]), *off)
     if file.architecture == "granite":  # which uses this one to turn rope off
         _refuse_unless(file, "rope.scaling.finetuned", bool, True)
-    if key := next((key for key in file.metadata if key.startswith(UNKNOWN_TRANSFORMS)), None):
-        raise UsageError(f"{file.path} sets {key}, which Bypath does not support.")
+    if unknown := [key for key in file.metadata if key.startswith(UNKNOWN_TRANSFORMS)]:
+        raise UsageError(f"{file.path} sets {unknown[0]}, which Bypath does not support.")
 
 
 def _refuse_unless(file: GgufFile, key: str, kind: type, *allowed: Any) -> None:

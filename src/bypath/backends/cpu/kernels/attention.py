@@ -1,13 +1,14 @@
-"""Rotation, the KV cache, and attention.
+"""Rotation and attention.
 
-Keys and values are stored as tiles, so both halves of attention are the ordinary matrix product: keys with slots for
-rows, and values with slots for columns.
+Attention goes through the KV cache a chunk at a time, and merges each chunk's softmax into a running one, so the scores
+stay in the CPU's cache. Chunks start at fixed slots, so a query's sums have one order in any step.
 """
 
 import math
 
 from numba import float32, int64
 
+from bypath.backends.cpu.kernels.kv_cache import CHUNK, row_to_integers, store_slot, to_integers
 from bypath.backends.cpu.kernels.matmul import multiply_tiles
 from bypath.backends.cpu.kernels.memory import (
     Address,
@@ -24,27 +25,16 @@ from bypath.backends.cpu.kernels.operands import store_operand
 from bypath.backends.cpu.kernels.residual import inverse_rms
 from bypath.backends.cpu.kernels.structs import Format
 from bypath.backends.cpu.kernels.threads import ROW_WORK, run_job
-from bypath.backends.cpu.kernels.vectors import (
-    exp,
-    filled,
-    first_lanes,
-    fits_float16,
-    largest,
-    load,
-    maximum,
-    scatter_float16,
-    store,
-    total,
-)
+from bypath.backends.cpu.kernels.vectors import exp, filled, first_lanes, largest, load, maximum, store, total
 from bypath.backends.cpu.sizes import BLOCK, LANES
 
-SPAN = 4  # consecutive tokens of one sequence that attend together
+QUERIES = 64  # that share a pass over a KV head's cache. They come from a *span* of one sequence's tokens
 SLOT_WORK, ANGLE_WORK = 8, 256  # for `run_job`: of a query's number against one slot, and of a sine
 
 # Layers with the same frequencies share one, so that a step works out its tokens' rotations once.
 Rope = Struct("Rope", frequencies=FloatPointer, rotations=FloatPointer, step_number=int64)
 
-# A layer's state is [kv_head, keys | values], each with room for the sequence's `capacity`.
+# A layer's state is [kv_head, chunk], with room for the sequence's `capacity`.
 Attention = Struct(
     "Attention",
     **dict.fromkeys(("find_rotations", "rotate", "attend"), int64),  # the addresses of the jobs below
@@ -57,11 +47,16 @@ Attention = Struct(
     qk_norm_across_heads=int64,
     qk_gain=FloatPointer,  # [query and key heads, head_dim]
     cache_format=Format,
-    cache_number_bytes=int64,
+    is_integer=int64,
+    chunk_bytes=int64,
+    ones=FloatPointer,  # [2, CHUNK] the scales of a cache of floats
+    span_tokens=int64,
     spans=IntPointer,  # where in `Step.active` each starts
     span_count=int64,
 )
-_attention_at = struct_at(Attention)
+# Of one query, over the chunks so far. The last two scale its sum of values, and those of the chunk under way.
+Softmax = Struct("Softmax", slots=int64, **dict.fromkeys(("scale", "peak", "total", "fade", "gain"), float32))
+_attention_at, _softmax_at = struct_at(Attention), struct_at(Softmax)
 
 
 def mix(step: Address, first: int, last: int, thread: int) -> None:
@@ -97,23 +92,9 @@ def attend(step: Address, first: int, last: int, thread: int) -> None:
 
 
 @kernel
-def _head_cache(step: Address, own: Address, sequence: Address, head: int) -> tuple[Address, Address, int]:
-    """Where a head's keys and values start, and the bytes of one number."""
-    size = own.cache_number_bytes
-    room = sequence.capacity * own.head_dim * size
-    keys = bytes_at(sequence.states[step.layer]) + 2 * room * head
-    return keys, keys + room, size
-
-
-@kernel
-def _scatter(step: Address, size: int, token: Address, target: Address, stride: int, source: Address) -> None:
-    if size == 2:
-        if not fits_float16(load(source)):
-            token.sequence.overflowed = step.overflowed = 1
-        scatter_float16(target, 2 * stride, load(source))
-    else:
-        for lane in range(LANES):
-            as_floats(target)[lane * stride] = source[lane]
+def _chunk(step: Address, own: Address, sequence: Address, head: int, slot: int) -> Address:
+    chunks = (sequence.capacity + CHUNK - 1) // CHUNK
+    return bytes_at(sequence.states[step.layer]) + (head * chunks + slot // CHUNK) * own.chunk_bytes
 
 
 @kernel
@@ -132,13 +113,13 @@ def _rotate_and_cache(step: Address, own: Address, number: int) -> None:
             store(x + at, a * cos - b * sin)
             store(x + half + at, b * cos + a * sin)
 
-    tile, lane, capacity = token.slot // LANES, token.slot % LANES, token.sequence.capacity
+    for head in range(own.heads if own.is_integer else 0):
+        query = qkv + head * dim
+        query[dim - 1] = row_to_integers(query, dim)
     for head in range(own.kv_heads):
-        keys, values, size = _head_cache(step, own, token.sequence, head)
         key, value = qkv + (own.heads + head) * dim, qkv + (own.heads + own.kv_heads + head) * dim
-        for at in range(0, dim, LANES):
-            _scatter(step, size, token, keys + size * ((tile * dim + at) * LANES + lane), LANES, key + at)
-            _scatter(step, size, token, values + size * (at * capacity + token.slot * LANES), 1, value + at)
+        chunk = _chunk(step, own, token.sequence, head, token.slot)
+        store_slot(chunk, token.slot % CHUNK, key, value, dim, own.is_integer != 0)
 
 
 @kernel
@@ -150,7 +131,7 @@ def _find_spans(step: Address, own: Address) -> int:
         slots += token.slot + 1
         if (
             not count
-            or index - own.spans[count - 1] == SPAN
+            or index - own.spans[count - 1] == own.span_tokens
             or step.tokens[step.active[index - 1]].sequence is not token.sequence
         ):
             own.spans[count] = index
@@ -160,49 +141,78 @@ def _find_spans(step: Address, own: Address) -> int:
 
 
 @kernel
-def _exponentiate(scores: Address, visible: int, size: int, scale: float) -> float:
-    """The softmax of the first `visible` scores but for its division, then zeros. Return 1 / their sum."""
-    peaks = filled(-math.inf)
-    for at in range(0, visible, LANES):
-        peaks = maximum(peaks, first_lanes(load(scores + at), visible - at, -math.inf))
-    peak, sums = largest(peaks), filled(0)
-    for at in range(0, size, LANES):
-        weights = first_lanes(exp((load(scores + at) - peak) * scale), visible - at, 0)
-        store(scores + at, weights)
-        sums = sums + weights
-    return float32(1) / total(sums)
-
-
-@kernel
 def _attend(step: Address, own: Address, span: int, head: int, scratch: Address) -> None:
     """All the queries of one span that share KV head `head`, into their tokens' operand rows."""
     numbers, count = step.active + own.spans[span], own.spans[span + 1] - own.spans[span]
     last, dim, group = step.tokens[numbers[count - 1]], own.head_dim, own.heads // own.kv_heads
-    queries, slots = count * group, (last.slot // LANES + 1) * LANES
+    queries, size = count * group, 2 if own.is_integer else 4
+    scores = scratch.floats
+    mixed = scores + queries * CHUNK
+    products = mixed + queries * dim
+    softmaxes = _softmax_at(as_bytes(products + queries * dim))
     for query in range(queries):
         scratch.index[query] = numbers[query // group] * (own.heads + 2 * own.kv_heads) + head * group + query % group
-    mixed = scratch.floats
-    factors = mixed + queries * dim
-    scores = factors + (queries // LANES + 1) * LANES
-    score_rows = (as_bytes(scores), 4 * slots, step.counting)
-
-    keys, values, size = _head_cache(step, own, last.sequence, head)
-    key_tiles, query_rows = (
-        (keys, size * LANES * dim, dim, slots // LANES),
+        softmax = softmaxes[query]
+        softmax.slots, softmax.peak, softmax.total = step.tokens[numbers[query // group]].slot + 1, -math.inf, 0
+        softmax.scale = float32(1 / math.sqrt(own.true_head_dim))
+        if own.is_integer:
+            softmax.scale *= step.projected[(scratch.index[query] + 1) * dim - 1]
+    for at in range(0, queries * dim, LANES):
+        store(mixed + at, filled(0))
+    query_rows, score_rows = (
         (as_bytes(step.projected), 4 * dim, scratch.index),
+        (as_bytes(scores), 4 * CHUNK, step.counting),
     )
-    multiply_tiles(own.cache_format, key_tiles, query_rows, score_rows, queries, False)
-    scale = float32(1 / math.sqrt(own.true_head_dim))
-    for query in range(queries):
-        factors[query] = _exponentiate(
-            scores + query * slots, step.tokens[numbers[query // group]].slot + 1, slots, scale
+
+    for first in range(0, last.slot + 1, CHUNK):
+        keys, slots = _chunk(step, own, last.sequence, head, first), min(CHUNK, last.slot + 1 - first)
+        values, tiles = keys + size * CHUNK * dim, (slots + LANES - 1) // LANES
+        scales = as_floats(values + size * CHUNK * dim) if own.is_integer else own.ones
+        multiply_tiles(own.cache_format, (keys, size * LANES * dim, dim, tiles), query_rows, score_rows, queries, False)
+        for query in range(queries):
+            if softmaxes[query].slots > first:
+                visible, row = softmaxes[query].slots - first, scores + query * CHUNK
+                _weigh(softmaxes[query], row, scales, visible, tiles * LANES, own.is_integer != 0)
+        value_tiles = (values, size * LANES * CHUNK, (slots + 1) // 2 * 2, dim // LANES)
+        multiply_tiles(
+            own.cache_format, value_tiles, score_rows, (as_bytes(products), 4 * dim, step.counting), queries, False
         )
-    value_tiles = (values, size * LANES * last.sequence.capacity, last.slot // 2 * 2 + 2, dim // LANES)
-    multiply_tiles(own.cache_format, value_tiles, score_rows, (as_bytes(mixed), 4 * dim, step.counting), queries, False)
+        for query in range(queries):
+            softmax = softmaxes[query]
+            for at in range(query * dim, (query + 1) * dim if softmax.slots > first else 0, LANES):
+                store(mixed + at, load(mixed + at) * softmax.fade + load(products + at) * softmax.gain)
 
     reader = step.layers[step.layer].mixer_out.reader
     for query in range(queries):
-        operand, factor = step.operands + numbers[query // group] * step.operand_stride, factors[query]
+        operand = step.operands + numbers[query // group] * step.operand_stride
+        factor = float32(1) / softmaxes[query].total
         for at in range(0, dim, BLOCK):
             x, block = mixed + (query * dim + at), ((head * group + query % group) * dim + at) // BLOCK
             store_operand(reader, operand, block, load(x) * factor, load(x + LANES) * factor)
+
+
+@kernel
+def _weigh(softmax: Address, row: Address, scales: Address, visible: int, size: int, is_integer: bool) -> None:
+    """From a query's products with a chunk's keys to the weights of its values. Past `visible` they are zeros."""
+    peaks = filled(-math.inf)
+    for at in range(0, size, LANES):
+        scores = load(row + at) * load(scales + at)
+        if at + LANES > visible:
+            scores = first_lanes(scores, visible - at, -math.inf)
+        store(row + at, scores)
+        peaks = maximum(peaks, scores)
+    peak, scale, sums, scaled_sums = largest(peaks), softmax.scale, filled(0), filled(0)
+    for at in range(0, size, LANES):
+        weights = exp((load(row + at) - peak) * scale)
+        scaled = weights * load(scales + (CHUNK + at))
+        if at + LANES > visible:
+            weights, scaled = first_lanes(weights, visible - at, 0), first_lanes(scaled, visible - at, 0)
+        store(row + at, scaled)
+        sums, scaled_sums = sums + weights, scaled_sums + scaled
+
+    # Whichever has the lower peak fades. A peak that is not a number makes both so.
+    fading = math.exp(max(-abs(peak - softmax.peak) * scale, float32(-60))) + peak * float32(0) * scale
+    softmax.fade, softmax.gain = (fading, float32(1)) if peak > softmax.peak else (float32(1), fading)
+    softmax.peak, softmax.total = max(peak, softmax.peak), softmax.total * softmax.fade + total(sums) * softmax.gain
+    if is_integer:
+        softmax.gain *= to_integers(row, size, total(scaled_sums))

@@ -24,7 +24,7 @@ from bypath.backends.cpu.kernels.isa import ISA, TARGET
 from bypath.backends.cpu.kernels.matmul import routine_type
 from bypath.backends.cpu.kernels.memory import OPTIONS
 from bypath.backends.cpu.kernels.structs import Step
-from bypath.backends.cpu.kernels.weights import SpanFormat, WeightFormat
+from bypath.backends.cpu.kernels.weights import PairFormat, SpanFormat, WeightFormat
 from bypath.cache import code_digest, derived_folder, entry_path, make_room
 from bypath.errors import log
 from bypath.files import atomic_file, digest_of, make_writable
@@ -156,6 +156,8 @@ def _routines_path(weights: WeightFormat) -> Path:
 
 
 def _routines(weights: WeightFormat) -> list[str]:
+    if isinstance(weights, PairFormat):
+        return ["multiply"]
     own = ["lay_out"] if isinstance(weights, SpanFormat) else ["row_dot", "add_row"] if weights.row_block_bytes else []
     return ["multiply", "read_row", *own]
 

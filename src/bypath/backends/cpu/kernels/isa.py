@@ -1,4 +1,4 @@
-"""All that differs between instruction sets: the integer dot product, a table of bytes, and float16.
+"""All that differs between instruction sets: the integer dot products, a table of bytes, and float16.
 
 The choice follows Numba's own target, so NUMBA_CPU_NAME and NUMBA_CPU_FEATURES force it.
 Every instruction set gives the same integers.
@@ -122,6 +122,12 @@ class Plain:
         """Take the zero point out of finished sums, if `start` was not given the correction."""
         return builder.add(sums, correction)
 
+    def add_pairs(self, builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+        """Each lane gains the product of two pairs of signed 16-bit integers."""
+        wide = ir.VectorType(I32, SHORTS.count)
+        products = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
+        return builder.add(sums, builder.add(*(pick(builder, products, range(at, wide.count, 2)) for at in (0, 1))))
+
     def look_up(self, builder: ir.IRBuilder, table: Sequence[int], codes: ir.Value) -> ir.Value:
         """Each byte, from 0 to 15, becomes that entry of the table."""
         found = constant(BYTES, table[0])
@@ -139,19 +145,11 @@ class Plain:
         moved = builder.and_(builder.shl(builder.sext(bits, INTS), constant(INTS, 13)), constant(INTS, 0x8FFFE000))
         return builder.fmul(builder.bitcast(moved, FLOATS), constant(FLOATS, 2.0**112))
 
-    def narrow(self, builder: ir.IRBuilder, floats: ir.Value) -> ir.Value:
-        """The inverse of `widen`, for values within float16's range."""
-        shorts = ir.VectorType(I16, LANES)
-        if self.has_float16:
-            return builder.bitcast(builder.fptrunc(floats, ir.VectorType(ir.HalfType(), LANES)), shorts)
-        bits = builder.bitcast(builder.fmul(floats, constant(FLOATS, 2.0**-112)), INTS)
-        odd = builder.and_(builder.lshr(bits, constant(INTS, 13)), constant(INTS, 1))
-        rounded = builder.lshr(builder.add(builder.add(bits, constant(INTS, 0xFFF)), odd), constant(INTS, 13))
-        sign = builder.and_(builder.lshr(bits, constant(INTS, 16)), constant(INTS, 0x8000))
-        return builder.trunc(builder.or_(rounded, sign), shorts)
-
 
 class X86(Plain):
+    def add_pairs(self, builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+        return _in_order(builder, builder.add(sums, _in_registers(builder, 2, "llvm.x86.avx2.pmadd.wd", INTS, a, b)))
+
     def look_up(self, builder: ir.IRBuilder, table: Sequence[int], codes: ir.Value) -> ir.Value:
         name = "llvm.x86.avx512.pshuf.b.512" if self.registers == 1 else "llvm.x86.avx2.pshuf.b"
         return _in_registers(builder, self.registers, name, BYTES, BYTES([*table] * 4), codes)
@@ -196,6 +194,12 @@ class Vnni(X86):
         words = (builder.bitcast(weights, INTS), builder.bitcast(inputs, INTS))
         name = f"llvm.x86.avx512.vpdpbusd.{512 // self.registers}"
         return _in_registers(builder, self.registers, name, INTS, sums, *words)
+
+    def add_pairs(self, builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+        name = f"llvm.x86.avx512.vpdpwssd.{512 // self.registers}"
+        return _in_registers(
+            builder, self.registers, name, INTS, sums, *(builder.bitcast(each, INTS) for each in (a, b))
+        )
 
 
 class ArmDot(Plain):

@@ -61,7 +61,6 @@ Sequence = Struct(
     states=IntPointer,  # [layer] the address of what its mixer keeps
     capacity=int64,  # the most tokens that each has room for
     ran=IntPointer,  # [layer] how many tokens have run it
-    overflowed=int64,  # a key or a value did not fit the cache's numbers
     prompt_length=int64,
     depth_scores=FloatPointer,  # [position, layer]
     # A plan of experts for the whole sequence.
@@ -214,7 +213,6 @@ Step = Struct(
     operands=BytePointer,
     operand_stride=int64,
     logits=FloatPointer,  # a row for each token that predicts
-    overflowed=int64,  # some sequence has, at some time
     # The layer under way. A step that returns with `layer` below `layer_count` must be resumed.
     layer=int64,
     active=IntPointer,  # the tokens that run it

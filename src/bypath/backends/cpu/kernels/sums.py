@@ -13,6 +13,7 @@ from bypath.backends.cpu.kernels.isa import (
     I32,
     I64,
     INTS,
+    SHORTS,
     Plain,
     constant,
     lanewise,
@@ -20,7 +21,7 @@ from bypath.backends.cpu.kernels.isa import (
     splat,
 )
 from bypath.backends.cpu.kernels.memory import read
-from bypath.backends.cpu.kernels.weights import FloatFormat, IntegerFormat, SpanFormat
+from bypath.backends.cpu.kernels.weights import FloatFormat, IntegerFormat, PairFormat, SpanFormat
 from bypath.backends.cpu.sizes import BLOCK, LINE
 
 Sums = list[list[ir.Value]]  # a vector for each tile and token, or its address
@@ -103,9 +104,11 @@ def _add_part(
                 products = isa.cancel(builder, products, builder.mul(negated, constant(INTS, weights.zero_point)))
             _accumulate(builder, total, builder.sitofp(products, FLOATS), builder.fmul(scale, scales))
             if offsets and weights.parts == 1:
-                _accumulate(builder, total, *offsets, splat(builder, read(builder, operand, FLOAT, BLOCK + 12)))
+                _accumulate(builder, total, offsets[0], splat(builder, read(builder, operand, FLOAT, BLOCK + 12)))
             elif offsets:
-                _accumulate(builder, total, *offsets, builder.fmul(builder.sitofp(builder.neg(negated), FLOATS), scale))
+                _accumulate(
+                    builder, total, offsets[0], builder.fmul(builder.sitofp(builder.neg(negated), FLOATS), scale)
+                )
 
 
 def _products(
@@ -145,6 +148,20 @@ def float_sums(builder: ir.IRBuilder, weights: FloatFormat, tiles: Tiles, inputs
                 for tile_totals, values in zip(totals, columns):
                     _accumulate(builder, tile_totals[token], values, value)
     return [[builder.load(total) for total in tile_totals] for tile_totals in totals]
+
+
+def pair_sums(builder: ir.IRBuilder, isa: Plain, weights: PairFormat, tiles: Tiles, inputs: list[ir.Value]) -> Sums:
+    totals = [[cgutils.alloca_once_value(builder, constant(INTS, 0)) for _ in inputs] for _ in tiles.addresses]
+    with cgutils.for_range(builder, builder.udiv(tiles.columns, I64(2))) as loop:
+        tiles.prefetch(builder, loop.index, LINE)
+        pairs = [weights.read_pair(builder, tile, builder.mul(loop.index, I64(LINE))) for tile in tiles.addresses]
+        for token, row in enumerate(inputs):
+            two = builder.bitcast(splat(builder, read(builder, row, I32, builder.mul(loop.index, I64(4)))), SHORTS)
+            for tile_totals, columns in zip(totals, pairs):
+                builder.store(
+                    isa.add_pairs(builder, builder.load(tile_totals[token]), columns, two), tile_totals[token]
+                )
+    return [[builder.sitofp(builder.load(total), FLOATS) for total in tile_totals] for tile_totals in totals]
 
 
 def _zeros(builder: ir.IRBuilder, tiles: Tiles, inputs: list[ir.Value]) -> Sums:

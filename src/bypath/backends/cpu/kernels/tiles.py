@@ -14,7 +14,6 @@ from numba.core import cgutils
 from bypath.backends.cpu.kernels.isa import (
     FLOAT,
     FLOATS,
-    HALVES,
     I8,
     I32,
     I64,
@@ -26,8 +25,8 @@ from bypath.backends.cpu.kernels.isa import (
     splat,
 )
 from bypath.backends.cpu.kernels.memory import read, write
-from bypath.backends.cpu.kernels.sums import Sums, Tiles, add_block, float_sums, integer_sums, scaled
-from bypath.backends.cpu.kernels.weights import FloatFormat, IntegerFormat, SpanFormat, WeightFormat
+from bypath.backends.cpu.kernels.sums import Sums, Tiles, add_block, float_sums, integer_sums, pair_sums, scaled
+from bypath.backends.cpu.kernels.weights import FloatFormat, IntegerFormat, PairFormat, SpanFormat, WeightFormat
 from bypath.backends.cpu.sizes import BLOCK, LANES, LINE, STREAMING_TOKENS
 
 # The tiles and the tokens of one pass: as many as fit the registers. Two tiles share each load of an activation.
@@ -39,16 +38,6 @@ STREAMS = 8 if IS_INTEL else 4 if ISA.registers == 2 else 1
 STREAM_PREFETCH_BYTES = 1024
 CACHED_TOKENS = 192  # whose activations stay in the second cache while the tiles go by
 PREFETCH_BYTES = 4096 if ISA.registers == 1 else 2048
-
-
-class Float16(FloatFormat):
-    """The KV cache beside quantised weights. It is not a choice for weights."""
-
-    name = "f16"
-    tile_block_bytes = 2 * LANES * BLOCK
-
-    def read_column(self, builder: ir.IRBuilder, tile: ir.Value, column: ir.Value) -> ir.Value:
-        return ISA.widen(builder, read(builder, tile, HALVES, builder.mul(column, I64(2 * LANES))))
 
 
 class Rows(NamedTuple):
@@ -67,7 +56,7 @@ class Rows(NamedTuple):
 def emit_multiply(builder: ir.IRBuilder, weights: WeightFormat, *arguments: ir.Value) -> None:
     """A run of tiles times any number of tokens. The arguments are those of `matmul.multiply_tiles`."""
     tokens = arguments[-2]
-    if isinstance(weights, FloatFormat):
+    if isinstance(weights, FloatFormat | PairFormat):
         return _emit_passes(builder, weights, TILES, FLOAT_TOKENS, *arguments)
     assert isinstance(weights, IntegerFormat)
     if TILES == STREAMS == 1:
@@ -174,6 +163,8 @@ def emit_read_row(builder: ir.IRBuilder, weights: WeightFormat, *arguments: ir.V
 def _sums(builder: ir.IRBuilder, weights: WeightFormat, tiles: Tiles, inputs: list[ir.Value]) -> Sums:
     if isinstance(weights, IntegerFormat):
         return integer_sums(builder, ISA, weights, tiles, inputs)
+    if isinstance(weights, PairFormat):
+        return pair_sums(builder, ISA, weights, tiles, inputs)
     assert isinstance(weights, FloatFormat)
     return float_sums(builder, weights, tiles, inputs)
 

@@ -7,14 +7,13 @@ from functools import partial
 from typing import Any
 
 from llvmlite import ir
-from numba import boolean, float32, int64, none, types
+from numba import float32, int64, none, types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from bypath.backends.cpu.kernels.isa import FLOATS, I32, INTS, ISA, constant, lanewise, larger, pick, splat
-from bypath.backends.cpu.kernels.memory import BytePointer, FloatPointer, primitive, read, write
+from bypath.backends.cpu.kernels.isa import FLOATS, I32, INTS, constant, lanewise, larger, pick, splat
+from bypath.backends.cpu.kernels.memory import FloatPointer, primitive, read, write
 from bypath.backends.cpu.sizes import LANES
 
-FLOAT16_MAX = 65504.0
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 Lanes = Any  # a Vector, inside a kernel
 
@@ -73,14 +72,6 @@ def store(builder: ir.IRBuilder, address: ir.Value, vector: ir.Value) -> None:
     write(builder, vector, address)
 
 
-@primitive(none, BytePointer, int64, Vector)
-def scatter_float16(builder: ir.IRBuilder, address: ir.Value, stride: ir.Value, vector: ir.Value) -> None:
-    """Store the lanes, which must fit float16, `stride` bytes apart."""
-    bits = ISA.narrow(builder, vector)
-    for lane in range(LANES):
-        write(builder, builder.extract_element(bits, I32(lane)), address, builder.mul(stride, stride.type(lane)))
-
-
 @primitive(float32, Vector)
 def total(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     return builder.extract_element(fold(builder, builder.fadd, vector), I32(0))
@@ -89,12 +80,6 @@ def total(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
 @primitive(float32, Vector)
 def largest(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     return builder.extract_element(fold(builder, partial(larger, builder), vector), I32(0))
-
-
-@primitive(boolean, Vector)
-def fits_float16(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
-    fitting = builder.fcmp_ordered("<=", lanewise(builder, "fabs", vector), constant(FLOATS, FLOAT16_MAX))
-    return builder.extract_element(fold(builder, builder.and_, fitting), I32(0))
 
 
 @primitive(Vector, Vector, int64, float32)

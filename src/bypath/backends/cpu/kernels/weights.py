@@ -54,6 +54,14 @@ class FloatFormat(WeightFormat):
         raise NotImplementedError
 
 
+class PairFormat(WeightFormat):
+    """16-bit integers, which multiply rows of the same. It is for the KV cache, and not a choice for weights."""
+
+    def read_pair(self, builder: ir.IRBuilder, tile: ir.Value, offset: ir.Value) -> ir.Value:
+        """Two columns of each row, from the line at `offset`."""
+        raise NotImplementedError
+
+
 class IntegerFormat(WeightFormat):
     operand_block_bytes = OPERAND_BLOCK_BYTES
 

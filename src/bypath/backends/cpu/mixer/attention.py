@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from bypath.backends.cpu.kernels import attention
-from bypath.backends.cpu.kernels.tiles import Float16
+from bypath.backends.cpu.kernels.kv_cache import CHUNK, Int16
 from bypath.backends.cpu.mixer.base import Copies, Mixer, MixerState
 from bypath.backends.cpu.native import Structs, lazy_zeros
 from bypath.backends.cpu.placement import Placer
@@ -14,21 +14,27 @@ from bypath.backends.cpu.sizes import BLOCK, LANES, padded, round_up
 from bypath.backends.cpu.writer import Writer
 from bypath.spec import AttentionSpec
 
-FLOAT16 = Float16()
+INT16 = Int16()
 
 
 class KvCache(MixerState):
     """Slots past the layer's length may hold old keys and values. Attention gives them a weight of exactly 0."""
 
     def copy(self, source: Self, tokens: int) -> Copies:
-        slots = (..., slice(round_up(tokens, LANES)), slice(None))
-        return [partial(np.copyto, ours[slots], theirs[slots]) for ours, theirs in zip(self._views(), source._views())]
+        chunks, slots = divmod(tokens, CHUNK)
+        ours, theirs = (
+            each.memory.reshape(self.mixer.spec.kv_heads, -1, self.mixer.chunk_bytes) for each in (self, source)
+        )
+        pairs = [(ours[:, :chunks], theirs[:, :chunks])]
+        if slots:
+            pairs += zip(*(self._first_slots(each[:, chunks], round_up(slots, LANES)) for each in (ours, theirs)))
+        return [partial(np.copyto, *pair) for pair in pairs]
 
-    def _views(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of the keys and the values. In both, the next to last axis grows with the slots, a tile at a time."""
-        heads, groups = self.mixer.spec.kv_heads, self.mixer.head_dim // LANES
-        keys, values = self.memory.reshape(heads, 2, -1).swapaxes(0, 1)
-        return keys.reshape(heads, self.capacity, -1), values.reshape(heads, groups, self.capacity, -1)
+    def _first_slots(self, chunks: np.ndarray, slots: int) -> list[np.ndarray]:
+        """The parts of each head's chunk that so many slots have touched."""
+        size = CHUNK * self.mixer.head_dim * self.mixer.number_bytes
+        values = chunks[:, size : 2 * size].reshape(len(chunks), self.mixer.head_dim // LANES, CHUNK, -1)
+        return [chunks[:, : size // CHUNK * slots], values[:, :, :slots], chunks[:, 2 * size :]]
 
 
 class Attention(Mixer):
@@ -36,17 +42,17 @@ class Attention(Mixer):
     state = KvCache
 
     def __init__(self, placer: Placer, spec: AttentionSpec) -> None:
-        self.context = placer.spec.context
         self.spec, self.head_dim = spec, round_up(spec.head_dim, BLOCK)
         heads = {"q": spec.heads, "k": spec.kv_heads, "v": spec.kv_heads}
         rows = {f"self_attn.{name}_proj": count * self.head_dim for name, count in heads.items()}
         self.into = placer.projection(rows, placer.spec.hidden, spec.qkv_bias)
         self.out = placer.projection({"self_attn.o_proj": placer.width}, spec.heads * self.head_dim, spec.output_bias)
         self.qk_gain = placer.floats((spec.heads + spec.kv_heads) * self.head_dim)
-        # Keys and values take 16 bits beside quantised weights.
-        self.cache_format, self.number_bytes = (FLOAT16, 2) if placer.format.zero_point else (placer.format, 4)
-        self.token_bytes = 2 * spec.kv_heads * self.head_dim * self.number_bytes
-        self.open_pages = spec.kv_heads * (2 + self.head_dim // LANES)
+        self.cache_format, self.number_bytes = (INT16, 2) if placer.format.zero_point else (placer.format, 4)
+        self.chunk_bytes = 2 * CHUNK * (self.head_dim * self.number_bytes + 4 * (self.cache_format is INT16))
+        self.token_bytes = spec.kv_heads * self.chunk_bytes // CHUNK
+        self.open_pages = spec.kv_heads * (4 + self.head_dim // LANES)
+        self.span = max(1, attention.QUERIES * spec.kv_heads // spec.heads)
         placer.formats.add(self.cache_format)
 
     def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
@@ -77,14 +83,22 @@ class Attention(Mixer):
             **{"heads": spec.heads, "kv_heads": spec.kv_heads},
             **{"head_dim": self.head_dim, "true_head_dim": spec.head_dim, "rope": structs.shared[key]},
             **{"qk_norm": spec.qk_norm is not None, "qk_norm_across_heads": spec.qk_norm == "token"},
-            **{"qk_gain": self.qk_gain, "cache_format": self.cache_format, "cache_number_bytes": self.number_bytes},
+            **{"qk_gain": self.qk_gain, "cache_format": self.cache_format, "chunk_bytes": self.chunk_bytes},
+            **{
+                "is_integer": self.cache_format is INT16,
+                "ones": np.ones(2 * CHUNK, np.float32),
+                "span_tokens": self.span,
+            },
             "spans": structs.shared.setdefault("spans", np.zeros(step_tokens + 1, np.int64)),
         }
         return structs.build(attention.Attention, fields)
 
+    def state_room(self, capacity: int) -> int:
+        return self.token_bytes * round_up(capacity, CHUNK)
+
     def scratch_size(self) -> tuple[int, int]:
-        queries = attention.SPAN * self.spec.heads // self.spec.kv_heads
-        return queries * (self.head_dim + 1 + round_up(self.context, LANES)) + LANES, queries
+        queries = self.span * self.spec.heads // self.spec.kv_heads
+        return queries * (CHUNK + 2 * self.head_dim + attention.Softmax.dtype.itemsize // 4), queries
 
     def _pad_heads(self, rows: np.ndarray) -> np.ndarray:
         """Pad each half of each head along the first axis."""
