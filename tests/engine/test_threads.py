@@ -75,7 +75,7 @@ def interrupted(work, moment):
 
 
 def test_ctrl_c_at_any_moment_leaves_the_engine_to_other_threads(paused_collector, monkeypatch):
-    monkeypatch.setattr("bypath.backends.cpu.backend.usable_cores", lambda: 2)
+    monkeypatch.setattr("bypath.backends.cpu.start.usable_cores", lambda: 2)
     engine, found = bypath.Engine(saved_model("both")), SimpleQueue()
 
     def work():
@@ -90,7 +90,7 @@ def test_ctrl_c_at_any_moment_leaves_the_engine_to_other_threads(paused_collecto
 
 
 def test_idle_workers_sleep_and_end_with_their_engine(monkeypatch):
-    monkeypatch.setattr("bypath.backends.cpu.backend.usable_cores", lambda: 2)
+    monkeypatch.setattr("bypath.backends.cpu.start.usable_cores", lambda: 2)
     others, engine = set(threading.enumerate()), bypath.Engine(saved_model("dense"))
     tokens(engine, [1])
     (worker,) = set(threading.enumerate()) - others
