@@ -61,8 +61,8 @@ if __name__ == "__main__":
         for window in windows:  # so that every expert which the text needs is in memory
             whole.finish([whole.scoring(window[:1], window[1:])])
         half_bytes = whole.backend.runner.model.layout.all_expert_bytes // 2
-        with patch("bypath.backends.cpu.start.free_memory", lambda: 0):  # which makes reads bypass the page cache
-            half = Runtime(source, threads=THREADS, memory_bytes=10**12, expert_bytes=half_bytes)
+        with patch("bypath.backends.cpu.start.bypasses_page_cache", lambda *given: True):
+            half = Runtime(source, threads=THREADS, expert_bytes=half_bytes)
         model = half.backend.runner.model
         buffers = [mmap.mmap(-1, model.layout.expert_bytes) for _ in range(READERS)]
         contenders = {name: partial(decode, each, iter(windows)) for name, each in (("whole", whole), ("half", half))}

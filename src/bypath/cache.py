@@ -3,12 +3,14 @@
 BYPATH_CACHE may name a folder that holds other things too. So an entry's name carries a checksum of the rest of that
 name, and nothing else is ever counted or deleted.
 
-An engine keeps its files open, so deleting them cannot harm it. A training run reads its files again, so it locks them.
+Each kind is cut back to a limit. An engine keeps its files open, so deleting them cannot harm it.
+A training run reads its files again, so it locks them.
 """
 
 import json
 import math
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -37,6 +39,7 @@ KINDS = {
 }
 MANIFEST = "manifest.json"
 DEFAULT_GIGABYTES = 20  # for each kind
+RUN_ENTRIES = 4  # the latest runs' data stays, however large it is
 KEY_DIGITS, CHECK_DIGITS = 32, 16
 _locks = ExitStack()  # they last as long as the process
 
@@ -59,8 +62,12 @@ def held_entry(kind: str, key: object, suffix: str = "") -> Path:
     """As `entry_path`, in a writable folder that `bypath cache --clear` leaves alone while this process lives."""
     if not make_writable(folder := cache_folder(kind)):
         raise UsageError(f"Cannot write to {folder}. Set BYPATH_CACHE to a writable folder.")
+    path = entry_path(kind, key, suffix)
+    for file in filter(Path.is_file, (path, path / MANIFEST)):  # so that it is the latest used, and is not evicted
+        with suppress(OSError):
+            os.utime(file, ns=(time.time_ns(), file.stat().st_mtime_ns))
     _hold(folder, folder.stat().st_ino)
-    return entry_path(kind, key, suffix)
+    return path
 
 
 def derived_folder(folder: Path, write: Callable[[Path], object]) -> Path:
@@ -112,8 +119,8 @@ def clear(kind: str) -> bool:
     return is_free is not False
 
 
-def make_room(kind: str, needed: int, most: float = math.inf) -> None:
-    """Delete the entries used longest ago until `needed` more bytes fit. An engine that has one open keeps it."""
+def make_room(kind: str, needed: int, most: float = math.inf, spared: int = 0) -> None:
+    """Delete the entries used longest ago until `needed` more bytes fit. The `spared` latest do not count."""
     setting = os.environ.get("BYPATH_CACHE_GB") or DEFAULT_GIGABYTES
     try:
         room = min(most, float(setting) * 1e9) - needed
@@ -125,7 +132,7 @@ def make_room(kind: str, needed: int, most: float = math.inf) -> None:
             # Measuring a folder reads it, so its own time of access would say nothing.
             files = [each for each in path.rglob("*") if each.is_file()] or [path]
             used_at[path] = max(each.stat().st_atime for each in files)
-    for path in sorted(used_at, key=used_at.__getitem__, reverse=True):
+    for path in sorted(used_at, key=used_at.__getitem__, reverse=True)[spared:]:
         if (room := room - _size([path])) < 0:
             remove(path)
 
@@ -138,7 +145,7 @@ def _entry_name(key: str, suffix: str) -> str:
 def _hold(folder: Path, inode: int) -> None:
     with locked(folder) as is_free:
         if is_free:  # no run is reading any of it
-            make_room(folder.name, 0)
+            make_room(folder.name, 0, spared=RUN_ENTRIES)
     _locks.enter_context(locked(folder, shared=True))
 
 

@@ -11,7 +11,7 @@ PROJECTIONS = {"gate_proj": "gate_up", "up_proj": "gate_up", "down_proj": "down"
 
 class TensorSpec(NamedTuple):
     shape: list[int]
-    # Of a matrix that may be quantised. In a layer, those of one role read the same input, and share a format.
+    # Of a matrix that may be quantised. In a layer, those of one role read the same input.
     role: str | None = None
     is_bank: bool = False  # its first axis counts experts
     is_exact: bool = False  # it stays in float32, since its rounding would change what a router chooses

@@ -17,5 +17,5 @@ for package in *.deb; do dpkg -x "$package" "$root"; done
 pinned() { python -c 'import sys, importlib.metadata as m; print(*(f"{n}=={m.version(n)}" for n in sys.argv[1:]))' "$@"; }
 python -m pip install --quiet --upgrade --no-deps --no-compile --only-binary :all: --python-version 3.11 --target "$root/site" \
     --platform=manylinux_2_{34,31,28}_aarch64 --platform manylinux2014_aarch64 \
-    $(pinned numpy numba llvmlite psutil platformdirs tokenizers jinja2 markupsafe tqdm llguidance gguf pyyaml ml_dtypes safetensors)
+    $(pinned numpy numba llvmlite psutil platformdirs tokenizers jinja2 markupsafe tqdm llguidance jsonschema_rs gguf pyyaml ml_dtypes safetensors)
 touch "$root/ready"

@@ -66,8 +66,8 @@ def test_one_slot_serves_a_model_with_one_layer_of_experts(tmp_path):
 
 def test_reads_that_bypass_the_page_cache_give_the_same_bits(monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr("bypath.backends.cpu.start.free_memory", lambda: 0)
-        engine = bounded("moe", 3, memory_bytes=10**11)
+        patched.setattr("bypath.backends.cpu.start.bypasses_page_cache", lambda *given: True)
+        engine = bounded("moe", 3)
     assert results(engine) == results(shared_engine("moe"))
 
 
@@ -128,9 +128,9 @@ def test_partial_reads_are_continued_and_a_refused_direct_read_is_made_plainly(m
 
     reading_through(monkeypatch, partial)
     with monkeypatch.context() as patched:
-        patched.setattr("bypath.backends.cpu.start.free_memory", lambda: 0)
+        patched.setattr("bypath.backends.cpu.start.bypasses_page_cache", lambda *given: True)
         patched.setattr(os, "preadv", Mock(side_effect=OSError(errno.EINVAL, "Invalid argument")))
-        engine = bounded("moe", 3, memory_bytes=10**11)
+        engine = bounded("moe", 3)
     assert results(engine) == expected
 
 

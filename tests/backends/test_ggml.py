@@ -73,15 +73,16 @@ def test_granites_scale_on_attention_reaches_queries_that_are_kept_as_bytes(tmp_
     assert relative_error(path, tmp_path) < 0.05
 
 
-def test_a_file_with_a_type_that_has_no_kernel_is_packed_once(mixed, tmp_path):
-    types = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(mixed).tensors}
+@pytest.mark.parametrize(("tensor", "copies"), [("0.ffn_up", 1), ("attn_k", 0), ("token_embd", 0)])
+def test_floats_beside_quantised_matrices_need_a_copy_only_among_the_experts(mixed, tmp_path, tensor, copies):
+    types = {each.name: each.tensor_type for each in gguf.GGUFReader(mixed).tensors}
 
     def encode(name, data):
-        return (gguf.dequantize(data, types[name]).astype(np.float16) if "0.ffn_up" in name else data), None
+        return (gguf.dequantize(data, types[name]).astype(np.float16) if tensor in name else data), None
 
     before = set(entries("weights"))
     assert relative_error(rewritten(mixed, tmp_path / "m.gguf", encode=encode), tmp_path) < 0.05
-    assert len(set(entries("weights")) - before) == 1
+    assert len(set(entries("weights")) - before) == copies
 
 
 @pytest.mark.parametrize("expert_bytes", [150_000, 400_000, 900_000])
@@ -95,8 +96,8 @@ def test_any_budget_gives_the_same_bits_from_slots_of_several_sizes(mixed, exper
 def test_reads_from_a_split_file_bypass_the_page_cache_with_the_same_bits(mixed, tmp_path, monkeypatch):
     expected = results(bypath.Engine(mixed))
     rewritten(mixed, tmp_path / "m.gguf", split_max_tensors=7)
-    monkeypatch.setattr("bypath.backends.cpu.start.free_memory", lambda: 0)
-    assert results(bypath.Engine(min(tmp_path.iterdir()), memory_bytes=10**11, expert_bytes=400_000)) == expected
+    monkeypatch.setattr("bypath.backends.cpu.start.bypasses_page_cache", lambda *given: True)
+    assert results(bypath.Engine(min(tmp_path.iterdir()), expert_bytes=400_000)) == expected
 
 
 def test_the_file_is_never_written_and_a_change_to_it_is_an_error(mixed, tmp_path):

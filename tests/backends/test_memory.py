@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from gguf_files import quantised
@@ -79,12 +80,26 @@ def test_fit_says_what_a_run_then_takes(large):
 
 def test_a_start_prints_the_division_and_a_mistake_gets_one_message(command):
     model = saved_model("moe")
-    assert re.search("Memory: at most 64.00 GB.*\nContext: 400", command("bench", model, "--memory=64gb").err)
+    assert re.search("Memory: at most .*\nContext: 400", command("bench", model, "--memory=64gb").err)
     assert "with its unit" in command("generate", model, "--prompt=a", "--memory=4", status=2).err
     assert "least that would do" in command("bench", model, "--memory=1MB", status=2).err
     assert "It fits" in command("fit", model).out
     with pytest.raises(UsageError, match="cannot keep to a limit"):
         bypath.Engine(model, backend="torch", memory_bytes=10**10)
+
+
+def test_the_finer_controls_and_the_free_memory_only_bound_their_own_parts():
+    layout = open_packed(saved_model("moe"), "int8").layout
+    layout.spec, free = replace(layout.spec, context=10**6), 10**8
+
+    def budget(**options):
+        return divide_memory(layout, EngineConfig(**options), 2, 0, free, 0)
+
+    assert budget(expert_bytes=10**12) == budget() and budget().context > 10_000
+    assert budget(cache_bytes=10**12).cache_bytes < budget(memory_bytes=10**12).limit == free
+    layout.resident_bytes = 2 * free  # which the system can page, since they are mapped
+    assert budget().is_short and budget().context > 2000 and budget(context=256).limit >= budget(context=256).least
+    assert budget(context=10**6).limit < budget(context=10**6).least
 
 
 @pytest.mark.parametrize(("text", "size"), [("4GB", 4e9), ("1.5 gib", 1.5 * 2**30), ("800M", 8e8), (" .5Tb", 5e11)])
@@ -100,7 +115,7 @@ def test_sizes(text, size):
 def test_the_parts_never_add_up_to_more_than_the_limit(limit, context, expert_bytes):
     layout = open_packed(saved_model("moe"), "int8").layout
     config = EngineConfig(memory_bytes=24 * 10**6 + limit // 30, context=context, expert_bytes=expert_bytes)
-    budget = divide_memory(layout, config, 2, 0, 0, 0)
+    budget = divide_memory(layout, config, 2, 0, 10**9, 0)
     parts = budget.fixed_bytes + budget.work_bytes + budget.cache_bytes + budget.least_expert_bytes
     assert parts <= max(budget.limit, budget.least) and budget.context == (context or 400)
     assert layout.expert_bytes <= budget.least_expert_bytes <= budget.most_expert_bytes <= (expert_bytes or 10**9)

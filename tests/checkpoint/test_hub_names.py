@@ -18,9 +18,8 @@ from bypath.checkpoint.hub import HubName
 from bypath.checkpoint.source import open_source
 from bypath.errors import UsageError
 
-COMMIT = "c" * 40
 NAMES = ["m-BF16.gguf", "m-F16.gguf", "m-Q8_0.gguf", "m-UD-Q4_K_XL.gguf", "m.q4_k_m.gguf", "mmproj-Q5_0.gguf"]
-NAMES += [f"Q6_K/m-Q6_K-0000{part}-of-00002.gguf" for part in (1, 2)]
+NAMES += [f"Q6_K/m-Q6_K-0000{part}-of-00002.gguf" for part in (1, 2)] + ["m_Q2_K.gguf"]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -38,11 +37,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(listed).encode())
         if path.startswith("/api/"):
             siblings = [{"rfilename": each} for each in hub.files]
-            return self.answer(200, json.dumps({"id": "owner/repo", "sha": COMMIT, "siblings": siblings}).encode())
+            return self.answer(200, json.dumps({"id": "owner/repo", "sha": hub.commit, "siblings": siblings}).encode())
         if (data := hub.files.get(name)) is None:
             return self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
         start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
-        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": hub.commit}
         if self.command == "GET":
             hub.asked.append((name, start))
             data = hub.spoil(data)
@@ -74,6 +73,7 @@ def hub(plain, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         address = f"http://127.0.0.1:{server.server_port}"
         server.files, server.asked, server.spoil = dict.fromkeys(NAMES[:6], plain.read_bytes()), [], bytes
+        server.commit = "c" * 40
         server.blobs = lambda: sorted((tmp_path / "hub").glob("*/blobs/*"))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -93,10 +93,11 @@ def hub(plain, tmp_path, monkeypatch):
         ("owner/repo", ["m.q4_k_m.gguf"]),
         ("hf.co/owner/repo:latest", ["m.q4_k_m.gguf"]),
         ("https://huggingface.co/owner/repo:q8_0", ["m-Q8_0.gguf"]),
+        ("owner/repo:q2_k", ["m_Q2_K.gguf"]),
         ("owner/repo:F16", ["m-F16.gguf"]),
         ("owner/repo:Q4_K_XL", ["m-UD-Q4_K_XL.gguf"]),
-        ("owner/repo:Q6_K", NAMES[6:]),
-        ("owner/repo/Q6_K/m-Q6_K-00002-of-00002.gguf", NAMES[6:]),
+        ("owner/repo:Q6_K", NAMES[6:8]),
+        ("owner/repo/Q6_K/m-Q6_K-00002-of-00002.gguf", NAMES[6:8]),
         ("https://huggingface.co/owner/repo/blob/main/m-BF16.gguf", ["m-BF16.gguf"]),
     ],
 )
@@ -116,8 +117,10 @@ def test_only_the_chosen_file_is_fetched_once_and_it_then_works_offline(hub, pla
     assert bypath.Engine("owner/repo", threads=1).score([1, 2], [3, 4]) == expected
     assert {name for name, _ in hub.asked} == {"config.json", "m.q4_k_m.gguf"}
     hub.asked.clear()
+    hub.commit = "d" * 40  # a later upload must not hide the copy
+    hub.files["m.q4_k_m.gguf"] += b"new"
     path = open_source("owner/repo:Q4_K_M").path
-    assert bypath.load("owner/repo").origin.hub_id == "owner/repo" and not hub.asked
+    assert bypath.load("owner/repo").origin.hub_id == "owner/repo" and "m.q4_k_m.gguf" not in dict(hub.asked)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert {open_source(name).path for name in ("owner/repo", "owner/repo:q4_k_m", "owner/repo/m.q4_k_m.gguf")} == {
         path
@@ -155,6 +158,9 @@ def test_what_cannot_run_is_refused_before_its_weights_are_downloaded(hub, plain
     hub.files["m-Q8_0.gguf"] = rewritten(plain, tmp_path / "m.gguf", {"general.architecture": "rwkv7"}).read_bytes()
     with pytest.raises(UsageError, match="architecture rwkv7"):
         open_source("owner/repo:Q8_0")
+    assert not hub.blobs()
+    with pytest.raises(UsageError, match="least that would do"):
+        bypath.Engine("owner/repo:F16", memory_bytes=10**6)
     assert not hub.blobs()
     hub.files = {"config.json": b'{"model_type": "rwkv7"}', "model.safetensors": bytes(99)}
     with pytest.raises(UsageError, match="rwkv7"):

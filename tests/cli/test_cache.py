@@ -8,7 +8,7 @@ import pytest
 from support import saved_model, tiny_run
 
 import bypath
-from bypath.cache import cache_folder
+from bypath.cache import cache_folder, entry_path, held_entry
 from bypath.files import temp_folder, temp_name
 
 
@@ -58,3 +58,14 @@ def test_a_run_keeps_its_tokenizer(command, folder, text_file, tmp_path):
     os.environ["BYPATH_CACHE"] = str(shutil.copytree(folder, tmp_path / "copy"))
     assert "Freed" in command("cache", "--clear").out
     assert not list((tmp_path / "copy" / "tokens").iterdir())
+
+
+def test_data_is_cut_back_to_the_limit_but_for_the_latest_and_the_wanted(tmp_path, monkeypatch):
+    monkeypatch.setenv("BYPATH_CACHE", str(tmp_path))
+    monkeypatch.setenv("BYPATH_CACHE_GB", "1e-6")
+    (tmp_path / "text").mkdir()
+    for key in range(8):
+        entry_path("text", key).write_bytes(bytes(600))
+        os.utime(entry_path("text", key), (key, key))
+    held_entry("text", 0)
+    assert [key for key in range(8) if entry_path("text", key).exists()] == [0, 4, 5, 6, 7]

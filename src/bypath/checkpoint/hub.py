@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from bypath.errors import UsageError
 
@@ -26,7 +27,8 @@ class HubName(NamedTuple):
     def parse(cls, source: object, revision: str | None = None) -> "HubName | None":
         if not isinstance(source, str) or not (found := HUB_NAME.fullmatch(source)):
             return None
-        return cls(**found.groupdict() | {"revision": revision or found["revision"]})
+        parts = {key: value and unquote(value) for key, value in found.groupdict().items()}
+        return cls(parts["repo"], parts["tag"], revision or parts["revision"], parts["file"])
 
 
 def download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:

@@ -23,6 +23,7 @@ TOKENIZER_FILES = [
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SMALL_FILES = ["config.json", "generation_config.json", INDEX, *TOKENIZER_FILES]
 ATTEMPTS = 3
+MOST_READ_BYTES = 2**30  # one read moves under 2 GiB
 
 
 class SmallFile(NamedTuple):
@@ -62,9 +63,16 @@ class Shard:
             self._check_unchanged()
 
     def read_into(self, target: memoryview, offset: int) -> None:
-        with self.reading() as name, open(name, "rb") as file:  # noqa: PTH123
-            file.seek(offset)
-            file.readinto(target)
+        """On macOS, all who open /dev/fd/N share one position, even across a fork. So this uses none where it can."""
+        with self.reading() as name:
+            if os.name != "posix":
+                with open(name, "rb") as file:  # noqa: PTH123
+                    file.seek(offset)
+                    file.readinto(target)
+                return
+            left = target.cast("B") if target.nbytes else memoryview(b"")
+            while left and (count := os.preadv(self.descriptor, [left[:MOST_READ_BYTES]], offset)):
+                left, offset = left[count:], offset + count
 
     def has_changed(self) -> bool:
         now = os.fstat(self.descriptor)

@@ -3,6 +3,7 @@
 import fnmatch
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -27,18 +28,22 @@ class Found(NamedTuple):
 
     folder: Snapshot  # its settings and its tokenizer, and its weights if they are here
     download_bytes: int = 0
-    fetch: Callable[[], Snapshot] | None = None  # the whole of it
+    fetch: Callable[[], Snapshot] | None = None
+
+    def whole(self) -> Snapshot:
+        return self.fetch() if self.fetch else self.folder
 
 
 def open_source(source: Source | Snapshot, revision: str | None = None, patterns: list[str] = HUB_FILES) -> Snapshot:
-    if isinstance(source, Snapshot):
-        return source
-    found = find_source(source, revision, patterns)
-    return found.fetch() if found.fetch else found.folder
+    return find_source(source, revision, patterns).whole()
 
 
-def find_source(source: Source, revision: str | None = None, patterns: list[str] = HUB_FILES) -> Found:
+def find_source(
+    source: Source | Snapshot | Found, revision: str | None = None, patterns: list[str] = HUB_FILES
+) -> Found:
     """It downloads no weights, and refuses a model on the hub that could not run."""
+    if isinstance(source, Snapshot | Found):
+        return source if isinstance(source, Found) else Found(source)
     path, name = Path(source).expanduser(), HubName.parse(source, revision)
     if is_gguf(path):
         return Found(_open_gguf(path))
@@ -62,8 +67,9 @@ def _find_on_hub(source: Source, name: HubName, patterns: list[str]) -> Found:
             return Found(folder)
         sizes = list_files(name)
     except Exception as error:  # the hub's HTTP client has errors of its own
-        if import_module(f"{gguf.__name__}.remote").cached_files(name):
-            return _find_gguf(source, name)
+        with suppress(UsageError):
+            if cached := import_module(f"{gguf.__name__}.remote").cached_files(name):
+                return _find_gguf(source, name, dict.fromkeys(cached, 0))
         # Offline, the hub refuses a copy that lacks any one file. Whoever reads the folder names what it really needs.
         if not (partial := getattr(error, "snapshot_path", None)):
             raise

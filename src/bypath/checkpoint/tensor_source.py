@@ -51,8 +51,8 @@ class TensorSource:
     def read_levels(self, name: str, expert: int | None, rows: slice) -> Quantised:
         raise NotImplementedError
 
-    def read_bytes(self, name: str, expert: int | None = None, rows: slice = ALL) -> np.ndarray:
-        """One matrix of `ggml_types`, as [rows, bytes] in its type. Its weights are those times its `gain`."""
+    def read_bytes(self, name: str, kind: str, expert: int | None = None, rows: slice = ALL) -> np.ndarray:
+        """A GGUF file's matrix as [rows, bytes], in its own type or in Q8_0. Its weights are those times its `gain`."""
         raise NotImplementedError
 
     def gain(self, name: str) -> float:

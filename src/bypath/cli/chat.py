@@ -34,20 +34,20 @@ def chat(
 ) -> None:
     """Hold a conversation at the terminal, or answer what is piped in."""
     from bypath.checkpoint.chat import chat_template
-    from bypath.checkpoint.source import generation_settings, open_source
+    from bypath.checkpoint.source import find_source, generation_settings
     from bypath.engine.conversation import Conversation
     from bypath.engine.runtime import Runtime
     from bypath.engine.sampling import SamplingParams
 
-    folder = open_source(model)
-    chat_template(folder)  # a base model is refused before its weights are packed
+    folder = (found := find_source(model)).folder
+    chat_template(folder)  # a base model is refused before its weights are downloaded or packed
     given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     given = {key: each for key, each in given.items() if each is not None}
     params = SamplingParams(max_new_tokens, **_stored_fields(generation_settings(folder)) | given)
     piped = None if sys.stdin.isatty() else read_input(is_message=True)
     if piped is not None and not piped.strip():
         raise UsageError("The input is empty. Pipe a message in, or run this at a terminal.")
-    runtime = Runtime(folder, cached_prefixes=1, draft="auto", **engine)
+    runtime = Runtime(found, cached_prefixes=1, draft="auto", **engine)
     conversation = Conversation(runtime, params, system)
     if piped:
         _answer(conversation, piped)

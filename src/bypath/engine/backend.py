@@ -11,6 +11,7 @@ import numpy as np
 
 from bypath.checkpoint.arch import folder_architecture
 from bypath.checkpoint.snapshot import Snapshot
+from bypath.checkpoint.source import Found
 from bypath.engine.config import EngineConfig
 from bypath.errors import UsageError, check_choice, require_extra
 from bypath.spec import ModelSpec
@@ -125,10 +126,11 @@ class Backend(Protocol):
         """Give back threads and memory. No other call follows."""
 
 
-def open_backend(folder: Snapshot, config: EngineConfig) -> Backend:
-    """Unless the config names it, the backend follows the device and the model."""
-    folder.check_is_model()
-    config.check_fits(spec := folder_architecture(folder).config.spec())
+def open_backend(found: Found, config: EngineConfig) -> tuple[Snapshot, Backend]:
+    """Unless the config names it, the backend follows the device and the model. It is asked before any download."""
+    if not found.fetch:
+        found.folder.check_is_model()
+    config.check_fits(spec := folder_architecture(found.folder).config.spec())
     name, work = config.backend or ("native" if config.device == "cpu" else "torch"), "The torch backend"
     check_choice("backend", name, BACKENDS)
     if name == "native" and spec.ffns("neuron_pool"):
@@ -141,4 +143,9 @@ def open_backend(folder: Snapshot, config: EngineConfig) -> Backend:
             raise UsageError(f"{work} cannot keep to a limit on memory. Leave out memory_bytes (--memory).")
     elif sys.platform == "win32":
         raise UsageError('The native backend needs Linux or macOS. On Windows, run under WSL, or use backend="torch".')
-    return import_module(BACKENDS[name]).open_backend(folder, config)
+    module = import_module(BACKENDS[name])
+    if found.fetch and name == "native":
+        module.check_before_download(found.folder, config)
+    folder = found.whole()
+    folder.check_is_model()
+    return folder, module.open_backend(folder, config)

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 from bypath.checkpoint.snapshot import Snapshot
-from bypath.checkpoint.source import Source, open_source, stop_ids
+from bypath.checkpoint.source import Found, Source, find_source, stop_ids
 from bypath.engine.backend import open_backend
 from bypath.engine.config import EngineConfig
 from bypath.engine.drafts import Drafter
@@ -28,11 +28,10 @@ CLOSED = "This engine is closed. Make a new one."
 
 
 class Runtime:
-    def __init__(self, source: Source | Snapshot, *arguments: Any, **options: Any) -> None:
+    def __init__(self, source: Source | Snapshot | Found, *arguments: Any, **options: Any) -> None:
         """The other arguments are those of `EngineConfig`."""
         config = EngineConfig(*arguments, **options)
-        self.folder = open_source(source, config.revision)
-        self.backend = open_backend(self.folder, config)
+        self.folder, self.backend = open_backend(find_source(source, config.revision), config)
         self.spec, self.stop_ids = self.backend.spec, frozenset(stop_ids(self.folder))
         self.stickiness, self.context = config.stickiness, self.backend.context
         self._drafts = config.draft is not None and self.backend.is_batch_invariant

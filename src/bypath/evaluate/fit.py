@@ -12,12 +12,10 @@ from typing import Any
 
 from bypath.backends.cpu.budget import MARGIN_BYTES, refusal
 from bypath.backends.cpu.expert_cache import READERS
-from bypath.backends.cpu.formats import AS_STORED
 from bypath.backends.cpu.layout import Layout
 from bypath.backends.cpu.packed import open_direct
 from bypath.backends.cpu.sequence import cache_cost, record_bytes
-from bypath.backends.cpu.start import Start, plan_start, weight_names
-from bypath.backends.cpu.store import Store
+from bypath.backends.cpu.start import Start, expected_layout, plan_start
 from bypath.backends.cpu.workspace import step_costs
 from bypath.cache import cache_folder
 from bypath.checkpoint.arch import folder_architecture
@@ -37,12 +35,17 @@ USUAL_DISK_RATE = 1e9  # if it cannot be measured
 
 def estimate(source: str, config: EngineConfig) -> dict[str, Any]:
     found = find_source(source, config.revision)
-    layout, needs_packing = _layout(found, config)
-    start = plan_start(layout, config, (found.folder / "tokenizer.json").is_file(), needs_packing)
+    if not found.fetch:
+        found.folder.check_is_model()
+    config.check_fits(spec := folder_architecture(found.folder).config.spec())
+    if spec.ffns("neuron_pool"):
+        raise UsageError("A model with converted FFNs runs on the torch backend, for which there is no estimate.")
+    layout, needs_packing = expected_layout(found.folder, config)
+    start = plan_start(found.folder, config, layout, needs_packing)
     budget, packed_bytes = start.budget, layout.size * needs_packing
     problems = [refusal(budget, config)] * (budget.limit < budget.least)
-    if config.memory_bytes and budget.least > (free := free_memory()) + budget.fixed_bytes - layout.resident_bytes:
-        problems.append(f"It needs at least {in_units(budget.least)} of memory, and only {in_units(free)} is free.")
+    if budget.is_short:
+        problems.append(f"It needs at least {in_units(budget.least)} of memory, and {in_units(free_memory())} is free.")
     problems += _disk_problems(found.download_bytes, packed_bytes)
     short = min(SHORT_CHAT_TOKENS, budget.context)
     return {
@@ -58,21 +61,6 @@ def estimate(source: str, config: EngineConfig) -> dict[str, Any]:
         "resident_expert_share": budget.most_expert_bytes / layout.all_expert_bytes if layout.banks else None,
         "decode_tokens_per_second": 1 / _token_seconds(found, layout, start, short // 2),
     }
-
-
-def _layout(found: Found, config: EngineConfig) -> tuple[Layout, bool]:
-    """And whether it has yet to be packed."""
-    folder = found.folder
-    if not found.fetch:
-        folder.check_is_model()
-    config.check_fits(spec := folder_architecture(folder).config.spec())
-    if spec.ffns("neuron_pool"):
-        raise UsageError("A model with converted FFNs runs on the torch backend, for which there is no estimate.")
-    name, packing = weight_names(folder, config)
-    if folder.is_gguf or not found.fetch:
-        store = Store(folder, packing)
-        return store.layout, store.needs_packing
-    return Layout(spec, name if packing == AS_STORED else packing, {}), True
 
 
 def _peak(layout: Layout, start: Start, tokens: int) -> int:

@@ -10,7 +10,7 @@ from bypath.backends.cpu.governor import Governor
 from bypath.backends.cpu.packed import PackedModel
 from bypath.backends.cpu.runner import Runner
 from bypath.backends.cpu.sequence import Sequence, cache_cost, record_bytes
-from bypath.backends.cpu.start import Start, start_model, weight_names
+from bypath.backends.cpu.start import Start, checked, expected_layout, plan_start, start_model, weight_names
 from bypath.checkpoint.snapshot import Snapshot
 from bypath.engine.backend import Backend, Chunk, Routes, Usage, WeightBytes
 from bypath.engine.config import EngineConfig
@@ -63,10 +63,10 @@ class NativeBackend:
         state.truncate(tokens)
 
     def copy_prefix(self, source: Sequence, target: Sequence, tokens: int) -> int:
-        copied = target.copy_prefix(source, tokens)
         if self._governor:
-            self._governor.before_copies(target)
-            self._fit_steps()
+            self._governor.before_copies(target, tokens)
+        copied = target.copy_prefix(source, tokens)
+        self._fit_steps()
         return copied
 
     def free(self, state: Sequence) -> None:
@@ -101,6 +101,10 @@ class NativeBackend:
     def _fit_steps(self) -> None:
         if self._governor:
             self.step_tokens = min(self._longest_step, max(self.budget.step_tokens, self._governor.step_tokens()))
+
+
+def check_before_download(folder: Snapshot, config: EngineConfig) -> None:
+    checked(plan_start(folder, config, *expected_layout(folder, config)), config)
 
 
 def open_backend(folder: Snapshot, config: EngineConfig) -> Backend:

@@ -23,6 +23,7 @@ TOKENIZER_BYTES = 700  # for each token of the vocabulary, with sampling's array
 MARGIN_BYTES = 24 * 10**6  # for what Python takes between two steps
 PACKING_BYTES = 14  # for each weight of the matrix that is being packed
 
+PAGED_KV_SHARE = 1 / 8  # of the free memory, when the weights alone would take all
 EXPERTS_SHARE = 1 / 4  # of the room, which neither a context that was not set nor a long step takes from the experts
 LEAST_CONTEXT, LEAST_STEP_TOKENS, LEAST_PREDICTIONS, MOST_PREDICTIONS = 512, 128, 8, 128
 # A step reads every expert that any of its tokens needs. So longer steps share a read from memory between more tokens.
@@ -31,6 +32,7 @@ MOE_STEP_TOKENS, STEP_SHARE = 1024, 1 / 8  # the second is of the room
 
 class Budget(NamedTuple):
     limit: int
+    is_short: bool  # the limit is more than is free
     least: int  # the smallest limit that would do
     fixed_bytes: int  # the program, and the weights that are not experts
     work_bytes: int  # of a step of `step_tokens`
@@ -48,9 +50,11 @@ class Budget(NamedTuple):
                 f"up to {in_units(self.most_expert_bytes)} of the {in_units(layout.all_expert_bytes)} of experts"
             )
         shared = ", which the experts make room for" if self.least_expert_bytes < self.most_expert_bytes else ""
+        cost = cache_cost(layout)
+        tokens = max(0, min(self.context, (self.cache_bytes - cost.fixed_bytes) // cost.per_token))
         return (
             f"Memory: at most {in_units(self.limit)}. It holds {' and '.join(parts)}.\n"
-            f"Context: {self.context:,} tokens, in up to {in_units(self.cache_bytes)} of KV cache{shared}."
+            f"Context: {tokens:,} tokens, in up to {in_units(self.cache_bytes)} of KV cache{shared}."
         )
 
 
@@ -65,7 +69,6 @@ def divide_memory(layout: Layout, config: EngineConfig, threads: int, process: i
             f"expert_bytes of {config.expert_bytes:,} cannot hold one expert. The least that would do is "
             f"{layout.expert_bytes:,} (--expert-mb {-(-layout.expert_bytes // 10**6)})."
         )
-    limit = config.memory_bytes or process + int(USABLE_SHARE * free)
     fixed = process + MARGIN_BYTES + layout.resident_bytes + layout.in_place * READERS * STAGING_BYTES
     token_work, prediction_work = step_costs(layout, threads)
     cost, records, slack = cache_cost(layout), record_bytes(layout), state_slack(layout)
@@ -74,9 +77,17 @@ def divide_memory(layout: Layout, config: EngineConfig, threads: int, process: i
         return cost.most(tokens) + records * tokens + slack
 
     least_work = LEAST_STEP_TOKENS * token_work + LEAST_PREDICTIONS * prediction_work
-    least_state = config.cache_bytes or state_bytes(config.context or min(LEAST_CONTEXT, spec.context))
+    least_state = state_bytes(config.context or min(LEAST_CONTEXT, spec.context))
+    least_state = min(least_state, config.cache_bytes or least_state)
     least_experts = min(least_bytes(layout), config.expert_bytes or all_experts)
     least = fixed + least_work + least_state + least_experts
+    limit = usable = process + int(USABLE_SHARE * free)
+    if config.memory_bytes:  # which is a limit, and no reason to take more than there is
+        limit = min(config.memory_bytes, max(process + free, least, starting))
+    elif not layout.in_place and (not config.context or least_state <= USABLE_SHARE * free):
+        # A packed file is mapped, so the system can page it. That is slow, but better than no run or no context.
+        paged_state = max(least_state, min(int(PAGED_KV_SHARE * free), state_bytes(config.context or spec.context)))
+        limit = max(usable, starting, least - least_state + paged_state)
     spare = max(0, limit - least)
 
     for_step = int(STEP_SHARE * spare)
@@ -89,12 +100,13 @@ def divide_memory(layout: Layout, config: EngineConfig, threads: int, process: i
     room = max(limit, least) - fixed - work
 
     most_experts = min(all_experts, config.expert_bytes or all_experts, room - slack)
-    kept = max(least_experts, min(most_experts, config.expert_bytes or int(EXPERTS_SHARE * room)))
+    kept = max(least_experts, min(most_experts, int(EXPERTS_SHARE * room)))
     wanted = min(state_bytes(config.context or spec.context), room - kept)
-    cache_bytes = config.cache_bytes or max(least_state, wanted, room - most_experts)
+    cache_bytes = min(config.cache_bytes or max(least_state, wanted, room - most_experts), room - least_experts)
     fitting = spec.context if config.cache_bytes else (cache_bytes - state_bytes(0)) // (cost.per_token + records)
     return Budget(
         limit=limit,
+        is_short=limit > (process + free if config.memory_bytes else usable),
         least=max(least, starting),
         fixed_bytes=fixed,
         work_bytes=work,

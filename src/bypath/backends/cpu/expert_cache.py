@@ -65,7 +65,7 @@ class ExpertCache:
             **{"banks": [*map(self._bank_fields, layout.banks, sizes)], "bank_of": self._bank_of},
             **{"loads": self._loads, "layers": len(layout.layers), "failed_expert": -1},
             **{"shared_length": np.zeros(1, np.int64), "is_closed": self._is_closed, "readers": READERS},
-            **{"tokens": np.zeros(READERS, np.uint8), "pread": ctypes.cast(PREAD, ctypes.c_void_p).value},
+            **{"wake_bytes": np.zeros(READERS, np.uint8), "pread": ctypes.cast(PREAD, ctypes.c_void_p).value},
         }
         self.struct = self._structs.build(structs.ExpertCache, fields)
         self._native, self._dismiss = self.struct[0], None
@@ -73,6 +73,8 @@ class ExpertCache:
             self._slots["address"] = [model.address + layout.expert_offset(expert) for expert in range(count)]
             self._slots["expert"] = self._slot_of[:] = np.arange(count)
         self.memory = self._structs, self._memory, self._counters, model  # all that native code may touch
+        if count:
+            self._serve, self._want_only = map(native_function, native_functions(layout))
         self.resize(most_bytes)
 
     @property
@@ -90,13 +92,13 @@ class ExpertCache:
                 while self._counters[leaving].any():  # a wrong guess is still being read
                     time.sleep(NAP_SECONDS)
                 self._forget(leaving)
-                release(memory, usable * memory.shape[1])
+                release(memory, usable * memory.shape[1], huge_pages=True)
                 pool["touched"] = usable
 
     def begin_step(self) -> None:
         if self._model.files and len(self._slots):
             if self._native["queue_length"]:  # the last step was interrupted
-                native_function(expert_cache.want_only)(self.struct.ctypes.data, -1)
+                self._want_only(self.struct.ctypes.data, -1)
             self._native["load_count"] = self._native["guess_count"] = 0
             self._dismiss = self._dismiss or self._start_readers()
 
@@ -123,7 +125,7 @@ class ExpertCache:
         self.use["uses"] *= WHOLE_DECAY
         self.use["uses"][expert] += 1
         while not self.addresses[expert]:
-            native_function(expert_cache.want_only)(self.struct.ctypes.data, expert)
+            self._want_only(self.struct.ctypes.data, expert)
             self.wait()
 
     def close(self) -> None:
@@ -132,7 +134,8 @@ class ExpertCache:
 
     def after_fork(self) -> None:
         """The readers are gone, perhaps in the middle of a read. The next step starts new ones."""
-        self._forget(np.flatnonzero(self._counters.any(1)))
+        if self._model.files:
+            self._forget(np.flatnonzero(self.addresses[self._slots["expert"]] == 0))
         self._counters[:], self._dismiss = 0, None
 
     def _forget(self, slots: slice | np.ndarray) -> None:
@@ -152,27 +155,27 @@ class ExpertCache:
         return fields | {"reads": reads, "read_count": len(reads), "read_bytes": sum(each["size"] for each in reads)}
 
     def _start_readers(self) -> Any:
-        ear, bell = (open(end, mode, 0) for end, mode in zip(os.pipe(), ("rb", "wb")))  # noqa: SIM115, PTH123
-        os.set_blocking(bell.fileno(), False)  # a full pipe wakes the readers just as well
-        self._native["ear"], self._native["bell"] = ear.fileno(), bell.fileno()
-        serve, address = native_function(reader.serve_reads), self.struct.ctypes.data
-        kept = self.memory, ear  # for a reader that outlives the cache
+        pipe_out, pipe_in = (open(end, mode, 0) for end, mode in zip(os.pipe(), ("rb", "wb")))  # noqa: SIM115, PTH123
+        os.set_blocking(pipe_in.fileno(), False)  # a full pipe wakes the readers just as well
+        self._native["pipe_out"], self._native["pipe_in"] = pipe_out.fileno(), pipe_in.fileno()
+        serve, address = self._serve, self.struct.ctypes.data
+        kept = self.memory, pipe_out  # for a reader that outlives the cache
 
         def read(staging: np.ndarray, kept: object) -> None:
             serve(address, staging.ctypes.data)
 
         stagings = lazy_zeros((READERS, (self._staging_bytes // DISK_BLOCK + 3) * DISK_BLOCK), np.uint8)
         threads = [threading.Thread(None, read, "bypath-reader", (each, kept), daemon=True) for each in stagings]
-        dismiss = weakref.finalize(self, _dismiss, threads, self._is_closed, bell, os.getpid())
+        dismiss = weakref.finalize(self, _dismiss, threads, self._is_closed, pipe_in, os.getpid())
         for thread in threads:
             thread.start()
         return dismiss
 
 
-def _dismiss(threads: list[threading.Thread], is_closed: np.ndarray, bell: Any, owner: int) -> None:
-    with bell:
+def _dismiss(threads: list[threading.Thread], is_closed: np.ndarray, pipe_in: Any, owner: int) -> None:
+    with pipe_in:
         if os.getpid() == owner:  # after a fork, the pipe leads to the parent's readers
             is_closed[0] = 1
-            bell.write(bytes(READERS))
+            pipe_in.write(bytes(READERS))
             for thread in filter(threading.Thread.is_alive, threads):
                 thread.join(timeout=0.2)

@@ -24,10 +24,13 @@ class Governor:
         self._fixed_state = cache_cost(layout).fixed_bytes
         self._tokens = self._predictions = 0  # the most that the working memory has been touched for
         self._copying = weakref.WeakSet[Sequence]()
+        self._is_new, self._unused = True, 0
         runner.model.touch()
 
     def before_step(self, chunks: Items[Chunk]) -> None:
         tokens, predictions = sum(len(chunk.ids) for chunk in chunks), sum(chunk.predictions for chunk in chunks)
+        if self._is_new:  # what the budget gave the program and it has not taken, a first JSON schema may yet take
+            self._is_new, self._unused = False, max(0, self._budget.fixed_bytes - MARGIN_BYTES - resident_memory())
         if tokens <= SMALL_STEP_TOKENS < self._tokens:
             self._runner.workspace.release()
             self._tokens = self._predictions = 0
@@ -39,10 +42,10 @@ class Governor:
         self._tokens, self._predictions = max(tokens, self._tokens), max(predictions, self._predictions)
         self._leave(growth)
 
-    def before_copies(self, state: Sequence) -> None:
+    def before_copies(self, state: Sequence, tokens: int) -> None:
         """A copied prefix becomes memory between steps."""
+        self._leave(tokens * self._token_state + self._slack + self._fixed_state)
         self._copying.add(state)
-        self._leave(0)
 
     def step_tokens(self) -> int:
         """The longest step that fits now. A prompt within one step reads each expert once."""
@@ -54,5 +57,5 @@ class Governor:
 
     def _spare(self) -> int:
         """The bytes that the experts could have at this moment."""
-        promised = sum(state.nbytes for state in self._copying if state.copies)
+        promised = self._unused + sum(state.nbytes for state in self._copying if state.copies)
         return self._budget.limit - MARGIN_BYTES - promised - resident_memory() + self._runner.experts.nbytes

@@ -1,5 +1,6 @@
 """Memory that native code reads: arrays that are resident only once touched, and structs filled in by name."""
 
+import ctypes
 import math
 import mmap
 import sys
@@ -18,12 +19,13 @@ from bypath.backends.cpu.sizes import round_up
 
 # Without it, Linux refuses address space that is larger than its memory. Python names it only from 3.13 on.
 NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+MAP_FIXED = 0x10
+_map = ctypes.CFUNCTYPE(ctypes.c_size_t, *[ctypes.c_ssize_t] * 6)(("mmap", ctypes.CDLL(None)))
 
 
 def lazy_memory(size: int, huge_pages: bool) -> mmap.mmap:
     memory = mmap.mmap(-1, max(1, size), flags=mmap.MAP_PRIVATE | NO_RESERVE)
-    with suppress(AttributeError, OSError):  # not Linux, or a kernel built without them
-        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    _advise(memory, huge_pages)
     return memory
 
 
@@ -33,13 +35,25 @@ def lazy_zeros(shape: int | tuple[int, ...], dtype: Any = np.float32, huge_pages
     return np.frombuffer(lazy_memory(count * np.dtype(dtype).itemsize, huge_pages), dtype, count).reshape(shape)
 
 
-def release(array: np.ndarray, start: int = 0) -> None:
-    """Give back the pages of an array from `lazy_zeros`, from a byte on. They then hold zeros, or what they held."""
-    base: Any = array
-    while not isinstance(base, memoryview):
-        base = base.base
-    if (start := round_up(start, mmap.PAGESIZE)) < len(base):
-        cast(mmap.mmap, base.obj).madvise(mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED, start)
+def release(array: np.ndarray, start: int = 0, huge_pages: bool = False) -> None:
+    """Give back the pages of an array from `lazy_zeros`, from a byte on. They then hold zeros.
+
+    New pages are mapped over them, since on macOS no advice frees memory at once.
+    """
+    if (start := round_up(start, mmap.PAGESIZE)) < array.nbytes:
+        address, access = array.ctypes.data + start, mmap.PROT_READ | mmap.PROT_WRITE
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_FIXED | NO_RESERVE
+        if _map(address, array.nbytes - start, access, flags, -1, 0) != address:
+            raise MemoryError("The system refused to map memory again.")
+        base: Any = array
+        while not isinstance(base, memoryview):
+            base = base.base
+        _advise(cast(mmap.mmap, base.obj), huge_pages)
+
+
+def _advise(memory: mmap.mmap, huge_pages: bool) -> None:
+    with suppress(AttributeError, OSError):  # not Linux, or a kernel built without them
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
 
 
 class Structs:

@@ -1,5 +1,6 @@
 """Writing a model in the engine's layout, holding one layer's matrices, or one expert's, at a time."""
 
+import math
 import mmap
 from typing import BinaryIO
 
@@ -14,14 +15,14 @@ from bypath.progress import with_progress
 from bypath.spec import AttentionSpec
 from bypath.tensors import matrix_roles
 
+MOST_ROUNDED = 400 * 10**6  # weights, at each start from a GGUF file
+
 
 class Packer:
     def __init__(self, source: TensorSource, weights: str) -> None:
         self.source, self._parts = source, dense_sources(source)
         stored = stored_formats(self._parts[0]) if weights == AS_STORED else {}
-        # What is not stored in a format of ours is slow to pack, so such a model is packed once, into the cache.
-        matrices = {name for name, tensor in source.tensors.items() if tensor.role and tensor.role != "embedding"}
-        in_place = bool(source.ggml_types) and stored.keys() >= matrices
+        in_place = bool(source.ggml_types and stored) and _starts_quickly(source, stored)
         self.layout = Layout(source.spec, "int8b" if weights == AS_STORED else weights, stored, in_place)
 
     def write(self, file: BinaryIO | mmap.mmap) -> None:
@@ -53,16 +54,28 @@ def _put_layer(writer: Writer, layer: LayerLayout, prefix: str) -> None:
         ffn.pack(writer, prefix, writer.read(prefix + VECTORS["ffn_gain"]))
 
 
+def _starts_quickly(source: TensorSource, stored: dict[str, str]) -> bool:
+    """Rounding a matrix again is slow. So that is done once, into the cache, unless it is only a few and no expert."""
+    rounded = [
+        tensor
+        for name, tensor in source.tensors.items()
+        if tensor.role not in (None, "embedding") and stored.get(name, "") != source.ggml_types.get(name)
+    ]
+    return not any(each.is_bank for each in rounded) and sum(math.prod(each.shape) for each in rounded) <= MOST_ROUNDED
+
+
 def stored_formats(source: TensorSource) -> dict[str, str]:
-    """By matrix, the format that takes it as it is stored, if all of its role have one. The rest take 8 bits."""
+    """By matrix, the format that takes it as it is stored, if it has one. The rest take 8 bits."""
     formats, roles = dict[str, str](), matrix_roles(source.tensors)
     for index, layer in enumerate(source.spec.layers):
         if isinstance(layer.mixer, AttentionSpec) and layer.mixer.head_dim % BLOCK:
             roles.pop(f"{index}.mixer_out", None)  # padding the heads moves its columns into other blocks
     for names in roles.values():
         encodings = {source.encodings[name] for name in names if name in source.encodings}
-        if all(source.ggml_types.get(name) in GGML_FORMATS for name in names):
-            formats |= {name: source.ggml_types[name] for name in names}
+        if source.ggml_types and source.tensors[names[0]].shape[-1] % BLOCK == 0:
+            formats |= {
+                name: kind if (kind := source.ggml_types.get(name, "")) in GGML_FORMATS else "Q8_0" for name in names
+            }
         elif all(name in source.encodings for name in names) and len({each.is_uneven for each in encodings}) == 1:
             formats |= dict.fromkeys(names, block_format(max(encodings)).name)
     return formats

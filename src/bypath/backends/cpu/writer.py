@@ -79,7 +79,7 @@ class Writer:
         In each form a row stays a row, so all are padded and moved alike.
         """
         if isinstance(place.format, GgmlFormat):
-            return self._source.read_bytes(place.name, expert, rows)
+            return self._source.read_bytes(place.name, place.format.name, expert, rows)
         if place.name not in self.placer.stored:
             return self.read(place.name, expert, rows)
         levels, scales, _ = self._source.read_quantised(place.name, expert, rows)

@@ -28,23 +28,16 @@ NOT_MODELS = re.compile(r"mmproj|imatrix|mtp-", re.IGNORECASE)
 class RemoteGguf:
     def __init__(self, name: HubName, sizes: dict[str, int] | None = None) -> None:
         """`sizes` are the repository's files, if they have been listed."""
-        self._name = name
-        try:
-            self._sizes = sizes or list_files(name)
-        except Exception:  # the hub's HTTP client has errors of its own
-            self._sizes = cached_files(name)
-            with suppress(UsageError):
-                self.parts = choose(name, self._sizes)
-                log.warning(
-                    f"The hub cannot be reached, so this uses the copy of {self.parts[0]} that is already here."
-                )
-                return
-            raise
+        self._name, cached = name, cached_files(name)
+        if sizes is None and (name.file or (name.tag or "latest").lower() != "latest"):
+            with suppress(UsageError):  # a file that is here needs no network
+                choose(name, cached)
+                sizes = dict.fromkeys(cached, 0)
+        self._sizes = list_files(name) if sizes is None else sizes
         self.parts = choose(name, self._sizes)
-
-    @property
-    def download_bytes(self) -> int:
-        return sum(self._sizes[part] for part in self.parts if not self._cached(part))
+        # A copy that is here stays in use, since a newer upload would cost gigabytes unasked.
+        self._here = cached.get(self.parts[0])
+        self.download_bytes = 0 if self._here else sum(self._sizes[part] for part in self.parts)
 
     def header(self) -> GgufSnapshot:
         """It is refused here if it cannot run, at the cost of some megabytes."""
@@ -62,15 +55,11 @@ class RemoteGguf:
             return GgufSnapshot(GgufFile(parts))
 
     def fetch(self) -> Path:
-        """The first part. A copy that is here stays in use, since a newer upload would cost gigabytes unasked."""
-        if not self.download_bytes:
-            return Path(self._cached(self.parts[0]))
+        """The first part."""
+        if self._here:
+            return self._here
         log.info(f"Downloading {self.parts[0]}, {in_units(self.download_bytes)}. If it stops, it goes on from there.")
         return [self._download(part) for part in self.parts][0]  # noqa: RUF015
-
-    def _cached(self, part: str) -> str:
-        found = try_to_load_from_cache(self._name.repo, part, revision=self._name.revision)
-        return found if isinstance(found, str) else ""
 
     def _download(self, part: str) -> Path:
         """The library starts again after an interruption. So this fills its blob, and leaves it to make the link."""
@@ -103,7 +92,10 @@ def choose(name: HubName, files: Collection[str]) -> list[str]:
     models = sorted(each for each in files if each.lower().endswith(".gguf") and not NOT_MODELS.search(Path(each).name))
     models = [each for each in models if each == part_names(each)[0]]
     is_default = not name.file and (name.tag or "latest").lower() == "latest"  # which is Ollama's word
-    patterns = [rf"(^|[-./]){re.escape(tag)}([.-]|$)" for tag in (DEFAULT_TAGS if is_default else [name.tag or ""])]
+    patterns = [
+        rf"(^|[-./]|_(?=[a-z]+\d)){re.escape(tag)}([.-]|$)"
+        for tag in (DEFAULT_TAGS if is_default else [name.tag or ""])
+    ]
     matching = [each for pattern in patterns for each in models if re.search(pattern, each, re.IGNORECASE)]
     found = [name.file] * (name.file in files) if name.file else matching or models * (is_default and len(models) == 1)
     if not found:
@@ -115,15 +107,17 @@ def choose(name: HubName, files: Collection[str]) -> list[str]:
     return part_names(found[0])
 
 
-def cached_files(name: HubName) -> dict[str, int]:
-    """The GGUF files of the repository that are already here, with their sizes."""
+def cached_files(name: HubName) -> dict[str, Path]:
+    """The repository's GGUF files that are here with all their parts. With no revision, the latest fetched count."""
     found = {}
-    for snapshot in (_repo_folder(name) / "snapshots").glob("*"):
+    for snapshot in sorted((_repo_folder(name) / "snapshots").glob("*"), key=lambda each: each.stat().st_mtime):
         for path in snapshot.rglob("*.gguf"):
-            if isinstance(
-                try_to_load_from_cache(name.repo, file := str(path.relative_to(snapshot)), revision=name.revision), str
-            ):
-                found[file] = path.stat().st_size
+            file = path.relative_to(snapshot).as_posix()
+            is_wanted = not name.revision or try_to_load_from_cache(name.repo, file, revision=name.revision) == str(
+                path
+            )
+            if is_wanted and all((snapshot / part).is_file() for part in part_names(file)):
+                found[file] = path
     return found
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import gguf
 import ml_dtypes
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from bypath.checkpoint.arch import folder_architecture
 from bypath.checkpoint.gguf.importer import FLOAT_TYPES, GgufSnapshot
@@ -13,6 +14,7 @@ from bypath.checkpoint.snapshot import Shard
 from bypath.checkpoint.tensor_source import ALL, TensorSource
 from bypath.rope import pairs_to_halves
 
+BYTES_AT_ONCE = 2**18  # of a matrix that is rounded again
 DTYPES = dict(zip(FLOAT_TYPES, (np.float32, np.float16, ml_dtypes.bfloat16)))
 
 
@@ -40,8 +42,13 @@ class GgufSource(TensorSource):
         values = pairs_to_halves(values, head_dim) if head_dim else values
         return values if self.gain(name) == 1 else values.astype(np.float32) * self.gain(name)
 
-    def read_bytes(self, name: str, expert: int | None = None, rows: slice = ALL) -> np.ndarray:
+    def read_bytes(self, name: str, kind: str, expert: int | None = None, rows: slice = ALL) -> np.ndarray:
         stored, head_dim = self._read_rows(name, expert, rows), self._places[name].paired_head_dim
+        if kind != self.ggml_types.get(name):
+            parts = np.array_split(stored, 1 + stored.size // BYTES_AT_ONCE)
+            stored = np.concatenate(
+                [gguf.quantize(self._floats(name, each).astype(np.float32), Type[kind]) for each in parts]
+            )
         return pairs_to_halves(stored, head_dim) if head_dim else stored
 
     def read_some(self, name: str, rows: Sequence[int]) -> np.ndarray:

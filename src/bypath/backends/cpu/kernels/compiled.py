@@ -71,6 +71,11 @@ def missing_tasks(functions: Collection[Any], jobs: Collection[Any], formats: Co
     return [task for task in tasks if task[1] not in _loaded]
 
 
+def compiles_elsewhere() -> bool:
+    """A process that has compiled is quicker than a new one. A program that embeds Python is its own executable."""
+    return not _loaded and Path(sys.executable or "").name.startswith("python") and make_writable(_folder())
+
+
 @contextmanager
 def compiling(tasks: list[Task], processes: int) -> Iterator[Callable[[], None]]:
     """Other processes fill the cache, and the compiler's memory goes with them. Yield a function that waits for them.
@@ -83,15 +88,11 @@ def compiling(tasks: list[Task], processes: int) -> Iterator[Callable[[], None]]
         for child in children:
             child.wait()
 
-    # A process that has compiled before is quicker than a new one. A program that embeds Python is its own executable.
-    is_first = bool(tasks) and not _loaded and make_writable(_folder())
     with ExitStack() as stack:
-        if is_first:
+        if tasks and not _loaded and make_writable(_folder()):
             log.info(f"Compiling the engine for {ISA.name}. This takes some seconds, once.")
             make_room("kernels", 0, MOST_KERNEL_BYTES)
-        for number in range(
-            min(processes, len(tasks)) * (is_first and Path(sys.executable or "").name.startswith("python"))
-        ):
+        for number in range(processes):
             command = [sys.executable, "-P", "-c", f"from {__name__} import compile_listed; compile_listed()"]
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
             with suppress(OSError):

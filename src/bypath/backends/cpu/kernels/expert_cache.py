@@ -7,7 +7,7 @@ cache is whole whenever the step returns to Python.
 from numba import float32
 
 from bypath.backends.cpu.kernels.memory import Address, bytes_at, kernel, struct_at
-from bypath.backends.cpu.kernels.reader import ring
+from bypath.backends.cpu.kernels.reader import wake_readers
 from bypath.backends.cpu.kernels.structs import ExpertCache
 from bypath.backends.cpu.kernels.threads import add, exchange, observe, publish
 
@@ -87,7 +87,7 @@ def update(cache: Address, count: int, layer: int) -> None:
     has_changed, cache.queue_length = started or queued != cache.queue_length, queued
     publish(cache.shared_length, queued)
     if has_changed and queued:
-        ring(cache, started)
+        wake_readers(cache, started)
 
 
 @kernel

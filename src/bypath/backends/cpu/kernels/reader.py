@@ -35,9 +35,9 @@ def _pread(builder: ir.IRBuilder, function: ir.Value, descriptor: ir.Value, *arg
 
 
 @kernel
-def ring(cache: Address, experts: int) -> None:
+def wake_readers(cache: Address, experts: int) -> None:
     """Wake the readers that this many new experts can keep busy, and at least one."""
-    _write(cache.bell, cache.tokens, min(cache.readers, 1 + 3 * experts))
+    _write(cache.pipe_in, cache.wake_bytes, min(cache.readers, 1 + 3 * experts))
 
 
 def serve_reads(address: int, staging: int) -> None:
@@ -54,7 +54,7 @@ def serve_reads(address: int, staging: int) -> None:
                         slot.has_failed = 1
                     add(slot.unfinished, -1)
                 index = 0
-        _read(cache.ear, bytes_at(staging), 1)
+        _read(cache.pipe_out, bytes_at(staging), 1)
 
 
 @kernel

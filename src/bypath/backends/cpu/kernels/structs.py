@@ -157,9 +157,9 @@ ExpertCache = Struct(
     queue_length=int64,
     shared_length=IntPointer,  # the same, for the readers
     readers=int64,
-    bell=int64,  # the two ends of the pipe that wakes them
-    ear=int64,
-    tokens=BytePointer,  # to write into it
+    pipe_in=int64,  # the two ends of the pipe that wakes them
+    pipe_out=int64,
+    wake_bytes=BytePointer,  # to write into it
     is_closed=IntPointer,
     pread=int64,
     # For Python.
