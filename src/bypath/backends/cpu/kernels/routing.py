@@ -48,11 +48,11 @@ def guess_experts(step: Address, layer: Address, first: int, last: int, scratch:
 
 @kernel
 def list_guesses(step: Address, layer: Address) -> None:
-    """Each guessed expert once, the surest first."""
+    """Each guessed expert once, the surest first. A token's last choices are too often wrong to be worth a read."""
     cache, is_listed = step.expert_cache, step.scratch.index
     for expert in range(layer.experts):
         is_listed[expert] = 0
-    for choice in range(layer.top_k):
+    for choice in range(layer.top_k - layer.top_k // 4):
         for index in range(step.guessing_count):
             expert, count = step.guessed[index * layer.top_k + choice], cache.guess_count
             if not is_listed[expert]:
