@@ -4,7 +4,7 @@ import random
 import statistics
 from pathlib import Path
 
-from harness import THREADS, Table, medians, new_parser, ratio, time_random
+from harness import THREADS, Table, medians, new_parser, random_prompts, ratio, time_random
 from ik_peer import sweep
 
 from bypath.engine.runtime import Runtime
@@ -16,12 +16,14 @@ WARM_UP_TOKENS = 2048
 
 def race(table, path, arguments):
     runtime, draw = Runtime(path, threads=THREADS), random.Random(0)
-    time_random(runtime, draw, WARM_UP_TOKENS, 4 * arguments.new_tokens)  # which reads the experts
+    runtime.finish(
+        [runtime.scoring([0], random_prompts(1, WARM_UP_TOKENS, runtime.spec.vocab)[0])]
+    )  # reads the experts
     ours, theirs = {length: [] for length in arguments.lengths}, {length: {} for length in arguments.lengths}
     for number in range(max(arguments.rounds)):
         lengths = [length for length, rounds in zip(arguments.lengths, arguments.rounds) if number < rounds]
         for length in lengths:
-            ours[length].append(time_random(runtime, draw, length, arguments.new_tokens))
+            ours[length].append(time_random(runtime, draw, length, 4 * arguments.new_tokens))
         for setting in SHORT_SETTINGS:
             own = lengths if setting in LONG_SETTINGS else lengths[:1]
             for length, rates in sweep(arguments.programs, path, setting, own, arguments.new_tokens).items():
@@ -42,8 +44,8 @@ if __name__ == "__main__":
     parser.add_argument("programs", type=Path, help="the folder with ik_llama.cpp's programs")
     parser.add_argument("file", type=Path)
     parser.add_argument("--lengths", nargs="+", type=int, default=[512, 4096, 16384], help="multiples of 512, rising")
-    parser.add_argument("--rounds", nargs="+", type=int, default=[5, 3, 1], help="for each length")
-    parser.add_argument("--new-tokens", type=int, default=32)
+    parser.add_argument("--rounds", nargs="+", type=int, default=[7, 4, 1], help="for each length")
+    parser.add_argument("--new-tokens", type=int, default=32, help="for the peer; Bypath decodes four times as many")
     arguments = parser.parse_args()
     headings = "File", "Prompt", "Rounds", "Prefill: Bypath / peer", "Ratio", "Decode: Bypath / peer", "Ratio"
     table = Table(f"gguf_speed.{arguments.file.stem}", arguments, *headings)

@@ -98,7 +98,7 @@ if __name__ == "__main__":
     parser.add_argument("programs", type=Path, help="the folder with ik_llama.cpp's programs")
     parser.add_argument("file", type=Path)
     parser.add_argument("--gigabytes", nargs="+", type=int, default=[16, 8, 4, 2], help="falling")
-    parser.add_argument("--rounds", nargs="+", type=int, default=[1, 1, 3, 1], help="for each budget")
+    parser.add_argument("--rounds", nargs="+", type=int, default=[1, 1, 2, 1], help="for each budget")
     parser.add_argument("--new-tokens", type=int, default=8, help="for the peer; Bypath decodes twice as many")
     arguments = parser.parse_args()
     speeds = "Prefill: Bypath / peer", "Ratio", "Decode: Bypath / peer", "Ratio", "MB read a token: Bypath / peer"
