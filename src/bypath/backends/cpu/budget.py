@@ -84,18 +84,17 @@ def divide_memory(layout: Layout, config: EngineConfig, threads: int, process: i
     limit = usable = process + int(USABLE_SHARE * free)
     if config.memory_bytes:  # which is a limit, and no reason to take more than there is
         limit = min(config.memory_bytes, max(process + free, least, starting))
-    elif not layout.in_place and (not config.context or least_state <= USABLE_SHARE * free):
+    elif max(least, starting) > usable and not layout.in_place and (not config.context or least_state < free):
         # A packed file is mapped, so the system can page it. That is slow, but better than no run or no context.
         paged_state = max(least_state, min(int(PAGED_KV_SHARE * free), state_bytes(config.context or spec.context)))
         limit = max(usable, starting, least - least_state + paged_state)
     spare = max(0, limit - least)
 
+    # A step gets a little more than its least, and the KV cache and the experts share the room that is left.
     for_step = int(STEP_SHARE * spare)
     predictions = min(MOST_PREDICTIONS, LEAST_PREDICTIONS + for_step // 4 // prediction_work)
-    tokens = min(
-        MOE_STEP_TOKENS if spec.experts("token_moe") else 0, LEAST_STEP_TOKENS + for_step * 3 // 4 // token_work
-    )
-    tokens = max(LEAST_STEP_TOKENS, tokens // LANES * LANES)
+    tokens = LEAST_STEP_TOKENS + for_step * 3 // 4 // token_work // LANES * LANES
+    tokens = min(tokens, MOE_STEP_TOKENS if spec.experts("token_moe") else LEAST_STEP_TOKENS)
     work = tokens * token_work + predictions * prediction_work
     room = max(limit, least) - fixed - work
 

@@ -51,6 +51,7 @@ class ExpertCache:
         count = layout.expert_count
         self._counters = np.zeros((count, 2), np.int64)  # each slot's unclaimed and unfinished reads
         self._slots = np.zeros(count, structs.Slot.dtype)
+        self._slot_bytes = np.fromiter(self._counts.elements(), np.int64)
         self._slots["expert"], self._slots["address"] = -1, [row.ctypes.data for pool in self._memory for row in pool]
         self._slots["unclaimed"] = self._counters.ctypes.data + 16 * np.arange(count)
         self._slots["unfinished"] = self._slots["unclaimed"] + 8
@@ -79,8 +80,8 @@ class ExpertCache:
 
     @property
     def nbytes(self) -> int:
-        """Of the slots that have been used, and so are memory."""
-        return int(self._pools["touched"] @ np.array([*self._counts], np.int64))
+        """Of the experts that it holds."""
+        return int(self._slot_bytes @ (self._slots["expert"] >= 0))
 
     def resize(self, most_bytes: int) -> None:
         """Between steps. Every pool gets one slot, and then the same share of its experts."""

@@ -34,9 +34,8 @@ class Governor:
         if tokens <= SMALL_STEP_TOKENS < self._tokens:
             self._runner.workspace.release()
             self._tokens = self._predictions = 0
-        growth = tokens * self._token_state + sum(
-            self._slack + self._fixed_state * (not each.state.computed) for each in chunks
-        )
+        growth = tokens * self._token_state + len(chunks) * self._slack
+        growth += self._fixed_state * sum(not chunk.state.computed for chunk in chunks)
         growth += max(0, tokens - self._tokens) * self._token_work
         growth += max(0, predictions - self._predictions) * self._prediction_work
         self._tokens, self._predictions = max(tokens, self._tokens), max(predictions, self._predictions)

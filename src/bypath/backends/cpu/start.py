@@ -64,9 +64,8 @@ def plan_start(folder: Snapshot, config: EngineConfig, layout: Layout, needs_pac
     held, free = resident_memory() + COMPILER_BYTES // 2 * (len(tasks) > elsewhere), free_memory()
     process = held + KERNEL_BYTES + (folder / "tokenizer.json").is_file() * TOKENIZER_BYTES * layout.spec.vocab
     packing = KERNEL_BYTES + packing_bytes(layout) if needs_packing or layout.in_place else 0
-    budget = divide_memory(
-        layout, config, threads, process, free, held + max(packing, COMPILER_BYTES * bool(elsewhere))
-    )
+    starting = held + max(packing, COMPILER_BYTES * bool(elsewhere))
+    budget = divide_memory(layout, config, threads, process, free, starting)
 
     # GGUF's types are packed by the very routines that are being compiled.
     packs_meanwhile = needs_packing and not any(isinstance(each, GgmlFormat) for each in layout.formats)

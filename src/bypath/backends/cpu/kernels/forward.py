@@ -20,8 +20,9 @@ from bypath.backends.cpu.sizes import BLOCK, LANES
 
 LONG_STEP_TOKENS = 256  # a step with more returns to Python after each layer
 GUESSING_TOKENS = 512  # so many choose nearly every expert
-# Guessing costs a router's product, and a wrong guess costs a read. The first is in the cache's tally of misses.
+# Guessing costs a router's product, and a wrong guess costs a read. These are set against the cache's tallies.
 LEAST_MISSES, LEAST_RIGHT_SHARE = 5, 0.5
+FREE_GUESSES = 4  # that may be wrong, so that guessing starts again once the tallies have faded
 
 _step_at = primitive(Step, types.int64)(lambda builder, address: builder.inttoptr(address, ADDRESS))
 
@@ -109,7 +110,11 @@ def _route(step: Address, layer: Address) -> None:
 @kernel
 def _guess(step: Address, cache: Address) -> None:
     """Ask the next layer's router now, so that the disk has work while this layer runs."""
-    if cache.misses > LEAST_MISSES and cache.right_guesses >= LEAST_RIGHT_SHARE * (cache.read_guesses - 4):
+    pays = cache.misses > LEAST_MISSES and cache.right_guesses >= LEAST_RIGHT_SHARE * (
+        cache.read_guesses - FREE_GUESSES
+    )
+    # A prompt's tokens run no expert of the last layer.
+    if pays and (step.layer + 2 < step.layer_count or step.tokens[step.count // 2].predicts):
         step.guessing_count = count = min(step.active_count, GUESSING_TOKENS)
         run_job(step, step.jobs.guess_experts, count, count * step.width * ROW_WORK)
         run_job(step, step.jobs.list_guesses, 1, 0)
