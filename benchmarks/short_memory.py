@@ -74,8 +74,8 @@ def first_start(path, budget):
 
 
 def race(table, arguments, gigabytes, rounds):
-    """After the first round the peer keeps only its best settings."""
-    path, budget, settings = arguments.file, int(gigabytes * 1e9), SETTINGS
+    """After the first round the peer keeps only its best settings. A lone round leaves out its default."""
+    path, budget, settings = arguments.file, int(gigabytes * 1e9), SETTINGS[: 2 if rounds == 1 else 3]
     ours, theirs, start = [], {setting: [] for setting in settings}, first_start(path, budget)
     for _ in range(rounds):
         ours.append(run_own("time_bypath", path, budget, 2 * arguments.new_tokens))
