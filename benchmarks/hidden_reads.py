@@ -1,6 +1,5 @@
 """How much of the time that reading experts takes is hidden behind computing, with half of them in memory."""
 
-import mmap
 import os
 import random
 import statistics
@@ -10,9 +9,11 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 from harness import MOE, THREADS, Table, interleaved, new_parser, ratio, short_name, text_windows
 
 from bypath.backends.cpu.expert_cache import READERS
+from bypath.backends.cpu.native import lazy_zeros
 from bypath.backends.cpu.sizes import DISK_BLOCK, round_up
 from bypath.engine.runtime import Runtime
 from bypath.evaluate.speed import time_requests
@@ -64,7 +65,7 @@ if __name__ == "__main__":
         with patch("bypath.backends.cpu.start.bypasses_page_cache", lambda *given: True):
             half = Runtime(source, threads=THREADS, expert_bytes=half_bytes)
         model = half.backend.runner.model
-        buffers = [mmap.mmap(-1, model.layout.expert_bytes) for _ in range(READERS)]
+        buffers = lazy_zeros((READERS, round_up(model.layout.expert_bytes, 2**21)), np.uint8, huge_pages=True)
         contenders = {name: partial(decode, each, iter(windows)) for name, each in (("whole", whole), ("half", half))}
         runs = interleaved(
             contenders | {"disk": partial(disk_rate, model, buffers, random.Random(0))}, arguments.rounds

@@ -20,10 +20,10 @@ from bypath.backends.cpu.layout import Layout
 from bypath.backends.cpu.native import Structs, lazy_zeros, release
 from bypath.backends.cpu.packed import PackedModel
 from bypath.backends.cpu.placement import Bank
-from bypath.backends.cpu.sizes import DISK_BLOCK
+from bypath.backends.cpu.sizes import DISK_BLOCK, round_up
 
 READERS = 4  # a disk is fastest with several reads under way
-STAGING_BYTES = 2**21  # for each reader
+STAGING_BYTES = 2**21  # for each reader. It is one huge page, since a disk fills scattered pages far more slowly
 NAP_SECONDS = 1e-4
 WHOLE_DECAY = 0.9  # with each pass, of the uses of experts that are whole models
 PREAD = ctypes.CDLL(None).pread
@@ -150,8 +150,11 @@ class ExpertCache:
             reads.append({"descriptor": self._model.descriptor(read.file), "offset": read.offset, "size": read.size})
             if read.matrix:
                 tile_bytes = read.size // read.matrix.tiles
-                self._staging_bytes = max(self._staging_bytes, tile_bytes)
-                reads[-1] |= {"matrix": read.matrix, "tiles_at_once": max(1, STAGING_BYTES // tile_bytes)}
+                self._staging_bytes = max(self._staging_bytes, round_up(tile_bytes + 2 * DISK_BLOCK, STAGING_BYTES))
+                reads[-1] |= {
+                    "matrix": read.matrix,
+                    "tiles_at_once": max(1, (STAGING_BYTES - 2 * DISK_BLOCK) // tile_bytes),
+                }
         fields = {"pool": self._pools[[*self._counts].index(size) :], "first": bank.first, "layer": bank.layer}
         return fields | {"reads": reads, "read_count": len(reads), "read_bytes": sum(each["size"] for each in reads)}
 
@@ -165,7 +168,7 @@ class ExpertCache:
         def read(staging: np.ndarray, kept: object) -> None:
             serve(address, staging.ctypes.data)
 
-        stagings = lazy_zeros((READERS, (self._staging_bytes // DISK_BLOCK + 3) * DISK_BLOCK), np.uint8)
+        stagings = lazy_zeros((READERS, self._staging_bytes), np.uint8, huge_pages=True)
         threads = [threading.Thread(None, read, "bypath-reader", (each, kept), daemon=True) for each in stagings]
         dismiss = weakref.finalize(self, _dismiss, threads, self._is_closed, pipe_in, os.getpid())
         for thread in threads:
