@@ -114,7 +114,7 @@ def _sweep_rows(programs, path, setting, context, steps):
                     time.sleep(0.1)
 
         threading.Thread(target=sample).start()
-        rows = [(json.loads(line), list(samples)) for line in process.stdout if line.startswith('{"n_kv_max')]
+        lines = [(line, len(samples)) for line in process.stdout]
     if process.returncode:
-        raise SystemExit(f"llama-sweep-bench {setting} failed with status {process.returncode}.")
-    return rows
+        raise SystemExit(f"llama-sweep-bench {setting} failed:\n{''.join(line for line, _ in lines[-6:])}")
+    return [(json.loads(line), samples[:count]) for line, count in lines if line.startswith('{"n_kv_max')]

@@ -74,21 +74,28 @@ def first_start(path, budget):
 
 
 def race(table, arguments, gigabytes, rounds):
-    """After the first round the peer keeps only its best settings. A lone round leaves out its default."""
+    """After the first round the peer keeps only its best settings. A lone round skips its default and our start."""
     path, budget, settings = arguments.file, int(gigabytes * 1e9), SETTINGS[: 2 if rounds == 1 else 3]
-    ours, theirs, start = [], {setting: [] for setting in settings}, first_start(path, budget)
+    ours, theirs, failures = [], {}, {}
+    start = first_start(path, budget) if rounds > 1 else {"peak": 0}
     for _ in range(rounds):
         ours.append(run_own("time_bypath", path, budget, 2 * arguments.new_tokens))
         for setting in settings:
-            theirs[setting].append(from_disk(arguments.programs, path, setting, arguments.new_tokens))
-        best = {each: max(settings, key=lambda name: theirs[name][0][each]) for each in ("prefill", "decode")}
+            try:
+                found = from_disk(arguments.programs, path, setting, arguments.new_tokens)
+            except SystemExit as error:  # it may need more memory than there is
+                failures[setting] = str(error)
+                print(error, file=sys.stderr)
+            else:
+                theirs.setdefault(setting, []).append(found)
+        best = {each: max(theirs, key=lambda name: theirs[name][0][each]) for each in ("prefill", "decode")}
         settings = sorted(set(best.values()))
-    cells = [f"{max(run['peak'] for run in [start, *ours]) / 1e9:.2f}", f"{start['seconds']:.0f}"]
+    cells = [f"{max(run['peak'] for run in [start, *ours]) / 1e9:.2f}"]
     for measure, digits in (("prefill", 0), ("decode", 2)):
         rates = [[run[measure] for run in runs] for runs in (ours, theirs[best[measure]])]
         cells += [medians(*rates, digits), ratio(*rates)]
     cells.append(medians(*([run["read"] / 1e6 for run in runs] for runs in (ours, theirs[best["decode"]]))))
-    table.add(gigabytes, rounds, *cells, bypath=ours, peer=theirs, first_start=start)
+    table.add(gigabytes, rounds, *cells, bypath=ours, peer=theirs, failed=[*failures], first_start=start)
 
 
 if __name__ == "__main__":
@@ -102,9 +109,9 @@ if __name__ == "__main__":
     parser.add_argument("--new-tokens", type=int, default=8, help="for the peer; Bypath decodes twice as many")
     arguments = parser.parse_args()
     speeds = "Prefill: Bypath / peer", "Ratio", "Decode: Bypath / peer", "Ratio", "MB read a token: Bypath / peer"
-    table = Table("short_memory", arguments, "Memory, GB", "Rounds", "Bypath's peak, GB", "First start, s", *speeds)
+    table = Table("short_memory", arguments, "Memory, GB", "Rounds", "Bypath's peak, GB", *speeds)
     with holder() as leave_free:
         for gigabytes, rounds in zip(arguments.gigabytes, arguments.rounds, strict=True):
             leave_free(gigabytes * 10**9 + SYSTEM_BYTES)
             race(table, arguments, gigabytes, rounds)
-    table.save()
+            table.save()
