@@ -99,6 +99,7 @@ def _sweep_rows(programs, path, setting, context, steps):
         context,
         "-n",
         steps,
+        "--no-warmup",
         "--warmup-batch",
         "--output-format",
         "jsonl",
