@@ -15,7 +15,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # two workers whose threads spin on the
     os.environ["OMP_NUM_THREADS"] = "1"
 
 import torch  # noqa: E402
-from support import NATIVE_ROUTINGS, prose, tiny_run  # noqa: E402
+from support import NATIVE_ROUTINGS, ROUTINGS, prose, tiny_run  # noqa: E402
 
 from bypath.cli import main  # noqa: E402
 
@@ -37,7 +37,7 @@ def restored_threads():
     torch.set_num_threads(TORCH_THREADS)
 
 
-@pytest.fixture(scope="session", params=["dense", "depth", "experts", "both", "converted", "recurrent", "moe", "whole"])
+@pytest.fixture(scope="session", params=[name for name in ROUTINGS if name != "skipping"])
 def routing(request):
     return request.param
 

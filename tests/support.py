@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from unittest.mock import patch
@@ -19,6 +20,7 @@ from safetensors.torch import load_file
 from bypath import BypathConfig, BypathForCausalLM, Engine
 from bypath.backends.cpu.store import Store
 from bypath.checkpoint.source import open_source
+from bypath.spec import delta_net_spec
 from bypath.train.loop import Run
 from bypath.train.settings import Settings
 
@@ -56,6 +58,28 @@ ROUTINGS["moe"] = {
     **{"num_token_experts": 10, "experts_per_token": 4, "token_expert_intermediate_size": 20},
     **{"token_expert_layers": [0, 2], "shared_expert_intermediate_size": 12, "shared_expert_gate": True},
 }
+ROUTINGS["delta"] = ROUTINGS["moe"] | {
+    **{"layer_mixers": [DELTA_NET := asdict(delta_net_spec(2, 10, 4, 6, 3)), None, DELTA_NET], "attention_gate": True},
+    **{"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}},
+    **{"sigmoid_router": True, "ranking_bias": True, "token_expert_scale": 1.5},
+}
+ROUTINGS["windows"] = {
+    **{
+        "num_hidden_layers": 4,
+        "attention_window": 9,
+        "attention_sinks": True,
+        "value_norm": True,
+        "activation": "gelu",
+    },
+    "layer_settings": [
+        {},
+        FULL_LAYER := {"attention_window": None, "head_dim": 20},
+        {"kv_source": 0},
+        {"kv_source": 1},
+    ],
+    **{"output_norms": True, "layer_scales": True, "layer_input_size": 6, "final_logit_softcapping": 5.0},
+}
+ROUTINGS["windows"]["layer_settings"][3] |= FULL_LAYER
 CLUSTERS = {"num_experts": 3, "experts_per_plan": 1, "planner": "clusters", "plan_prefix": PREFIX}
 ROUTINGS["whole"] = CLUSTERS | {"whole_experts": True, "depth_layers": [1], "depth_capacity": 0.3}
 TRACKED = {"depth_tracking": True, "balance_bias_rate": 0.125}

@@ -1,7 +1,7 @@
 """Rotary position embeddings: their settings, and the frequencies that follow."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,8 +12,11 @@ from bypath.errors import UsageError, check_choice, check_number
 SCALINGS = {
     "default": (),
     "linear": ("factor",),
+    "proportional": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "yarn": ("factor", "beta_slow", "beta_fast", "original_max_position_embeddings"),
 }
+OPTIONAL = {"proportional": {"factor": 1.0}, "yarn": {"beta_slow": 1.0, "beta_fast": 32.0}}
 
 
 @dataclass(frozen=True)
@@ -21,28 +24,60 @@ class RopeSpec:
     kind: str
     theta: float
     factor: float = 1.0
-    low_frequency_factor: float = 1.0
-    high_frequency_factor: float = 4.0
+    # A pair that turns less often than the first within the original context is slowed by `factor`. One that turns
+    # more often than the second is left alone.
+    low_turns: float = 1.0
+    high_turns: float = 4.0
     original_context: float = 8192
+    share: float = 1.0  # of a head's features, that rotate
+    truncates: bool = True  # whether YaRN's blend starts and ends at whole pairs
+    magnitude: float = 1.0  # YaRN's attention factor, on the features that rotate
 
     @classmethod
     def from_parameters(cls, rope: dict[str, Any]) -> Self:
         check_choice("rope_type", kind := rope.get("rope_type"), SCALINGS)
-        check_choice("partial_rotary_factor", rope.get("partial_rotary_factor", 1), [1])
+        rope = OPTIONAL.get(str(kind), {}) | {name: value for name, value in rope.items() if value is not None}
         names = ("rope_theta", *SCALINGS[str(kind)])
         for name in names:
             check_number(name, rope.get(name), positive=True)
-        return cls(str(kind), *(rope[name] for name in names))
+        check_number("partial_rotary_factor", share := rope.get("partial_rotary_factor", 1.0), positive=True, most=1)
+        plain = replace(cls(str(kind), *(rope[name] for name in names)), share=share)
+        return replace(plain, truncates=bool(rope.get("truncate", True)), magnitude=_magnitude(rope))
 
     def frequencies(self, head_dim: int) -> np.ndarray:
-        """[head_dim / 2] radians a position. Each step rounds to float32, as in transformers."""
-        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+        """Radians a position, for each pair of a head's first features. Steps round to float32, as in transformers."""
+        size = head_dim if self.kind == "proportional" else int(head_dim * self.share)
+        exponents = np.arange(0, size, 2, dtype=np.float32) / size
         plain = 1 / (float(np.float32(self.theta)) ** exponents.astype(np.float64)).astype(np.float32)
-        if self.kind != "llama3":
+        if self.kind == "proportional":  # its pairs span the whole head, and the slower ones stand still
+            plain[int(self.share * head_dim // 2) :] = 0
+        if self.kind == "llama3":
+            turns = 1 / (1 / plain * (2 * math.pi)) * self.original_context
+            kept = ((turns - self.low_turns) / (self.high_turns - self.low_turns or 1e-9)).clip(0, 1)
+        elif self.kind == "yarn":
+            first, last = self._blended_pairs(size)
+            kept = 1 - ((np.arange(len(plain), dtype=np.float32) - first) / (last - first or 1e-3)).clip(0, 1)
+        else:
             return plain / self.factor
-        low, high, wavelengths = self.low_frequency_factor, self.high_frequency_factor, 1 / plain * (2 * math.pi)
-        kept = ((1 / wavelengths * self.original_context - low) / (high - low or 1e-9)).clip(0, 1)
         return (1 - kept) * plain / self.factor + kept * plain
+
+    def _blended_pairs(self, size: int) -> tuple[float, float]:
+        first, last = (
+            size * math.log(self.original_context / (turns * 2 * math.pi)) / (2 * math.log(self.theta) or 1e-9)
+            for turns in (self.high_turns, self.low_turns)
+        )
+        first, last = (math.floor(first), math.ceil(last)) if self.truncates else (first, last)
+        return max(first, 0), min(last, size - 1)
+
+
+def _magnitude(rope: dict[str, Any]) -> float:
+    if rope["rope_type"] != "yarn":
+        return 1.0
+    for name in rope.keys() & {"attention_factor", "mscale", "mscale_all_dim"}:
+        check_number(name, rope[name], positive=name == "attention_factor")
+    weights = (rope["mscale"], rope["mscale_all_dim"]) if rope.get("mscale") and rope.get("mscale_all_dim") else (1, 0)
+    own, shared = (1 + 0.1 * weight * math.log(max(rope["factor"], 1)) for weight in weights)
+    return rope.get("attention_factor", own / shared)
 
 
 def rope_parameters(settings: dict[str, Any]) -> dict[str, Any]:
@@ -53,7 +88,7 @@ def rope_parameters(settings: dict[str, Any]) -> dict[str, Any]:
     rope = {"rope_type": stored.get("type", "default"), "rope_theta": settings.get("rope_theta", 10000.0)} | stored
     if settings.get("partial_rotary_factor") is not None:
         rope.setdefault("partial_rotary_factor", settings["partial_rotary_factor"])
-    if rope["rope_type"] == "llama3":
+    if rope["rope_type"] in ("llama3", "yarn"):
         rope.setdefault("original_max_position_embeddings", settings.get("max_position_embeddings"))
     if rope["rope_type"] == "dynamic":  # it changes the frequencies only past max_position_embeddings, our limit
         rope["rope_type"] = "default"

@@ -3,13 +3,14 @@
 A multiply and an add are two FLOPs. Only matrix products count: norms, rotations and softmax do not.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 
-from bypath.errors import UsageError, check_number
+from bypath.errors import UsageError, check_integer, check_number
 from bypath.rope import RopeSpec
 
 PRIOR_TOKENS = 24  # a converted model plans as if this many tokens of its calibration text came with each prompt
@@ -21,7 +22,8 @@ QUANTILES = 129  # that a depth router keeps of its scores
 ALWAYS_RUN = 2  # a token's best experts, whatever the plan
 BONUS_DEVIATIONS = 4.5  # a stickiness of 1 lifts the plan's experts by this many deviations of the token's logits
 PLAN_DECAY = 0.98  # what a plan remembers of a token fades by this with each later one
-SNAPSHOT_TOKENS = 64  # a recurrent layer keeps its state at every such position, for the prefix cache
+SIGMOID_EPS = 1e-6  # joins the sum by which a sigmoid router normalises
+KEY_EPS = 1e-6  # joins the squared length of a Gated DeltaNet's query or key
 FFN_MODULES = {"dense": "mlp", "sequence_moe": "experts", "token_moe": "moe", "neuron_pool": "neurons"}
 
 
@@ -37,14 +39,33 @@ class AttentionSpec:
     qk_norm: str | None  # "head" norms each head's query and key, and "token" all of a token's heads together
     qkv_bias: bool
     output_bias: bool
+    scale: float  # on the product of a query and a key
+    window: int | None = None  # a query sees this many tokens, its own among them
+    gated: bool = False  # each head's query is followed by a sigmoid gate on its output
+    sinks: bool = False  # each head has a logit that joins its softmax, and has no value
+    value_norm: bool = False  # with no gain
+    values_from_keys: bool = False  # as they are before their norm and rotation
+    kv_source: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
+
+    @property
+    def projections(self) -> dict[str, int]:
+        """The rows of each matrix that reads the layer's input."""
+        own = () if self.kv_source is not None else ("k_proj",) if self.values_from_keys else ("k_proj", "v_proj")
+        queries = (1 + self.gated) * self.heads * self.head_dim
+        return {"q_proj": queries} | dict.fromkeys(own, self.kv_heads * self.head_dim)
+
+    @property
+    def output_head_dim(self) -> int:
+        return self.head_dim
 
     def rows(self) -> int:
         """How many rows of the hidden size a token reads."""
-        return 2 * (self.heads + self.kv_heads) * self.head_dim
+        return sum(self.projections.values()) + self.heads * self.head_dim
 
     def flops(self, tokens: float) -> float:
         """For one sequence, beside the projections."""
-        return 2 * self.heads * self.head_dim * tokens * (tokens + 1)
+        seen = min(tokens, self.window or tokens)
+        return 2 * self.heads * self.head_dim * seen * (2 * tokens - seen + 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +80,17 @@ class RecurrentSpec:
     state_size: int  # in floats, which are 0 at the start
     bias: bool  # on both projections
     tensors: dict[str, list[int]]  # the shapes of the scan's own
+    sizes: dict[str, int] = field(default_factory=dict)  # whatever else its kind must know
+    in_parts: dict[str, int] = field(default_factory=dict)  # the rows of each matrix, if `in_proj` is several
+
+    @property
+    def projections(self) -> dict[str, int]:
+        """In the order of their names, which a saved config keeps."""
+        return dict(sorted(self.in_parts.items())) or {"in_proj": self.inputs}
+
+    @property
+    def output_head_dim(self) -> int:
+        return self.sizes.get("value_dim", QUANTISED_BLOCK)
 
     def rows(self) -> int:
         return self.inputs + self.outputs
@@ -67,12 +99,52 @@ class RecurrentSpec:
         return 2 * self.state_size * tokens
 
 
+def delta_net_spec(key_heads: int, key_dim: int, value_heads: int, value_dim: int, taps: int) -> RecurrentSpec:
+    """A Gated DeltaNet. Its state is the convolution's last inputs, and a matrix for each value head."""
+    sizes = {"key_heads": key_heads, "key_dim": key_dim, "value_heads": value_heads, "value_dim": value_dim}
+    for name, size in sizes.items():
+        check_integer(f"A Gated DeltaNet's {name}", size, most=2**16)
+    check_integer("The length of a Gated DeltaNet's convolution", taps, least=2, most=2**8)
+    if value_heads % key_heads:
+        raise UsageError("A Gated DeltaNet's value heads must be a multiple of its key heads.")
+    values = value_heads * value_dim
+    channels = 2 * key_heads * key_dim + values
+    in_parts = {"in_proj_a": value_heads, "in_proj_b": value_heads, "in_proj_qkv": channels, "in_proj_z": values}
+    tensors = {"conv1d.weight": [channels, 1, taps], "norm.weight": [value_dim]}
+    return RecurrentSpec(
+        kind="delta_net",
+        inputs=sum(in_parts.values()),
+        outputs=values,
+        state_size=(taps - 1) * channels + key_dim * values,
+        bias=False,
+        tensors=tensors | {"A_log": [value_heads], "dt_bias": [value_heads]},
+        sizes=sizes | {"taps": taps},
+        in_parts=in_parts,
+    )
+
+
+@dataclass(frozen=True)
+class ActivationSpec:
+    """What a neuron makes of its gate g and its up u.
+
+    "silu" and "gelu" multiply u by that function of g. "clamped" cuts g at `limit` and u at both signs of it, and gives
+    g sigmoid(slope g) (u + 1).
+    """
+
+    kind: str = "silu"
+    slope: float = 1.0
+    limit: float = math.inf
+
+
 @dataclass(frozen=True)
 class RouterSpec:
     """It scores every token against each of an FFN's experts. For a dense FFN, that one score gates the output."""
 
     normalise_top_k: bool = False  # whether the weights of a token's experts sum to 1
     has_bias: bool = False  # on the ranking only
+    logit_bias: bool = False
+    sigmoid: bool = False  # each expert is scored alone, and not by a softmax
+    scale: float = 1.0  # on the weights of a token's experts
 
 
 @dataclass(frozen=True)
@@ -88,11 +160,20 @@ class FfnSpec:
     top_k: int = 1
     router: RouterSpec | None = None
     correction_rank: int | None = None  # of the linear map that, with an offset, stands in for the idle experts
+    activation: ActivationSpec = ActivationSpec()
+    bias: bool = False  # on each expert's three matrices
+    # It norms its own output. Experts then also have their own gains for their input, for their router's, and for each
+    # one's output.
+    own_norms: bool = False
 
     @property
     def name(self) -> str:
         """Of its module in a layer."""
         return FFN_MODULES[self.kind]
+
+    @property
+    def norms_its_input(self) -> bool:
+        return self.own_norms and self.kind == "token_moe"
 
     def rows(self, whole: bool = False) -> int:
         """How many rows of the hidden size a token reads. With `whole`, every expert runs and nothing stands in."""
@@ -110,6 +191,17 @@ class LayerSpec:
     routed: bool = False  # a depth router chooses the tokens that run it
     dropped: bool = False  # no token runs it
     bypass_rank: int = 0  # of the linear map that a token takes when it skips the layer
+    output_norms: bool = False  # on what the mixer and the FFNs add to the residual stream
+    scaled: bool = False  # the whole stream is multiplied by a number at the layer's end
+    input_size: int = 0  # of the token's embedding for this layer alone, which a last small FFN gates and adds
+
+    @property
+    def kv_source(self) -> int | None:
+        return self.mixer.kv_source if isinstance(self.mixer, AttentionSpec) else None
+
+    @property
+    def activation(self) -> ActivationSpec:
+        return self.ffns[0].activation if self.ffns else ActivationSpec()
 
     def ffn(self, kind: str) -> FfnSpec | None:
         return next((ffn for ffn in self.ffns if ffn.kind == kind), None)
@@ -132,6 +224,11 @@ class ModelSpec:
     plan_reads: str
     whole_experts: int  # how many copies of every matrix there are for a plan to choose from; 0 if none
     expert_scale: float  # on the weights of a plan's experts
+    logit_cap: float | None = None  # a tanh keeps the logits within this
+
+    @property
+    def layer_input_size(self) -> int:
+        return self.layers[0].input_size
 
     @property
     def routed_layers(self) -> list[int]:
@@ -163,7 +260,8 @@ class ModelSpec:
         return expert_slots // layers if expert_slots and layers else self.experts("token_moe") // 2
 
     def ffn_weights(self, layer: int, whole: bool = False) -> int:
-        return self.hidden * sum(ffn.rows(whole) for ffn in self.layers[layer].ffns)
+        own = self.layers[layer]
+        return self.hidden * (sum(ffn.rows(whole) for ffn in own.ffns) + 3 * own.input_size)
 
     def block_weights(self, layer: int, whole: bool = False) -> int:
         return self.hidden * self.layers[layer].mixer.rows() + self.ffn_weights(layer, whole)
@@ -198,7 +296,7 @@ class ModelSpec:
             for layer in self.layers
             for ffn in layer.ffns
         )
-        return self.hidden * (rows + sum(layer.mixer.rows() for layer in self.layers))
+        return self.hidden * (rows + sum(layer.mixer.rows() + 3 * layer.input_size for layer in self.layers))
 
     def twin_flops(self, tokens: int, predictions: int) -> float:
         """For the same sequence in the dense twin, which is the model that a user would otherwise run."""

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from bypath.spec import QUANTILES, AttentionSpec, FfnSpec, LayerSpec, ModelSpec, RecurrentSpec
 
 EMBEDDING, HEAD, VOTES = "model.embed_tokens.weight", "lm_head.weight", "model.planner.votes"
+LAYER_EMBEDDING, LAYER_MAP = "model.layer_inputs.table.weight", "model.layer_inputs.from_embedding.weight"
+LAYER_NORM = "model.layer_inputs.norm.weight"
+LOOKED_UP = ("embedding", "layer_embedding")  # the roles of tables, of which a token reads one row
 PROJECTIONS = {"gate_proj": "gate_up", "up_proj": "gate_up", "down_proj": "down"}  # a SwiGLU's, with their roles
 
 
@@ -26,6 +29,9 @@ def model_tensors(spec: ModelSpec) -> Tensors:
     found = {EMBEDDING: TensorSpec(table, "head" if spec.tied else "embedding")}
     found |= {} if spec.tied else {HEAD: TensorSpec(table, "head")}
     found |= _under("model.planner", _planner(spec))
+    if size := len(spec.layers) * spec.layer_input_size:
+        found[LAYER_EMBEDDING] = TensorSpec([spec.vocab, size], "layer_embedding")
+        found |= {LAYER_MAP: TensorSpec([size, spec.hidden]), LAYER_NORM: TensorSpec([spec.layer_input_size])}
     for index, layer in enumerate(spec.layers):
         for name, tensor in layer_tensors(layer, spec).items():
             found[f"model.layers.{index}.{name}"] = tensor._replace(role=tensor.role and f"{index}.{tensor.role}")
@@ -51,7 +57,13 @@ def layer_tensors(layer: LayerSpec, spec: ModelSpec) -> Tensors:
     found |= _under(mixer.name, _attention(mixer, hidden) if isinstance(mixer, AttentionSpec) else _scan(mixer, hidden))
     for ffn in layer.ffns:
         found |= _under(ffn.name, _pool(ffn, hidden) if ffn.kind == "neuron_pool" else _swiglu(ffn, spec))
-    return found
+    if layer.output_norms:
+        found |= dict.fromkeys(("mixer_output_norm.weight", "ffn_output_norm.weight"), TensorSpec([hidden]))
+    if size := layer.input_size:
+        found |= _linear("layer_input.in_proj", size, hidden, "layer_in", False)
+        found |= _linear("layer_input.out_proj", hidden, size, "layer_out", False)
+        found["layer_input.norm.weight"] = TensorSpec([hidden])
+    return found | ({"output_scale": TensorSpec([1])} if layer.scaled else {})
 
 
 def matrix_roles(tensors: Tensors) -> dict[str, list[str]]:
@@ -70,16 +82,19 @@ def differences_name(name: str) -> str:
 
 def _attention(mixer: AttentionSpec, hidden: int) -> Tensors:
     queries, keys, found = mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim, Tensors()
-    for name, rows in (("q_proj", queries), ("k_proj", keys), ("v_proj", keys)):
+    for name, rows in mixer.projections.items():
         found |= _linear(name, rows, hidden, "mixer_in", mixer.qkv_bias)
     found |= _linear("o_proj", hidden, queries, "mixer_out", mixer.output_bias)
-    for name, rows in (("q_norm", queries), ("k_norm", keys)) if mixer.qk_norm else ():
-        found[f"{name}.weight"] = TensorSpec([rows if mixer.qk_norm == "token" else mixer.head_dim])
-    return found
+    for name, rows in (("q", queries), ("k", keys)) if mixer.qk_norm else ():
+        if f"{name}_proj" in mixer.projections:
+            found[f"{name}_norm.weight"] = TensorSpec([rows if mixer.qk_norm == "token" else mixer.head_dim])
+    return found | ({"sinks": TensorSpec([mixer.heads])} if mixer.sinks else {})
 
 
 def _scan(mixer: RecurrentSpec, hidden: int) -> Tensors:
-    found = _linear("in_proj", mixer.inputs, hidden, "mixer_in", mixer.bias)
+    found = Tensors()
+    for name, rows in mixer.projections.items():
+        found |= _linear(name, rows, hidden, "mixer_in", mixer.bias)
     found |= _linear("out_proj", hidden, mixer.outputs, "mixer_out", mixer.bias)
     return found | {name: TensorSpec(list(shape)) for name, shape in mixer.tensors.items()}
 
@@ -89,9 +104,16 @@ def _swiglu(ffn: FfnSpec, spec: ModelSpec) -> Tensors:
     for name, role in PROJECTIONS.items():
         shape = [spec.hidden, ffn.width] if role == "down" else [ffn.width, spec.hidden]
         found[name if is_bank else f"{name}.weight"] = TensorSpec([ffn.experts] * is_bank + shape, role, is_bank)
+        found |= {name.replace("proj", "bias"): TensorSpec([ffn.experts, shape[0]])} if ffn.bias else {}
     if ffn.router:
         found["router.weight"] = TensorSpec([ffn.experts, spec.hidden], is_exact=is_bank)
         found |= {"router.balance_bias": _exact(ffn.experts)} if ffn.router.has_bias else {}
+        found |= {"router.bias": _exact(ffn.experts)} if ffn.router.logit_bias else {}
+    if ffn.own_norms:
+        found["output_norm.weight"] = TensorSpec([spec.hidden])
+    if ffn.norms_its_input:
+        found |= {"input_norm.weight": TensorSpec([spec.hidden]), "router.gain": _exact(spec.hidden)}
+        found["expert_scales"] = TensorSpec([ffn.experts])
     return found
 
 

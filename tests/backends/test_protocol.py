@@ -26,7 +26,6 @@ from bypath.engine.backend import Chunk
 from bypath.engine.drafts import MOST_DRAFT_TOKENS
 from bypath.engine.runtime import Runtime
 from bypath.evaluate.trace import trace
-from bypath.spec import SNAPSHOT_TOKENS
 
 GPU = torch.accelerator.current_accelerator(check_available=True)
 PLACES = [("native", "cpu"), ("torch", "cpu"), *([("torch", GPU.type)] if GPU else [])]
@@ -104,8 +103,8 @@ def test_a_token_routers_bias_moves_its_choice(place, tmp_path):
 
 
 def test_truncating_forgets_the_later_tokens(place, routing):
-    backend, stickiness = backend_for(routing, **place), 0.3 * (routing == "moe")
-    prompt, kept, wrong, after = (random_ids(count, seed=count).tolist() for count in (9, 6, 14, 8))
+    backend, stickiness = backend_for(routing, **place), 0.3 * (routing in ("moe", "delta"))
+    prompt, kept, wrong, after = (random_ids(count, seed=count).tolist() for count in (9, 6, 11, 8))
     edited, straight = (backend.allocate(prompt, 50, stickiness) for _ in range(2))
     run(backend, edited, prompt + kept + wrong)
     backend.truncate(edited, len(prompt + kept))
@@ -113,22 +112,25 @@ def test_truncating_forgets_the_later_tokens(place, routing):
     assert backend.stats(edited).ran == backend.stats(straight).ran
 
 
-@given(moves=st.lists(st.tuples(st.integers(1, 70), st.integers(0, 90), st.booleans()), min_size=1, max_size=5))
-def test_a_recurrent_layer_goes_back_to_a_state_that_it_really_had(place, moves):
+@pytest.mark.parametrize("routing", ["recurrent", "delta", "windows"])
+@given(moves=st.lists(st.tuples(st.integers(1, 300), st.integers(0, 300), st.booleans()), min_size=1, max_size=4))
+def test_a_layer_that_lets_tokens_go_returns_to_a_state_that_it_really_had(place, routing, moves):
     """Each move runs some tokens, and then forgets some, by truncating or by copying a prefix."""
-    backend, tokens = backend_for("recurrent", **place), []
-    state = backend.allocate([1], 400, 0)
+    backend, tokens, snapshots = backend_for(routing, **place), [], range(270, 1200, 270)
+    state = backend.allocate([1], 1200, 0)
     for seed, (count, forgotten, copies) in enumerate(moves):
+        state.keep_snapshots(snapshots)
         tokens += (ids := random_ids(count, seed=seed).tolist())
-        expected = shared_model("recurrent")(torch.tensor([tokens])).logits[0, -count:]
-        close(torch.tensor(run(backend, state, ids)), expected, 1e-4)
-        wanted = max(0, len(tokens) - forgotten)
+        expected = shared_model(routing)(torch.tensor([tokens])).logits[0, -count:]
+        found = [run(backend, state, ids[start : start + 100]) for start in range(0, count, 100)]
+        close(torch.tensor(np.concatenate(found)), expected, 2e-4)
+        wanted = max(0, len(tokens) - (forgotten if seed % 2 else forgotten % MOST_DRAFT_TOKENS))
         if copies:
-            backend.copy_prefix(state, state := backend.allocate([1], 400, 0), wanted)
+            backend.copy_prefix(state, state := backend.allocate([1], 1200, 0), wanted)
         else:
             backend.truncate(state, wanted)
-        assert wanted - SNAPSHOT_TOKENS < state.computed <= wanted
-        assert state.computed == wanted or forgotten > min(count, MOST_DRAFT_TOKENS)
+        assert wanted - wanted % 270 <= state.computed <= wanted
+        assert state.computed == wanted or len(tokens) - wanted > min(len(found[-1]) - 1, MOST_DRAFT_TOKENS)
         del tokens[state.computed :]
 
 
@@ -180,4 +182,4 @@ def test_the_routes_are_the_torch_models(place, routing):
     for prompt, found in zip(prompts, figures["plans"], strict=True):
         plan, chosen = model.make_plan(torch.tensor([prompt])), [each for layer in found["neurons"] for each in layer]
         assert found["experts"] + chosen == ([] if plan is None else plan.experts[0].tolist())
-    assert (figures["parameters"] < figures["dense_parameters"]) == (routing not in ("dense", "recurrent"))
+    assert (figures["parameters"] < figures["dense_parameters"]) == (routing not in ("dense", "recurrent", "windows"))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from families import YARN
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
@@ -25,7 +26,16 @@ STOCK = {
     "llama3 rope": ("llama", {"rope_parameters": LLAMA3_ROPE | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
-    "mistral": ("mistral", {"sliding_window": 80}),
+    "mistral": ("mistral", {"sliding_window": 20}),
+    "qwen3 with windows": ("qwen3", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    "yarn": ("qwen2", {"rope_parameters": YARN | {"original_max_position_embeddings": 100}}),
+    "yarn with its options": (
+        "llama",
+        {
+            "rope_parameters": YARN
+            | {"original_max_position_embeddings": 100, "beta_fast": 4.0, "attention_factor": 1.3}
+        },
+    ),
     "granite": ("granite", GRANITE | {"attention_bias": True}),
     "lfm2": ("lfm2", {"full_attn_idxs": [1], "block_multiple_of": 8, "tie_word_embeddings": True}),
     "lfm2 with biases": (
@@ -35,12 +45,13 @@ STOCK = {
 }
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3}
 QWEN_EXPERTS = EXPERTS | {"moe_intermediate_size": 20}
+SLIDING = {"use_sliding_window": True, "sliding_window": 30}
 MOES = {
     "granitemoe": GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3, "tie_word_embeddings": True},
     "mixtral": {"num_local_experts": 6},
     "olmoe": EXPERTS | {"head_dim": 8},
-    "qwen2_moe": QWEN_EXPERTS | {"shared_expert_intermediate_size": 24, "mlp_only_layers": [1]},
-    "qwen3_moe": QWEN_EXPERTS | {"norm_topk_prob": True, "decoder_sparse_step": 2, "num_hidden_layers": 4},
+    "qwen2_moe": QWEN_EXPERTS | {"shared_expert_intermediate_size": 24, "mlp_only_layers": [1]} | SLIDING,
+    "qwen3_moe": QWEN_EXPERTS | {"norm_topk_prob": True, "decoder_sparse_step": 2, "num_hidden_layers": 4} | SLIDING,
 }
 
 
@@ -110,10 +121,9 @@ def test_lfm2_trains_on_and_keeps_its_layers(tmp_path, trained_dense, text_file,
     before, after = (bypath.load(tmp_path / name) for name in ("stock", "run"))
     assert (after.config.layer_mixers, after.config.format_version) == (before.config.layer_mixers, 7)
     assert "model.layers.0.mixer.conv.weight" in changed_names(after, before.state_dict())
-    assert (
-        "recurrent layers"
-        in command("export", tmp_path / "run", "--format=hf", f"--out={tmp_path / 'hf'}", status=2).err
-    )
+    command("export", tmp_path / "run", "--format=hf", f"--out={tmp_path / 'hf'}")
+    ids = random_ids(1, 9)
+    close(AutoModelForCausalLM.from_pretrained(tmp_path / "hf")(ids).logits, after(ids).logits)
 
 
 @pytest.mark.parametrize("kind", sorted({*(kind for kind, _ in STOCK.values()), *MOES}))
@@ -146,14 +156,16 @@ def test_token_routers_stay_in_float32(tmp_path):
     assert (moe.router.weight.dtype, moe.gate_proj.dtype) == (torch.float32, torch.bfloat16)
 
 
-def test_a_context_past_a_sliding_window_is_refused(tmp_path):
-    save_stock(tmp_path, "mistral", sliding_window=16, eos_token_id=None)
-    model, engine = bypath.load(tmp_path), bypath.Engine(tmp_path)
-    with pytest.raises(UsageError, match="sliding window of 16"):
-        model(random_ids(1, 1), cache=model(random_ids(1, 16)).cache)
-    with pytest.raises(UsageError, match="context of 16"):
-        engine.score([1] * 10, [2] * 8)
-    assert len(engine.generate([[1] * 10], 50)[0].token_ids) == 6
+def test_a_cache_stops_growing_at_its_window(tmp_path):
+    stock, ids = save_stock(tmp_path, "mistral", sliding_window=16), random_ids(1, 330)
+    model, cache = bypath.load(tmp_path), None
+    for chunk in ids.split(30, 1):
+        cache = model(chunk, cache=cache).cache
+    assert max(max(cache.slot_counts())) < 16 + 128 + 30
+    cache.crop(-64)
+    close(model(ids[:, -64:], cache=cache).logits, stock(ids).logits[:, -64:], 1e-4)
+    with pytest.raises(UsageError, match="can go back only"):
+        cache.crop(-200)
 
 
 def test_a_tied_pair_may_be_stored_as_the_head(tmp_path):
@@ -225,10 +237,11 @@ def test_any_id_in_a_list_ends_the_text(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "layer_types": None}, "sliding"),
+        ({"partial_rotary_factor": 0.5, "rope_parameters": None}, "partial_rotary_factor"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"layer_types": ["sliding_attention"] * 3}, "sliding_attention"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 100.0}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 2.0, "rope_theta": 100.0}}, "longrope"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"model_type": "gpt2"}, "gpt2"),
     ],

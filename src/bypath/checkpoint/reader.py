@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from bypath.checkpoint.arch import folder_architecture
 from bypath.checkpoint.snapshot import Folder
 from bypath.checkpoint.source import generation_settings, open_source, open_tensors, stop_ids
-from bypath.checkpoint.tensor_source import dense_sources
+from bypath.checkpoint.tensor_source import ALL, dense_sources
 from bypath.config import BypathConfig
 from bypath.errors import UsageError, some_names
 from bypath.model.causal_lm import BypathForCausalLM
@@ -22,7 +22,8 @@ class Checkpoint:
     def __init__(self, folder: Folder) -> None:
         self._folder = open_source(folder)
         self.source, self.architecture = open_tensors(self._folder), folder_architecture(self._folder)
-        self.config = BypathConfig(**self.architecture.fields() | {"tie_word_embeddings": self.source.spec.tied})
+        fields = self.architecture.fields() | self.architecture.stock_fields()
+        self.config = BypathConfig(**fields | {"tie_word_embeddings": self.source.spec.tied})
 
     @property
     def tensors(self) -> Tensors:
@@ -68,8 +69,8 @@ class Checkpoint:
         model.generation_config.eos_token_id = stop_ids(self._folder) or None
         return model
 
-    def read(self, name: str) -> Tensor:
-        values = np.require(self.source.read(name), requirements=["C", "W"])
+    def read(self, name: str, rows: slice = ALL) -> Tensor:
+        values = np.require(self.source.read(name, rows=rows), requirements=["C", "W"])
         if values.dtype.name == "bfloat16":
             return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(values)

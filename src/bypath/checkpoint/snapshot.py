@@ -6,6 +6,7 @@ Its small files are read at once, and its weights are held open. So a model that
 
 import io
 import os
+import re
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,8 @@ TOKENIZER_FILES = [
 ]
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SMALL_FILES = ["config.json", "generation_config.json", INDEX, *TOKENIZER_FILES]
+# The tensors of a wrapper's other senses, and of the heads that draft further tokens.
+OTHER_PARTS = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|mtp)\.")
 ATTEMPTS = 3
 MOST_READ_BYTES = 2**30  # one read moves under 2 GiB
 
@@ -119,6 +122,13 @@ class Snapshot:
         if self._refusal:
             raise UsageError(self._refusal)
 
+    def indexed_files(self) -> list[str]:
+        """Those that hold a part of the text model."""
+        names = read_json(self / INDEX).get("weight_map")
+        if not isinstance(names, dict):
+            raise UsageError(f"{self / INDEX} has no weight_map.")
+        return sorted({Path(str(file)).name for tensor, file in names.items() if not OTHER_PARTS.match(tensor)})
+
     def _take(self) -> None:
         paths = {name: self.path / name for name in SMALL_FILES}
         self._files = {name: SmallFile(at, at.read_bytes() if at.is_file() else None) for name, at in paths.items()}
@@ -134,14 +144,11 @@ class Snapshot:
             raise UsageError(f"{folder} is not a model: it has no config.json.{hint}")
         if (folder / SINGLE_FILE).is_file():
             return [folder / SINGLE_FILE]
-        if not (index := self / INDEX).is_file():
+        if not (self / INDEX).is_file():
             raise UsageError(
                 f"{folder} has no {SINGLE_FILE}. Other formats can run code, so Bypath does not open them."
             )
-        names = read_json(index).get("weight_map")
-        if not isinstance(names, dict):
-            raise UsageError(f"{index} has no weight_map.")
-        shards = [folder / name for name in sorted({Path(str(name)).name for name in names.values()})]
+        shards = [folder / name for name in self.indexed_files()]
         if missing := [shard.name for shard in shards if not shard.is_file()]:
             raise UsageError(f"{folder} lacks {', '.join(missing)}. Copy or download the model again.")
         return shards

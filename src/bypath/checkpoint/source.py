@@ -1,6 +1,7 @@
 """From a folder or a hub id to the files of a model. Only data is ever fetched or opened: no code, no pickles."""
 
 import fnmatch
+import glob
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +13,7 @@ from bypath.checkpoint import gguf
 from bypath.checkpoint.arch import folder_architecture
 from bypath.checkpoint.gguf import is_gguf
 from bypath.checkpoint.hub import HubName, download, hub_failures, list_files
-from bypath.checkpoint.snapshot import TOKENIZER_FILES, Folder, Snapshot
+from bypath.checkpoint.snapshot import INDEX, SINGLE_FILE, TOKENIZER_FILES, Folder, Snapshot
 from bypath.checkpoint.tensor_source import TensorSource
 from bypath.checkpoint.tokenizer import eos_id, template_texts
 from bypath.errors import UsageError, log
@@ -79,6 +80,9 @@ def _find_on_hub(source: Source, name: HubName, patterns: list[str]) -> Found:
         return _find_gguf(source, name, sizes) if fnmatch.filter(sizes, "*.gguf") else Found(folder)
     if (folder / "config.json").is_file():
         folder_architecture(folder)
+    if SINGLE_FILE not in weights and (folder / INDEX).is_file():
+        weights = sorted({*weights} & {*folder.indexed_files()})
+        patterns = [*(each for each in patterns if each != WEIGHT_FILES), *map(glob.escape, weights)]
 
     def fetch() -> Snapshot:
         with hub_failures(source, name.revision):
@@ -119,6 +123,14 @@ def stop_ids(folder: Folder) -> list[int]:
     return ids if end is None or end in ids else [*ids, end]
 
 
+def suppressed_ids(folder: Folder, vocab: int) -> list[int]:
+    """Those that a model is never to write, such as the marks of an image."""
+    ids = generation_settings(folder).get("suppress_tokens") or []
+    if not isinstance(ids, list) or not all(type(each) is int for each in ids):
+        raise UsageError(f"suppress_tokens in {folder} must be a list of ids, not {str(ids)[:40]}.")
+    return [each for each in ids if 0 <= each < vocab]
+
+
 def start_id(folder: Folder, bos: int | None) -> int:
     """What stands before a text."""
     return min(_configured_stops(folder), default=0) if bos is None else bos
@@ -127,7 +139,9 @@ def start_id(folder: Folder, bos: int | None) -> int:
 def _configured_stops(folder: Folder) -> list[int]:
     """Those of generation_config.json if it has any, else those of config.json."""
     for path in (folder / "generation_config.json", folder / "config.json"):
-        if path.is_file() and (stored := read_json(path).get("eos_token_id")) is not None:
+        settings = read_json(path) if path.is_file() else {}
+        inner = settings["text_config"] if isinstance(settings.get("text_config"), dict) else {}
+        if (stored := settings.get("eos_token_id", inner.get("eos_token_id"))) is not None:
             ids = stored if isinstance(stored, list) else [stored]
             if not all(type(each) is int for each in ids):
                 raise UsageError(f"eos_token_id in {path} must be an id or a list of ids, not {stored!r}.")

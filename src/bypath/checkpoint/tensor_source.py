@@ -15,11 +15,13 @@ ALL = slice(None)
 class TensorSource:
     """In both reads, `expert` picks one matrix of a bank. `rows` is for the embedding and the head, which are large."""
 
+    is_gguf = False
+
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
         self.tensors: Tensors = model_tensors(spec)
         self.encodings: dict[str, Encoding] = {}  # of the matrices that are quantised
-        self.ggml_types: dict[str, str] = {}  # or, in a GGUF file, the names of their types
+        self.ggml_types: dict[str, str] = {}  # or the names of their types, if those are GGUF's
 
     @property
     def is_quantised(self) -> bool:
@@ -57,6 +59,10 @@ class TensorSource:
 
     def gain(self, name: str) -> float:
         return 1.0
+
+    def byte_columns(self, name: str) -> np.ndarray | None:
+        """Where `read_bytes` has each of our columns, if it cannot put them in our order."""
+        return None
 
 
 class ExpertSource(TensorSource):

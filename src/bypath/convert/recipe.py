@@ -33,6 +33,8 @@ class Recipe:
             raise UsageError("convert takes a dense model, and this one is already routed.")
         if self.routers and config.layer_mixers:
             raise UsageError("--routers cannot choose among recurrent layers. Leave it out, to drop layers instead.")
+        if config.layer_input_size or any(layer.kv_source is not None for layer in config.spec().layers):
+            raise UsageError("convert cannot skip layers that share keys and values, or have their own embeddings.")
         check_integer("The model's context", config.max_position_embeddings, least=LEAST_TOKENS)
         if self.rank is not None:
             check_integer("--rank", self.rank, least=0, most=config.hidden_size)

@@ -113,7 +113,7 @@ def _fit_bypasses(model: BypathForCausalLM, windows: Tensor, rank: int) -> list[
 def _cheapest_layers(model: BypathForCausalLM, windows: Tensor, bypasses: list[Fit], count: int) -> list[int]:
 
     def loss(states: list[Tensor]) -> float:
-        logits = model.lm_head(model.model.norm(states[-1][:, :-1]))
+        logits = model.head(model.model.norm(states[-1][:, :-1]))
         return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten()).nan_to_num(math.inf).item()
 
     chosen: dict[int, Fit] = {}

@@ -1,8 +1,9 @@
 """The boundary between the scheduler and a device."""
 
 import sys
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
@@ -18,24 +19,49 @@ from bypath.spec import ModelSpec
 
 # Each module has `open_backend(folder, config)`, and is imported only when it is chosen.
 BACKENDS = {"native": "bypath.backends.cpu.backend", "torch": "bypath.backends.torch.backend"}
+UNBOUNDED = 2**40
 
 
 class CacheCost(NamedTuple):
     """The bytes of one sequence's state: its KV cache, and what recurrent layers keep."""
 
     token_bytes: np.ndarray  # [layers] for each token that runs the layer
+    most_tokens: np.ndarray  # [layers] that a layer holds at once: UNBOUNDED, or a window and its margin
     fixed_bytes: int = 0
+    state_bytes: int = 0  # of the recurrent layers' part in a snapshot
 
     def of(self, ran: Sequence[int] | np.ndarray) -> int:
-        return self.fixed_bytes + int(self.token_bytes @ ran)
+        return self.fixed_bytes + int(self.token_bytes @ np.minimum(ran, self.most_tokens))
+
+    def most(self, tokens: int) -> int:
+        return self.of(np.array(tokens))
+
+    def of_snapshots(self, positions: Collection[int], length: int) -> int:
+        """What they add to a sequence of this length. A window's snapshot is the keys and values before it."""
+        if not positions:
+            return 0
+        slides, ends = self.most_tokens < UNBOUNDED, sorted({0, length, *positions})
+        held = np.minimum(np.diff(ends)[:, None], self.most_tokens).sum(0) - np.minimum(length, self.most_tokens)
+        return len(positions) * self.state_bytes + int(self.token_bytes @ (held * slides))
 
     @property
     def per_token(self) -> int:
-        """For a token that runs every layer."""
+        """The most that one token can add."""
         return max(1, sum(self.token_bytes.tolist()))
 
-    def most(self, tokens: int) -> int:
-        return self.fixed_bytes + tokens * self.per_token
+    @property
+    def window_token_bytes(self) -> int:
+        """The part of that which a window lets go again, some time after the token's step."""
+        return int(self.token_bytes @ (self.most_tokens < UNBOUNDED))
+
+    @property
+    def snapshot_bytes(self) -> int:
+        """The most that one can take. It is 0 if every layer can go back to any token."""
+        return self.state_bytes + int(self.token_bytes @ (self.most_tokens * (self.most_tokens < UNBOUNDED)))
+
+    def tokens_within(self, nbytes: int, context: int, more_per_token: int = 0) -> int:
+        """The longest sequence that fits, up to `context`."""
+        return bisect_right(range(1, context + 1), nbytes, key=lambda each: self.most(each) + each * more_per_token)
 
 
 class SequenceState(Protocol):
@@ -44,10 +70,18 @@ class SequenceState(Protocol):
     computed: int  # the tokens that have run
     # What is left of copying its prefix, in small parts. A step does them first, unless the scheduler already has.
     copies: deque[Callable[[], None]]
+    # The lengths to which its recurrent and windowed layers can go back. Those past `computed` are still to be taken.
+    snapshots: frozenset[int]
 
     @property
     def nbytes(self) -> int:
-        """What it holds now."""
+        """What it holds now, and what its snapshots will."""
+
+    def keep_snapshots(self, positions: Iterable[int]) -> None:
+        """Drop all others. A position that has been passed without one is left out."""
+
+    def reachable(self, tokens: int) -> int:
+        """The most tokens, up to these, from which all its layers can go on."""
 
 
 class Chunk(NamedTuple):
@@ -110,7 +144,7 @@ class Backend(Protocol):
     def truncate(self, state: Any, tokens: int) -> None:
         """Forget all but the first `tokens`, which must include the prompt.
 
-        A recurrent layer may have to go further back, to a snapshot. The tokens after that then run again.
+        It can always forget a draft. Beyond that, it may have to go further back, to what is `reachable`.
         """
 
     def copy_prefix(self, source: Any, target: Any, tokens: int) -> int:

@@ -1,12 +1,13 @@
 """From text or a chat to ids. Text that cannot fit the context is refused before it is tokenized."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from bypath.checkpoint.chat import ChatTemplate, chat_template, encode_chat
+from bypath.checkpoint.chat import MARK, ChatTemplate, chat_template, encode_chat
 from bypath.checkpoint.snapshot import Folder
 from bypath.checkpoint.tokenizer import continuing, read_tokenizer
 from bypath.errors import UsageError, check_text
@@ -52,6 +53,14 @@ class Encoder:
         self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None, tools: list[Any] | None = None
     ) -> list[int]:
         return encode_chat(self.template, self.tokenizer, messages, tools, variables, check=self._check_length)
+
+    def turn_end_ids(self) -> set[int]:
+        """The control token that the template writes after a user's message, if there is one."""
+        with suppress(UsageError):
+            closing = self.template.render([{"role": "user", "content": MARK(0)}]).partition(MARK(0))[2].strip()
+            added = self.tokenizer.get_added_tokens_decoder()
+            return set(self.tokenizer.encode(closing, add_special_tokens=False).ids[:1]) & added.keys()
+        return set()
 
     def _check_length(self, text: str) -> None:
         if len(text) > 8 * self.context and len(text) > self.context * self._longest_token:

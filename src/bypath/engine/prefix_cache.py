@@ -8,6 +8,7 @@ import numpy as np
 
 from bypath.engine.backend import Backend, SequenceState
 from bypath.engine.request import Request
+from bypath.engine.snapshots import SnapshotPlanner
 
 USUAL_ENTRIES = 64
 
@@ -16,7 +17,6 @@ class Entry(NamedTuple):
     tokens: np.ndarray
     prompt_length: int
     state: SequenceState
-    nbytes: int
     scope: Hashable
     chat_key: int | None
 
@@ -25,7 +25,7 @@ class PrefixCache:
     def __init__(self, backend: Backend, most_entries: int) -> None:
         self.backend, self.most_entries = backend, most_entries
         self._entries: list[Entry] = []  # the next to go is first
-        self.nbytes = 0
+        self.nbytes, self.snapshots = 0, SnapshotPlanner(backend.cache_cost)
         self.block = 1  # a match that ends within another request's prompt counts in whole blocks of this many tokens
 
     def add(self, request: Request, state: SequenceState) -> None:
@@ -36,8 +36,9 @@ class PrefixCache:
         """
         if not self.most_entries or not state.computed:
             return self.backend.free(state)
+        state.keep_snapshots([at for at in state.snapshots if at <= state.computed])
         key = request.chat_keys[-1] if request.chat_keys else None
-        new = Entry(np.array(request.tokens), len(request.prompt), state, state.nbytes, request.cache_scope, key)
+        new = Entry(np.array(request.tokens), len(request.prompt), state, request.cache_scope, key)
         earlier_turns = set(request.chat_keys[:-1])
         others = [old for old in self._entries if not _continues(new, old)]
         others.sort(
@@ -45,10 +46,16 @@ class PrefixCache:
         )
         self._keep([*others, new][-self.most_entries :])
 
-    def trim(self, nbytes: int) -> None:
-        """Drop entries until the rest fit."""
-        while self._entries and self.nbytes > nbytes:
-            self._keep(self._entries[1:])
+    def trim(self, nbytes: int, newest_bytes: int = 0) -> None:
+        """Until the entries fit, the oldest gives up its snapshots and then goes.
+
+        The newest alone may take `newest_bytes`, since a long chat's next turn would otherwise read it all again.
+        """
+        while self._entries:
+            if (excess := self.nbytes - max(nbytes, newest_bytes * (len(self._entries) == 1))) <= 0:
+                return
+            has_thinned = any(self._thin(entry, excess) for entry in self._entries[:-1] or self._entries)
+            self._keep(self._entries[0 if has_thinned else 1 :])
 
     def fill(self, request: Request, running: Iterable[Request]) -> int:
         """Copy into its new state what is known of its prompt, here or in a running request. Return how many tokens."""
@@ -65,16 +72,25 @@ class PrefixCache:
         for tokens, prompt_length, source in sources:
             common = _common_length(wanted, tokens)
             common -= common % self.block if common < prompt_length - 1 else 0
-            offers.append((min(common, source.computed), source))
+            offers.append((source.reachable(min(common, source.computed)), source))
         # The longest match may have run under another plan, and then the backend turns it down.
         for common, source in sorted(offers, key=lambda offer: -offer[0]):
             if common and (copied := self.backend.copy_prefix(source, request.state, common)):
                 return copied
         return 0
 
+    def _thin(self, entry: Entry, excess: int) -> bool:
+        """Return whether it gave any up. With no snapshot at all it would be worth little, so the last one stays."""
+        state, before = entry.state, entry.state.snapshots
+        if len(before) > 1:
+            room = max(0, self.backend.cache_cost.of_snapshots(before, state.computed) - excess)
+            prompt = entry.tokens[: entry.prompt_length].tolist()
+            state.keep_snapshots(self.snapshots.thinned(before, prompt, state.computed, room, least=1))
+        return state.snapshots != before
+
     def _keep(self, entries: list[Entry]) -> None:
         before, self._entries = self._entries, entries
-        self.nbytes = sum(entry.nbytes for entry in entries)
+        self.nbytes = sum(entry.state.nbytes for entry in entries)
         kept = {id(entry) for entry in entries}
         for entry in before:
             if id(entry) not in kept:

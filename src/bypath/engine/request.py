@@ -51,6 +51,7 @@ class Request:
         self.stickiness = 0.0
         self.wants_routes = False
         self.state: SequenceState | None = None
+        self.planned_intervals: int | None = None  # how far its state's snapshots have been chosen
         self.drafter: Drafter | None = None
         self.accepted_draft_tokens = 0
         self.cached_tokens = 0  # of the prompt, from the prefix cache
@@ -88,6 +89,7 @@ class Generation(Request):
         self.max_new_tokens, self.sample = max_new_tokens, sample
         self.stop_ids, self.top_logprobs = stop_ids, top_logprobs
         self.logprobs: list[TokenLogprob] = []
+        self.suppressed: list[int] = []  # the ids that its model's settings rule out
 
     @property
     def predicted(self) -> int:
@@ -95,9 +97,11 @@ class Generation(Request):
 
     def take(self, logits: np.ndarray) -> str | None:
         _check_finite(logits.max())
+        logprobs = None if self.top_logprobs is None else log_softmax(logits[0])
+        if self.suppressed:
+            logits[0, self.suppressed] = -np.inf
         token = self.sample(logits[0])
-        if self.top_logprobs is not None:
-            logprobs = log_softmax(logits[0])
+        if logprobs is not None and self.top_logprobs is not None:
             self.logprobs.append(TokenLogprob(token, float(logprobs[token]), _likeliest(logprobs, self.top_logprobs)))
         self.tokens.append(token)
         return "stop" if token in self.stop_ids else "length" if len(self.tokens) > self.longest else None

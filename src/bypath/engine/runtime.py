@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 from bypath.checkpoint.snapshot import Snapshot
-from bypath.checkpoint.source import Found, Source, find_source, stop_ids
+from bypath.checkpoint.source import Found, Source, find_source, stop_ids, suppressed_ids
 from bypath.engine.backend import open_backend
 from bypath.engine.config import EngineConfig
 from bypath.engine.drafts import Drafter
@@ -38,7 +38,10 @@ class Runtime:
         self.encoder = Encoder(self.folder, self.context)
         self.scheduler = Scheduler(self.backend, config.cached_prefixes)
         cost = self.backend.cache_cost
-        self.longest_request = min(self.context, (self.backend.cache_bytes - cost.fixed_bytes) // cost.per_token)
+        self.longest_request = cost.tokens_within(self.backend.cache_bytes, self.context)
+        self._suppressed = suppressed_ids(self.folder, self.spec.vocab)
+        if config.cached_prefixes and cost.snapshot_bytes:
+            self.scheduler.prefix_cache.snapshots.turn_end_ids = self.stop_ids | self.encoder.turn_end_ids()
         self._turns, self._closed = Turns(self.scheduler), False
 
     @property
@@ -191,5 +194,6 @@ class Runtime:
                 f"This request may need {needed:,} bytes of KV cache. Ask for fewer tokens, or raise cache_bytes."
             )
         request.stickiness = self.stickiness
-        request.drafter = Drafter() if self._drafts and isinstance(request, Generation) else None
+        if isinstance(request, Generation):
+            request.drafter, request.suppressed = Drafter() if self._drafts else None, self._suppressed
         return request

@@ -24,13 +24,15 @@ MOST_PACED_TOKENS = 4096  # in a step, since a request that arrives during it mu
 OLDEST_FIRST_PERIOD = 4  # at every such step the oldest prompt goes first, so that short ones cannot starve it
 CALLERS_SHARE = 0.25  # of the pace, that one caller may take in a step for its copying, and again for its sampling
 
+CACHED_SHARE = 0.25  # of the budget: for the prefix cache's older entries, and for one request's snapshots
+
 Result = tuple[Request, np.ndarray, list[int]]  # with its rows of logits, and the draft that they check
 
 
 class Scheduler:
     def __init__(self, backend: Backend, cached_prefixes: int = 0) -> None:
         self.backend, self.prefix_cache = backend, PrefixCache(backend, cached_prefixes)
-        self._fixed_bytes, self._token_bytes = backend.cache_cost.fixed_bytes, backend.cache_cost.per_token
+        self._cost, self._token_bytes = backend.cache_cost, backend.cache_cost.per_token
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.pace: float | None = None  # the seconds that a step should stay within while requests are decoding
@@ -62,11 +64,13 @@ class Scheduler:
 
     def _schedule(self) -> list[tuple[Request, Chunk]]:
         self.sweep()
+        self._plan_snapshots()
         while len(self.running) > 1 and self._free_bytes() < 0:
             self._preempt()
         if self.waiting:
             self._admit()
-        self.prefix_cache.trim(min(self.backend.cache_bytes // 4, self._free_bytes()))
+        self._plan_snapshots()
+        self.prefix_cache.trim(min(int(CACHED_SHARE * self.backend.cache_bytes), free := self._free_bytes()), free)
         self._copy_prefixes()
         scheduled, room, predictions = [], self._step_tokens, self.backend.step_predictions
         if self.pace and (decoding := sum(_pending(request) <= 1 for request in self.running)):
@@ -77,6 +81,15 @@ class Scheduler:
                 scheduled.append((request, chunk))
                 room, predictions = room - len(chunk.ids), predictions - chunk.predictions
         return scheduled
+
+    def _plan_snapshots(self) -> None:
+        """They get what memory the running requests leave, and give it back before anyone is preempted."""
+        planner = self.prefix_cache.snapshots
+        share = max(int(CACHED_SHARE * self.backend.cache_bytes), self._cost.snapshot_bytes)
+        for request in reversed(self.running) if self.prefix_cache.most_entries and self._cost.snapshot_bytes else ():
+            if (state := request.state) and (planner.is_due(request) or (state.snapshots and self._free_bytes() < 0)):
+                own = self._cost.of_snapshots(state.snapshots, len(request.tokens))
+                planner.plan(request, min(share, own + self._free_bytes()))
 
     def _copy_prefixes(self) -> None:
         """A long prefix takes seconds to copy into new memory."""
@@ -188,6 +201,7 @@ class Scheduler:
     def _start(self, request: Request) -> None:
         try:
             request.state = self.backend.allocate(request.prompt, request.longest, request.stickiness)
+            request.planned_intervals = None
             request.cached_tokens = self.prefix_cache.fill(request, self.running)
         except Exception as error:
             request.fail(error)
@@ -262,8 +276,15 @@ class Scheduler:
 
     def _bytes_needed(self, request: Request) -> int:
         """Those that it holds, and the most that its known tokens can add."""
-        held = request.state.nbytes if request.state else self._fixed_bytes
-        return held + _pending(request) * self._token_bytes
+        if not (state := request.state):
+            return self._cost.most(len(request.tokens))
+        if not self._cost.snapshot_bytes:  # the same, and quicker
+            return state.nbytes + _pending(request) * self._token_bytes
+        now, then = (
+            self._cost.most(tokens) + self._cost.of_snapshots(state.snapshots, tokens)
+            for tokens in (state.computed, state.computed + _pending(request))
+        )
+        return state.nbytes + then - now
 
 
 def _pending(request: Request) -> int:

@@ -58,7 +58,9 @@ def time_requests(
         loads = _loads(runtime, requests) - loads
 
     weights, cost = runtime.backend.weight_bytes, runtime.backend.cache_cost
-    layer_bytes = (after - before) * (weights.blocks + cost.token_bytes * (before + after) / 2)  # [requests, layers]
+    layer_bytes = (after - before) * (
+        weights.blocks + cost.token_bytes * np.minimum((before + after) / 2, cost.most_tokens)
+    )  # [requests, layers]
     bypasses = (made - (after - before).sum(0)) @ weights.bypasses
     return Speed(
         prefill=prompt_tokens / (prefilled - started),

@@ -95,7 +95,7 @@ def _fold_ffn(block: Any, plan: LayerPlan, biased: bool) -> dict[str, Tensor]:
 def _stock_config(config: BypathConfig, layers: int, width: int) -> PreTrainedConfig:
     fields = {name: value for name, value in config.to_dict().items() if name in SAME_NAME_FIELDS}
     fields |= {"num_hidden_layers": layers, "intermediate_size": width, "dtype": "float32"}
-    fields["max_position_embeddings"] = config.spec().context  # within which a sliding window changes nothing
+    fields["max_position_embeddings"] = config.windowless_context()
     # A scaled embedding is no longer the head.
     fields["tie_word_embeddings"] = config.tie_word_embeddings and config.embedding_scale == 1
     fields["attention_bias"] = config.qkv_bias or config.output_bias

@@ -60,11 +60,11 @@ def write_gguf(
         writer = gguf.GGUFWriter(temp_path, kind)
         writer.add_file_type(gguf.LlamaFileType[FILE_TYPES[precision]])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        _write_shape(writer, stock, ours.spec().context)
+        _write_shape(writer, stock, ours.windowless_context())
         if ours.num_token_experts:
             _write_experts(writer, stock, ours)
         vocabulary.write(writer, stock.vocab_size)
-        names = gguf_names([*tensors], stock.num_hidden_layers, bool(ours.num_token_experts))
+        names = gguf_names([*tensors], stock.num_hidden_layers)
         for name, tensor in tensors.items():
             if kind in ROTATES_NEIGHBOURS and ("q_proj" in name or "k_proj" in name):
                 tensor = halves_to_pairs(tensor, stock.head_dim)

@@ -22,9 +22,16 @@ from bypath.export import standalone, token_moe
 from bypath.export.fold import check_foldable, fold
 from bypath.export.gguf_file import FILE_TYPES, check_gguf, write_gguf
 from bypath.export.gguf_vocabulary import Vocabulary
-from bypath.export.translate import REFERENCE_CLASSES, stored_tensors, to_reference, without_router_state
+from bypath.export.translate import (
+    REFERENCE_CLASSES,
+    stored_tensors,
+    to_own_architecture,
+    to_reference,
+    without_router_state,
+)
 from bypath.files import write_json
 from bypath.outputs import claimed_file, claimed_folder, new_model_in
+from bypath.rope import RopeSpec
 
 FORMATS = ("hf", "gguf", "standalone", *REFERENCE_CLASSES)
 PRECISIONS = {"f16": torch.float16, "f32": torch.float32}
@@ -50,9 +57,11 @@ def _export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, p
     folder, dtype = open_source(source), PRECISIONS.get(precision, torch.float16)
     checkpoint, origin = Checkpoint(folder), read_origin(source, folder.path)
     config = checkpoint.config
-    if config.layer_mixers and kind != "standalone":
-        raise UsageError(f"This model has recurrent layers, which --format {kind} lacks. Try --format standalone.")
-    folds = kind in ("hf", "gguf") and not config.num_token_experts
+    is_stock = kind == "hf" and hasattr(config, "stock_config")
+    if (lacked := _beyond_llama(config, kind)) and kind != "standalone" and not is_stock:
+        other = "hf" if hasattr(config, "stock_config") else "standalone"
+        raise UsageError(f"This model has {lacked}, which --format {kind} cannot write. Try --format {other}.")
+    folds = kind in ("hf", "gguf") and not config.num_token_experts and not is_stock
     if not folds and (prompt is not None or chat):
         raise UsageError(
             "--prompt and --chat choose a plan to fold, and this export keeps the routing. Leave them out."
@@ -77,7 +86,7 @@ def _export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, p
             code={name: text.encode() for name, text in standalone.model_code().items()},
         )
     else:
-        exported = _translated(checkpoint, kind, dtype)
+        exported = _as_stock(checkpoint, dtype) if is_stock else _translated(checkpoint, kind, dtype)
         if kind in REFERENCE_CLASSES and kind == (stored := checkpoint.architecture.settings)["model_type"]:
             exported.code = own_code(source, folder.path, stored.get("auto_map"))
             exported.settings |= {"auto_map": stored["auto_map"]} if stored.get("auto_map") else {}
@@ -95,6 +104,21 @@ def _export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, p
         exported.settings["dtype"] = str(dtype).removeprefix("torch.")
         _write_folder(exported, folder, origin.notices, out)
     return figures
+
+
+def _beyond_llama(config: BypathConfig, kind: str) -> str | None:
+    """The first thing that only the model's own architecture has a place for."""
+    if config.layer_mixers:
+        return "recurrent layers"
+    rope = RopeSpec.from_parameters(config.rope_parameters or {})
+    if rope.share < 1 or rope.kind == "proportional" or (rope.kind == "yarn" and kind == "gguf"):
+        return "a partial_rotary_factor" if rope.share < 1 else f"a rope of type {rope.kind}"
+    return next(iter(config.family_fields()), None)
+
+
+def _as_stock(checkpoint: Checkpoint, dtype: torch.dtype) -> Exported:
+    translation = to_own_architecture(checkpoint.config)
+    return Exported(translation.settings, stored_tensors(translation.architecture, _read(checkpoint, dtype)))
 
 
 def _folded(checkpoint: Checkpoint, prompt: list[int], dtype: torch.dtype) -> Exported:
@@ -124,7 +148,7 @@ def _read(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Tensor]:
 
 def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Only weight matrices are narrowed. Vectors are small, and a router's rounding would change its choices."""
-    is_exact = tensor.ndim < 2 or any(part in name for part in (".router.", ".planner.", "prior"))
+    is_exact = tensor.ndim < 2 or any(part in name for part in (".router.", ".planner.", "prior", "_bias"))
     cast = tensor.to(torch.float32 if is_exact else dtype, copy=True, memory_format=torch.contiguous_format)
     if not is_exact and cast.numel() and not torch.stack(cast.aminmax()).isfinite().all():
         raise UsageError(f"The tensor {name} holds a value too large for f16. Export with --precision f32.")
@@ -144,11 +168,11 @@ def _write_folder(exported: Exported, source: Snapshot, notices: dict[str, bytes
 def _for_older_readers(settings: dict[str, Any]) -> dict[str, Any]:
     """transformers 4 and other runtimes know these settings by older names, and would silently take defaults."""
     settings = {name: value for name, value in settings.items() if name != "_name_or_path"}
-    if "rope_parameters" not in settings or settings["model_type"] == "bypath":
+    rope = dict(settings.get("rope_parameters") or {})
+    if "rope_theta" not in rope or settings["model_type"] == "bypath":
         return settings
-    rope = dict(settings["rope_parameters"])
     older = {"rope_theta": rope.pop("rope_theta"), "torch_dtype": settings["dtype"]}
-    return settings | older | ({} if rope["rope_type"] == "default" else {"rope_scaling": rope})
+    return settings | older | ({} if rope.get("rope_type", "default") == "default" else {"rope_scaling": rope})
 
 
 def _prompt_ids(folder: Snapshot, config: BypathConfig, prompt: str | None, chat: bool) -> list[int]:

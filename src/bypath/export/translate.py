@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from bypath.checkpoint.arch import architecture_class, read_architecture
 from bypath.checkpoint.arch.base import SAME_NAME_FIELDS, Architecture
@@ -21,6 +22,13 @@ TRAINING_ONLY = (
     *("depth_loss_weight", "balance_loss_weight", "z_loss_weight", "depth_tracking", "balance_bias_rate"),
 )
 LEARNT_STATE = {"threshold": "depth_tracking", "balance_bias": "balance_bias_rate"}
+FOLLOWED_FIELDS = (
+    "tie_word_embeddings",
+    "pad_token_id",
+    "bos_token_id",
+    "eos_token_id",
+)  # loading or tuning may change
+STALE_SETTINGS = ("tie_embedding", "torch_dtype", "auto_map", "transformers_version")
 REFERENCE_CLASSES = {"qmod": "QMoDForCausalLM", "slmoe": "SLMoEForCausalLM"}
 
 
@@ -42,7 +50,20 @@ def translate(config: BypathConfig, model_type: str, own: dict[str, Any]) -> Tra
     settings |= {theirs: ours[name] for theirs, name in architecture_class(model_type).renamed_fields.items()}
     # None takes a setting away.
     settings = {name: value for name, value in (settings | own).items() if value is not None or name not in own}
-    architecture = read_architecture(settings)
+    return _checked(config, settings)
+
+
+def to_own_architecture(config: BypathConfig) -> Translation:
+    """That of the model which it was loaded from, as a text model with no wrapper."""
+    settings = config.stock_config | {name: getattr(config, name) for name in FOLLOWED_FIELDS}
+    settings = {name: value for name, value in settings.items() if name not in STALE_SETTINGS}
+    stock = AutoConfig.for_model(**settings)
+    settings["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING[type(stock)].__name__]
+    return _checked(config, settings).require(f"a {settings['model_type']} again")
+
+
+def _checked(config: BypathConfig, settings: dict[str, Any]) -> Translation:
+    architecture, model_type = read_architecture(settings), settings["model_type"]
     wanted, got = _behaviour(config), _behaviour(architecture.config)
     obstacles = [
         f"its {name} is {value!r}, where {model_type} has {got[name]!r}"
@@ -84,7 +105,8 @@ def stored_tensors(architecture: Architecture, tensors: dict[str, Tensor]) -> di
         for where, part in zip(slices, tensor if specs[name].is_bank else [tensor], strict=True):
             if where.name not in stored:
                 stored[where.name] = torch.empty(where.shape, dtype=tensor.dtype)
-            stored[where.name][where.part] = architecture.to_theirs(name, part)
+            values = architecture.to_theirs(name, part)
+            stored[where.name][where.part][where.pick] = values.T if where.transposed else values
     return stored
 
 

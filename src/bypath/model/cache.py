@@ -13,11 +13,10 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from bypath.config import BypathConfig
 from bypath.errors import UsageError
-from bypath.model.mixer.attention import Attend, attend_by_document
-from bypath.model.mixer.base import History
+from bypath.model.mixer.attention import Attention, KeysValues
+from bypath.model.mixer.base import RECENT_TOKENS, History
 from bypath.model.planning import AnyPlan
 from bypath.model.segments import Segments
-from bypath.spec import SNAPSHOT_TOKENS
 
 
 class Slots(NamedTuple):
@@ -39,6 +38,7 @@ class LayerCache(CacheLayerMixin):
         self.rows: list[Slots] = []  # empty until the layer first runs
         self.histories: list[History] = []  # a recurrent layer has these instead
         self.seen = 0
+        self.least_columns = 0  # that a crop can leave, now that a window has moved on
 
     def lazy_initialization(self, keys: Tensor, values: Tensor) -> None:
         """Rows are made by the first update."""
@@ -52,8 +52,20 @@ class LayerCache(CacheLayerMixin):
         self.rows = new
         return [row.keys for row in new], [row.values for row in new]
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, attend: Attend) -> Tensor:
-        return attend_by_document(q.split(segments.lengths), *self.update(k, v, segments), attend)
+    def attend(self, q: Tensor, new: KeysValues | None, segments: Segments, attention: Attention) -> Tensor:
+        if new and attention.spec.window:
+            self._slide(attention.spec.window)
+        if new:
+            self.update(*new, segments)
+        keys, values, _ = zip(*self.rows)
+        return attention.attend_by_document(q.split(segments.lengths), keys, values)
+
+    def _slide(self, window: int) -> None:
+        kept = window + RECENT_TOKENS
+        for index, row in enumerate(self.rows):
+            if len(row.keys) > kept + RECENT_TOKENS:  # not at every token, since this waits for the device
+                self.rows[index] = Slots(*(part[-kept:] for part in row))
+                self.least_columns = max(self.least_columns, int(row.columns[-RECENT_TOKENS]))
 
     def keep_columns(self, columns: int, tokens: list[int]) -> None:
         """`tokens` is how many of those columns are no padding, in each row."""
@@ -109,9 +121,10 @@ class BypathCache(Cache):
         elif tokens_to_remove:
             tokens = self.valid[:, :columns].sum(1).tolist()
             cuts = (pair for layer in self.layers for pair in zip(layer.histories, tokens))
-            if any(history.reachable(count) < count for history, count in cuts):
+            is_behind_window = any(columns < layer.least_columns for layer in self.layers)
+            if is_behind_window or not all(history.can_resume(count) for history, count in cuts):
                 raise UsageError(
-                    f"Recurrent layers can go back only {SNAPSHOT_TOKENS} tokens. Reset the cache instead."
+                    f"Recurrent and windowed layers can go back only {RECENT_TOKENS} tokens. Reset the cache instead."
                 )
             self.valid = self.valid[:, :columns]
             for layer in self.layers:

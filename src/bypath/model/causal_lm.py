@@ -21,6 +21,7 @@ from bypath.model.depth import Route
 from bypath.model.ffn.token_moe import TokenExperts
 from bypath.model.fused_head import is_fused, with_routing
 from bypath.model.generation import RoutedGenerationMixin
+from bypath.model.layers import soft_capped
 from bypath.model.planning import AnyPlan, planned_own
 from bypath.model.pretrained import BypathPreTrainedModel
 from bypath.model.segments import Segments
@@ -114,7 +115,7 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
             whole = logits if isinstance(logits_to_keep, int) and not logits_to_keep else None
             # The chunked loss reads the head's weight, which misses an adapter's part and may be offloaded.
             is_plain = type(self.lm_head) in (nn.Linear, ExpertLinear) and not hasattr(self.lm_head, "_hf_hook")
-            if whole is None and not is_plain:
+            if whole is None and (not is_plain or self.config.final_logit_softcapping):
                 whole = self._logits(decoded, slice(None), own)
             cross_entropy, scored, shares = self._score(decoded, whole, targets, num_items_in_batch, *own)
             loss = cross_entropy
@@ -138,6 +139,10 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
             token_experts=decoded.token_experts,
         )
 
+    def head(self, hidden: Tensor, *experts: Tensor) -> Tensor:
+        """From the final norm's output to the logits."""
+        return soft_capped(self.lm_head(hidden, *experts), self.config.final_logit_softcapping)
+
     def make_plan(
         self,
         input_ids: Tensor | None = None,
@@ -160,7 +165,7 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
     def _logits(self, decoded: Any, kept: slice | Tensor, own: tuple[Tensor, ...]) -> Tensor:
         hidden = decoded.last_hidden_state[:, kept]
         grids = (each if len(each) == 1 else decoded.segments.unflatten(each)[:, kept] for each in own)
-        return self.lm_head(hidden, *grids).to(hidden.device)
+        return self.head(hidden, *grids).to(hidden.device)
 
     def _score(
         self,

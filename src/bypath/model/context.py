@@ -21,8 +21,12 @@ class Context(NamedTuple):
     segments: Segments
     plan: LayerPlan = LayerPlan()
     rule: str = "threshold"  # by which a depth router selects
-    rotation: Tensor | None = None  # [tokens, 2, head_dim], for attention
+    rotation: Tensor | None = None  # [tokens, 2, features], for attention
     cache: Any = None  # the layer's part of one, as its kind of mixer describes it
+    layer_input: Tensor | None = None  # [tokens, size], the tokens' embeddings for this layer alone
+    # With no cache, layers that share keys and values have one list. The first of them fills it.
+    lends: list[Tensor | None] | None = None
+    borrows: list[Tensor | None] | None = None
 
 
 class Choices(NamedTuple):

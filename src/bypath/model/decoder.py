@@ -20,6 +20,7 @@ from bypath.model.context import Context, LayerPlan
 from bypath.model.depth import RULES, DepthRouter, Route
 from bypath.model.ffn.sequence_moe import ClusterPlanner, Planner
 from bypath.model.ffn.token_moe import TokenExperts, TokenRouter
+from bypath.model.layer_inputs import LayerInputs
 from bypath.model.layers import RMSNorm, rotation_at
 from bypath.model.planning import AnyPlan, fill_in, join_parts, layer_plans, planned_own
 from bypath.model.pretrained import BypathPreTrainedModel
@@ -50,9 +51,11 @@ class BypathModel(BypathPreTrainedModel):
         self.expert_embeddings = ExpertEmbeddings(config) if config.has_whole_experts() else None
         planner = ClusterPlanner if config.has_clusters() else Planner
         self.planner = planner(config) if config.num_experts else None
+        self.layer_inputs = LayerInputs(config) if config.layer_input_size else None
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        mixers = [layer.mixer for layer in config.spec().layers]
+        layers = config.spec().layers
+        mixers, self.kv_sources = [layer.mixer for layer in layers], [layer.kv_source for layer in layers]
         self.ropes = [(each.rope, each.head_dim) if isinstance(each, AttentionSpec) else None for each in mixers]
         # Not buffers, which loading would leave empty and a cast would round.
         self.frequencies = {key: torch.from_numpy(key[0].frequencies(key[1])) for key in self.ropes if key}
@@ -98,7 +101,6 @@ class BypathModel(BypathPreTrainedModel):
         embeds = self._look_up(input_ids, inputs_embeds)
         valid = _new_columns(attention_mask, embeds, cache)
         segments = Segments.of_batch(embeds, valid, position_ids, None if cache is None else cache.token_counts())
-        self._check_window(segments)
 
         cacheable = not segments.is_packed and (rule == "threshold" or not self.config.depth_layers)
         cacheable = cacheable and not (self.training and self.gradient_checkpointing)
@@ -117,7 +119,10 @@ class BypathModel(BypathPreTrainedModel):
         hidden = self.embed(hidden, read, *planned_own(plan, self.config, segments))
         record = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         states: list[Tensor] | None = [] if record else None
-        hidden, routes, plan, token_experts = self._run_blocks(hidden, segments, rule, plan, plan_tokens, cache, states)
+        inputs = self.inputs_by_layer(read, hidden)
+        hidden, routes, plan, token_experts = self._run_blocks(
+            hidden, segments, rule, plan, plan_tokens, cache, states, inputs
+        )
         if cache is not None:
             cache.advance(embeds.new_ones(embeds.shape[:2], dtype=torch.bool) if valid is None else valid, plan)
 
@@ -133,14 +138,31 @@ class BypathModel(BypathPreTrainedModel):
             embeds = embeds + self.expert_embeddings(ids, experts).to(embeds.device)
         return embeds * self.config.embedding_scale
 
+    def inputs_by_layer(self, ids: Tensor, hidden: Tensor) -> Sequence[Tensor]:
+        """Empty unless the model has per-layer embeddings. `hidden` is the first block's input."""
+        return () if self.layer_inputs is None else self.layer_inputs(self.layer_inputs.table(ids), hidden)
+
     def contexts(
-        self, segments: Segments, plans: Sequence[LayerPlan], rule: str = "threshold", caches: Sequence[Any] = ()
+        self,
+        segments: Segments,
+        plans: Sequence[LayerPlan],
+        rule: str = "threshold",
+        caches: Sequence[Any] = (),
+        inputs: Sequence[Tensor] = (),
     ) -> list[Context]:
         """What `run_layer` needs, for each layer."""
-        rotations = {key: rotation_at(segments.positions, each) for key, each in self.frequencies.items()}
+        positions = segments.positions
+        rotations = {key: rotation_at(positions, each, key[0].magnitude) for key, each in self.frequencies.items()}
+        shared: dict[int | None, Any] = {at: [None, None] for at in self.kv_sources if at is not None and not caches}
         return [
-            Context(segments, plan, rule, rope and rotations[rope], caches[layer] if caches else None)
-            for layer, (plan, rope) in enumerate(zip(plans, self.ropes))
+            Context(
+                *(segments, plan, rule, rope and rotations[rope]),
+                cache=caches[layer if source is None else source] if caches else None,
+                layer_input=inputs[layer] if inputs else None,
+                lends=shared.get(layer),
+                borrows=shared.get(source),
+            )
+            for layer, (plan, rope, source) in enumerate(zip(plans, self.ropes, self.kv_sources))
         ]
 
     def plan_prompts(
@@ -167,6 +189,7 @@ class BypathModel(BypathPreTrainedModel):
         plan_tokens: Tensor | int | None,
         cache: BypathCache | None = None,
         states: list[Tensor] | None = None,
+        inputs: Sequence[Tensor] = (),
     ) -> tuple[Tensor, dict[int, Route], AnyPlan | None, dict[int, TokenExperts]]:
         """With no `plan`, pools make one on the way from each document's first `plan_tokens` tokens."""
         if self.config.has_pools():
@@ -174,7 +197,8 @@ class BypathModel(BypathPreTrainedModel):
             prefix = segments.sizes().clamp(max=limit) if plan is None else plan.prefix
             segments = segments.with_prompts(prefix, None if cache is None else cache.token_counts())
         routes, made, token_experts, device = {}, {}, {}, hidden.device
-        contexts = self.contexts(segments, layer_plans(plan, self.config), rule, () if cache is None else cache.layers)
+        caches = () if cache is None else cache.layers
+        contexts = self.contexts(segments, layer_plans(plan, self.config), rule, caches, inputs)
         for layer, (block, context) in enumerate(zip(self.layers, contexts)):
             if states is not None:
                 states.append(segments.unflatten(hidden.to(device)))
@@ -191,15 +215,9 @@ class BypathModel(BypathPreTrainedModel):
                 made[layer] = (choices.neurons.to(device), choices.offsets.to(device))
         return hidden, routes, join_parts(made, prefix, self.config) if plan is None and made else plan, token_experts
 
-    def _check_window(self, segments: Segments) -> None:
-        """Within its window, sliding attention is full attention. Past it, we would compute something else."""
-        window = self.config.attention_window
-        if window is not None and (segments.positions >= window).any():
-            raise UsageError(f"Bypath runs this model only within its sliding window of {window:,} tokens. Give fewer.")
-
     def plan_input(self, input_ids: Tensor | None, embeds: Tensor) -> Tensor:
-        """A planner of clusters reads ids. Given only embeddings, it takes each for the token that is nearest."""
-        if not self.config.has_clusters():
+        """A planner of clusters reads ids, as per-layer embeddings do. An embedding counts as its nearest token."""
+        if not self.config.has_clusters() and self.layer_inputs is None:
             return embeds
         if input_ids is not None:
             return input_ids.to(embeds.device)

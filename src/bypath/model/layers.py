@@ -15,8 +15,17 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        return self.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)).to(x.dtype)
+        return self.weight * unit_rms(x, self.eps).to(x.dtype)
+
+
+def unit_rms(x: Tensor, eps: float) -> Tensor:
+    """In float32."""
+    wide = x.float()
+    return wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+
+
+def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
+    return logits if cap is None else (logits / cap).tanh() * cap
 
 
 class LowRank(nn.Module):
@@ -59,14 +68,16 @@ class Router(ExactBuffers):
             return F.linear(x.float(), self.weight.float())
 
 
-def rotation_at(positions: Tensor, frequencies: Tensor) -> Tensor:
-    """[tokens, 2, head_dim] cosines, and sines with the sign that `rotate` needs."""
+def rotation_at(positions: Tensor, frequencies: Tensor, magnitude: float = 1.0) -> Tensor:
+    """[tokens, 2, features] cosines, and sines with the sign that `rotate` needs."""
     angles = positions[:, None].float() * frequencies.to(positions.device)
-    cos, sin = angles.cos(), angles.sin()
+    cos, sin = angles.cos() * magnitude, angles.sin() * magnitude
     return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)], 1)
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    """Turn feature pairs (j, j + head_dim / 2) of x [tokens, heads, head_dim]."""
+    """Turn the pairs (j, j + features / 2) among the first features of x [tokens, heads, head_dim]."""
+    if (features := rotation.shape[-1]) < x.shape[-1]:
+        return torch.cat([rotate(x[..., :features], rotation), x[..., features:]], -1)
     cos, sin = rotation.to(x.dtype).split(1, 1)
     return x * cos + x.roll(x.shape[-1] // 2, -1) * sin

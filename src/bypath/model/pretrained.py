@@ -44,13 +44,13 @@ class BypathPreTrainedModel(PreTrainedModel):
                 init.normal_(weight, std=deviation)
             for state in module.buffers(recurse=False):
                 init.zeros_(state)
-            if isinstance(module, NeuronPool):
-                init.ones_(module.gain)
         else:
             super()._init_weights(module)
         for name, parameter in module.named_parameters(recurse=False):
-            if name.endswith("differences"):
+            if name.endswith(("differences", "bias")) or name in ("sinks", "A_log"):
                 init.zeros_(parameter)
+            elif name in ("gain", "output_scale", "expert_scales"):
+                init.ones_(parameter)
         # A parent is initialised after its children, so these draws replace theirs.
         if self.config.scale_residual_init:
             for name in ("o_proj", "down_proj"):

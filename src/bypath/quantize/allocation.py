@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from bypath.checkpoint.reader import Checkpoint
-from bypath.tensors import matrix_roles
+from bypath.tensors import LOOKED_UP, matrix_roles
 
 
 class Width(NamedTuple):
@@ -23,7 +23,7 @@ def allocate_bits(checkpoint: Checkpoint, bits: int, sensitivities: dict[str, fl
     """By role. Each further bit goes where it saves most KL for its bytes, until the model has its size."""
     roles, spec = matrix_roles(checkpoint.tensors), checkpoint.source.spec
     stored, read, losses = Counter[str](), Counter[str](), dict(sensitivities)
-    for role in (each for each in roles if each != "embedding"):
+    for role in (each for each in roles if each not in LOOKED_UP):
         for *experts, rows, columns in (checkpoint.tensors[name].shape for name in roles[role]):
             ffns = spec.layers[int(role.partition(".")[0])].ffns if experts else ()
             stored[role] += math.prod(experts) * rows * columns

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bypath.backends.cpu.formats.base import BlockFormat
 from bypath.checkpoint.quantised import Quantised
-from bypath.model.ffn.base import ExpertBank, swiglu
+from bypath.model.ffn.base import ExpertBank
 from bypath.model.segments import owners
 from bypath.quantize.gptq import fit, hessian_of
 from bypath.spec import QUANTISED_BLOCK
@@ -64,12 +64,20 @@ def _inputs(block: Any, sublayers: list[Sublayer], calls: dict[str, tuple[Any, .
         if writer in calls:
             (stream, normed), (x, added) = calls.pop(norm), calls.pop(writer)
             # Every reader norms the stream, so an error that is written to it counts relative to its size.
-            scale = (stream + added).float().square().mean(1, keepdim=True).add(1e-12).rsqrt()
+            # A norm on the output makes it relative to the output's own size instead.
+            scale = (
+                (added if block.spec.output_norms else stream + added)
+                .float()
+                .square()
+                .mean(1, keepdim=True)
+                .add(1e-12)
+                .rsqrt()
+            )
             for names, rows in ((readers, normed), ([f"{writer}.weight"], x * scale)):
                 yield Inputs(names, None, hessian_of(rows)[None], torch.tensor([len(x)]))
     for name, call in calls.items():
         if isinstance(bank := block.get_submodule(name), ExpertBank):
-            yield from _experts_inputs(name, bank, *call)
+            yield from _experts_inputs(name, bank, bank.expert_input(call[0]), *call[1:])
 
 
 def _experts_inputs(name: str, bank: ExpertBank, x: Tensor, context: Any, output: Any) -> Iterator[Inputs]:
@@ -88,7 +96,7 @@ def _experts_inputs(name: str, bank: ExpertBank, x: Tensor, context: Any, output
             # A token counts by the weight that it gives the expert.
             counts = F.pad(weights[picks].float() / weights.mean(), (0, len(prior)), value=1)[:, None]
             with fast_products():
-                activations = swiglu(F.linear(rows, bank.gate_proj[expert]), F.linear(rows, bank.up_proj[expert]))
+                activations = bank.neurons(int(expert), rows, bank.gate_proj[expert], bank.up_proj[expert])
             outer.append(hessian_of(rows * counts))
             inner.append(hessian_of(activations * counts))
             tokens.append(len(rows))

@@ -13,6 +13,7 @@ from bypath.model.block import run_layer
 from bypath.model.planning import layer_plans
 from bypath.model.segments import Segments
 from bypath.progress import with_progress
+from bypath.tensors import LAYER_EMBEDDING, LAYER_MAP, LAYER_NORM
 
 
 @contextmanager
@@ -52,7 +53,20 @@ class Text:
         self.ids, self.embedding_scale = windows.flatten(), backbone.config.embedding_scale
         self.embedded = backbone.embed(segments.flatten(embeds))  # [tokens, hidden]
         segments = segments.with_prompts(segments.sizes().clamp(max=prompt_tokens), None)
-        self._contexts = backbone.contexts(segments, layer_plans(plan, backbone.config))
+        inputs = () if backbone.layer_inputs is None else self._layer_inputs(checkpoint, backbone.layer_inputs)
+        self._contexts = backbone.contexts(segments, layer_plans(plan, backbone.config), inputs=inputs)
+
+    def _layer_inputs(self, checkpoint: Checkpoint, module: Any) -> tuple[Tensor, ...]:
+        """The table is larger than all else, so only the text's own rows are read."""
+        used, places = self.ids.unique(return_inverse=True)
+        rows = torch.cat([checkpoint.read(LAYER_EMBEDDING, slice(row, row + 1)) for row in used.tolist()])
+        state = {"from_embedding.weight": checkpoint.read(LAYER_MAP), "norm.weight": checkpoint.read(LAYER_NORM)}
+        state = {name: each.float() for name, each in state.items()}
+        return torch.func.functional_call(module, state, (rows[places].float(), self.embedded))
 
     def through(self, block: Any, layer: int, hidden: Tensor) -> Tensor:
-        return run_layer(block, hidden, self._contexts[layer]).hidden
+        context = self._contexts[layer]
+        hidden = run_layer(block, hidden, context).hidden
+        if context.lends:  # the layers that read these are taken alone, with no gradient to this one
+            context.lends[:] = [each if each is None else each.detach() for each in context.lends]
+        return hidden

@@ -25,13 +25,14 @@ from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError, check_choice, check_integer, log
 from bypath.evaluate.stickiness import FullScoring
 from bypath.model.card import write_card
+from bypath.model.layers import soft_capped
 from bypath.outputs import claimed_folder, new_model_in
 from bypath.quantize.allocation import allocate_bits
 from bypath.quantize.gptq import fit, hessian_of
 from bypath.quantize.layer import observe, quantise_block, round_plainly
 from bypath.quantize.passes import Text, check_finite, each_layer, loaded
 from bypath.quantize.sensitivity import measure_sensitivities
-from bypath.tensors import EMBEDDING, VOTES, differences_name, layer_tensors, matrix_roles
+from bypath.tensors import LOOKED_UP, VOTES, differences_name, layer_tensors, matrix_roles
 
 BITS = {"int4": 4, "int5": 5, "int6": 6}
 WINDOW, HELD_OUT_WINDOWS = 256, 8
@@ -72,14 +73,16 @@ class Quantisation:
         yield self._stored(self._tables(hidden, formats), rest)
 
     def _tables(self, inputs: Tensor, formats: dict[str, BlockFormat]) -> dict[str, Quantised]:
-        """The head, and the embedding if it is another matrix."""
+        """The head, and the embeddings that are other matrices."""
         (name,), hessian, tokens = self.roles["head"], hessian_of(inputs)[None], torch.tensor([len(inputs)])
         parts = [
             fit(rows[None], hessian, tokens, formats["head"]) for rows in self.checkpoint.read(name).split(HEAD_ROWS)
         ]
         found = {name: Quantised.joined(parts, 1).at(0)}
-        if "embedding" in self.roles:
-            found[EMBEDDING] = round_plainly(self.checkpoint.read(EMBEDDING), formats["embedding"])
+        for role in self.roles.keys() & LOOKED_UP:
+            (table,), starts = self.roles[role], range(0, self.checkpoint.config.vocab_size, HEAD_ROWS)
+            rows = (self.checkpoint.read(table, slice(start, start + HEAD_ROWS)) for start in starts)
+            found[table] = Quantised.joined([round_plainly(each, formats[role]) for each in rows])
         return found
 
     def _stored(self, found: dict[str, Quantised], names: list[str]) -> dict[str, Tensor]:
@@ -180,7 +183,7 @@ def _scores(runtime: Runtime, windows: Tensor, works: list[Quantisation]) -> dic
         hidden = work.exact_held_out.unflatten(0, windows.shape)[number]
         head = work.checkpoint.read(work.roles["head"][0]).float()
         ours = torch.from_numpy(np.stack(request.distributions))
-        exact = (hidden[prompt - 1 : -1] @ head.T).log_softmax(1)
+        exact = soft_capped(hidden[prompt - 1 : -1] @ head.T, runtime.spec.logit_cap).log_softmax(1)
         kl = F.kl_div(ours, exact, reduction="batchmean", log_target=True)
         sums += torch.stack([kl, F.nll_loss(ours, window[prompt:]), F.nll_loss(exact, window[prompt:])])
     kl, loss, exact_loss = (sums / len(windows)).tolist()

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from bypath.checkpoint.reader import Checkpoint
+from bypath.model.layers import soft_capped
 from bypath.quantize.gptq import PANEL, steady
 from bypath.quantize.passes import Text, check_finite, each_layer, loaded
 from bypath.spec import QUANTISED_BLOCK
@@ -33,7 +34,8 @@ def measure_sensitivities(checkpoint: Checkpoint, backbone: Any, text: Text) -> 
     head, draws, gradients = checkpoint.read(roles["head"][0]).float(), torch.Generator().manual_seed(0), []
     with loaded(checkpoint, backbone, "norm") as norm, torch.enable_grad(), _Watcher({head: "head"}, found):
         for hidden in inputs.pop().split(text.window):
-            logprobs = F.linear(norm(hidden.requires_grad_()[text.prompt_tokens - 1 :]), head).log_softmax(1)
+            logits = F.linear(norm(hidden.requires_grad_()[text.prompt_tokens - 1 :]), head)
+            logprobs = soft_capped(logits, checkpoint.source.spec.logit_cap).log_softmax(1)
             sampled = logprobs.detach().exp().multinomial(1, generator=draws)
             gradients += torch.autograd.grad(logprobs.gather(1, sampled).sum(), hidden)
     gradient = torch.cat(gradients)

@@ -138,7 +138,8 @@ def _check_recipe_is_named(dense: BypathConfig, given: dict[str, Any]) -> None:
 def model_config(settings: Settings, base: BypathConfig | None = None) -> BypathConfig:
     """`base` is the config of the model that the run starts from."""
     if base is not None:
-        return BypathConfig(**model_fields(base) | settings.model)
+        stock = {"stock_config": base.stock_config} if hasattr(base, "stock_config") else {}
+        return BypathConfig(**model_fields(base) | stock | settings.model)
     shape = dense_shape(settings.size or "tiny")
     dense = BypathConfig(**shape | {key: value for key, value in settings.model.items() if key in shape})
     routed = routing_fields(_routing(settings), dense, settings.model)

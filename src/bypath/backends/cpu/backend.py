@@ -64,7 +64,7 @@ class NativeBackend:
 
     def copy_prefix(self, source: Sequence, target: Sequence, tokens: int) -> int:
         if self._governor:
-            self._governor.before_copies(target, tokens)
+            self._governor.before_copies(source, target, tokens)
         copied = target.copy_prefix(source, tokens)
         self._fit_steps()
         return copied

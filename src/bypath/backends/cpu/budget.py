@@ -26,6 +26,7 @@ PACKING_BYTES = 14  # for each weight of the matrix that is being packed
 PAGED_KV_SHARE = 1 / 8  # of the free memory, when the weights alone would take all
 EXPERTS_SHARE = 1 / 4  # of the room, which neither a context that was not set nor a long step takes from the experts
 LEAST_CONTEXT, LEAST_STEP_TOKENS, LEAST_PREDICTIONS, MOST_PREDICTIONS = 512, 128, 8, 128
+LEAST_SNAPSHOTS = 2  # that a full context leaves room for, if the experts can spare it
 # A step reads every expert that any of its tokens needs. So longer steps share a read from memory between more tokens.
 MOE_STEP_TOKENS, STEP_SHARE = 1024, 1 / 8  # the second is of the room
 
@@ -51,7 +52,7 @@ class Budget(NamedTuple):
             )
         shared = ", which the experts make room for" if self.least_expert_bytes < self.most_expert_bytes else ""
         cost = cache_cost(layout)
-        tokens = max(0, min(self.context, (self.cache_bytes - cost.fixed_bytes) // cost.per_token))
+        tokens = cost.tokens_within(self.cache_bytes, self.context)
         return (
             f"Memory: at most {in_units(self.limit)}. It holds {' and '.join(parts)}.\n"
             f"Context: {tokens:,} tokens, in up to {in_units(self.cache_bytes)} of KV cache{shared}."
@@ -100,9 +101,11 @@ def divide_memory(layout: Layout, config: EngineConfig, threads: int, process: i
 
     most_experts = min(all_experts, config.expert_bytes or all_experts, room - slack)
     kept = max(least_experts, min(most_experts, int(EXPERTS_SHARE * room)))
-    wanted = min(state_bytes(config.context or spec.context), room - kept)
+    snapshots = LEAST_SNAPSHOTS * cost.snapshot_bytes
+    wanted = min(state_bytes(config.context or spec.context) + snapshots, room - kept)
     cache_bytes = min(config.cache_bytes or max(least_state, wanted, room - most_experts), room - least_experts)
-    fitting = spec.context if config.cache_bytes else (cache_bytes - state_bytes(0)) // (cost.per_token + records)
+    for_tokens = max(cache_bytes - snapshots, min(cache_bytes, least_state), cache_bytes // 2) - slack
+    fitting = spec.context if config.cache_bytes else cost.tokens_within(for_tokens, spec.context, records)
     return Budget(
         limit=limit,
         is_short=limit > (process + free if config.memory_bytes else usable),
@@ -112,7 +115,7 @@ def divide_memory(layout: Layout, config: EngineConfig, threads: int, process: i
         cache_bytes=cache_bytes,
         least_expert_bytes=min(most_experts, room - cache_bytes),
         most_expert_bytes=most_experts,
-        context=config.context or min(spec.context, fitting),
+        context=config.context or fitting,
         step_tokens=tokens,
         step_predictions=predictions,
     )

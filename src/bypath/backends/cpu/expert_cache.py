@@ -147,7 +147,8 @@ class ExpertCache:
     def _bank_fields(self, bank: Bank, size: int) -> dict[str, Any]:
         reads: list[dict[str, Any]] = []
         for read in self._model.expert_reads(bank):
-            reads.append({"descriptor": self._model.descriptor(read.file), "offset": read.offset, "size": read.size})
+            place = {"offset": read.offset, "size": read.size, "stride": read.stride}
+            reads.append(place | {"descriptor": self._model.descriptor(read.file)})
             if read.matrix:
                 tile_bytes = read.size // read.matrix.tiles
                 self._staging_bytes = max(self._staging_bytes, round_up(tile_bytes + 2 * DISK_BLOCK, STAGING_BYTES))

@@ -20,8 +20,10 @@ class Governor:
     def __init__(self, budget: Budget, runner: Runner) -> None:
         layout, self._budget, self._runner = runner.model.layout, budget, runner
         self._token_work, self._prediction_work = step_costs(layout, runner.threads)
-        self._token_state, self._slack = cache_cost(layout).per_token + record_bytes(layout), state_slack(layout)
-        self._fixed_state = cache_cost(layout).fixed_bytes
+        self._cost, self._slack = cache_cost(layout), state_slack(layout)
+        # A step's work counts what its tokens add within windows, but unlike the rest of it, that is new at every step.
+        self._token_work -= self._cost.window_token_bytes
+        self._token_state, self._records = self._cost.per_token + record_bytes(layout), record_bytes(layout)
         self._tokens = self._predictions = 0  # the most that the working memory has been touched for
         self._copying = weakref.WeakSet[Sequence]()
         self._is_new, self._unused = True, 0
@@ -35,15 +37,19 @@ class Governor:
             self._runner.workspace.release()
             self._tokens = self._predictions = 0
         growth = tokens * self._token_state + len(chunks) * self._slack
-        growth += self._fixed_state * sum(not chunk.state.computed for chunk in chunks)
+        for state, ids, _ in chunks:
+            growth += self._cost.fixed_bytes * (not state.computed)
+            growth += self._cost.state_bytes * len(state.snapshots_before(state.computed + len(ids)))
         growth += max(0, tokens - self._tokens) * self._token_work
         growth += max(0, predictions - self._predictions) * self._prediction_work
         self._tokens, self._predictions = max(tokens, self._tokens), max(predictions, self._predictions)
         self._leave(growth)
 
-    def before_copies(self, state: Sequence, tokens: int) -> None:
+    def before_copies(self, source: Sequence, state: Sequence, tokens: int) -> None:
         """A copied prefix becomes memory between steps."""
-        self._leave(tokens * self._token_state + self._slack + self._fixed_state)
+        snapshots = [at for at in source.snapshots if at <= tokens]
+        windows = self._cost._replace(state_bytes=0).of_snapshots(snapshots, tokens)  # the rest of them is shared
+        self._leave(self._cost.most(tokens) + windows + tokens * self._records + self._slack)
         self._copying.add(state)
 
     def step_tokens(self) -> int:

@@ -35,15 +35,16 @@ def lazy_zeros(shape: int | tuple[int, ...], dtype: Any = np.float32, huge_pages
     return np.frombuffer(lazy_memory(count * np.dtype(dtype).itemsize, huge_pages), dtype, count).reshape(shape)
 
 
-def release(array: np.ndarray, start: int = 0, huge_pages: bool = False) -> None:
-    """Give back the pages of an array from `lazy_zeros`, from a byte on. They then hold zeros.
+def release(array: np.ndarray, start: int = 0, huge_pages: bool = False, end: int | None = None) -> None:
+    """Give back the pages of an array from `lazy_zeros` that lie wholly between two bytes. They then hold zeros.
 
     New pages are mapped over them, since on macOS no advice frees memory at once.
     """
-    if (start := round_up(start, mmap.PAGESIZE)) < array.nbytes:
+    end = array.nbytes if end is None else end - end % mmap.PAGESIZE
+    if (start := round_up(start, mmap.PAGESIZE)) < end:
         address, access = array.ctypes.data + start, mmap.PROT_READ | mmap.PROT_WRITE
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_FIXED | NO_RESERVE
-        if _map(address, array.nbytes - start, access, flags, -1, 0) != address:
+        if _map(address, end - start, access, flags, -1, 0) != address:
             raise MemoryError("The system refused to map memory again.")
         base: Any = array
         while not isinstance(base, memoryview):

@@ -5,28 +5,28 @@ import mmap
 import os
 import weakref
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
+from bypath.backends.cpu.layer_inputs import LayerInputs
 from bypath.backends.cpu.layout import Layout
 from bypath.backends.cpu.placement import Bank, Floats, Matrix
 from bypath.backends.cpu.sizes import DISK_BLOCK
 from bypath.checkpoint.snapshot import Shard
-from bypath.tensors import EMBEDDING
+from bypath.tensors import EMBEDDING, LAYER_EMBEDDING
 
 if TYPE_CHECKING:
     from bypath.checkpoint.gguf.weights import GgufSource
 
-EMBEDDINGS_AT_ONCE = 64
-
 
 class Read(NamedTuple):
-    """One run of bytes of each expert in a bank. The next expert's follows it."""
+    """One run of bytes of each expert in a bank."""
 
     file: Shard
     offset: int
     size: int
+    stride: int  # from one expert's to the next's
     matrix: Matrix | None = None  # if these are its rows in a GGUF file; otherwise they are the whole expert, packed
 
 
@@ -34,7 +34,7 @@ class PackedModel:
     advice = "Start again, and the weights will be packed afresh."
 
     def __init__(self, layout: Layout, memory: mmap.mmap, *files: Shard) -> None:
-        """With `files`, `memory` holds all but the experts. Without, it holds everything."""
+        """With `files`, `memory` holds all but the experts and per-layer embeddings. Without, it holds everything."""
         self.spec, self.layout, self.files = layout.spec, layout, files
         self._bytes = np.frombuffer(memory, np.uint8)
         self.address = self._bytes.ctypes.data
@@ -48,7 +48,18 @@ class PackedModel:
         self._bytes[:: mmap.PAGESIZE].max()
 
     def expert_reads(self, bank: Bank) -> list[Read]:
-        return [Read(file, self.layout.expert_offset(bank.first), bank.size) for file in self.files]
+        return [Read(file, self.layout.expert_offset(bank.first), bank.size, bank.size) for file in self.files]
+
+    def layer_embeddings(self, ids: list[int]) -> np.ndarray:
+        """[tokens, layers, size]"""
+        table = cast(LayerInputs, self.layout.layer_inputs)
+        rows = np.empty((len(ids), table.row_bytes), np.uint8)
+        for row, offset in zip(rows, (self.layout.table_offset + token * table.row_bytes for token in ids)):
+            if self.files:
+                self.files[0].read_into(row.data, offset)
+            else:
+                row[:] = self._bytes[offset : offset + len(row)]
+        return table.decode(rows)
 
     def check_unchanged(self) -> None:
         for file in self.files:
@@ -68,7 +79,7 @@ class PackedModel:
 
 
 class GgufModel(PackedModel):
-    """All but the experts and the embedding were laid out in memory at the start. Those are read when needed."""
+    """All but the experts and the embeddings were laid out in memory at the start. Those are read when needed."""
 
     advice = "Start again once it is whole."
 
@@ -79,10 +90,11 @@ class GgufModel(PackedModel):
     def expert_reads(self, bank: Bank) -> list[Read]:
         return [Read(*self._source.locate(matrix.name), matrix) for matrix in bank.matrices]
 
-    def embed(self, ids: list[int], hidden: np.ndarray) -> None:
-        for start in range(0, len(ids), EMBEDDINGS_AT_ONCE):
-            rows = self._source.read_some(EMBEDDING, ids[start : start + EMBEDDINGS_AT_ONCE])
-            hidden[start : start + len(rows), : rows.shape[1]] = rows * np.float32(self.spec.embedding_scale)
+    def embeddings(self, ids: list[int]) -> np.ndarray:
+        return self._source.read_some(EMBEDDING, ids) * np.float32(self.spec.embedding_scale)
+
+    def layer_embeddings(self, ids: list[int]) -> np.ndarray:
+        return self._source.read_some(LAYER_EMBEDDING, ids).reshape(len(ids), len(self.spec.layers), -1)
 
 
 def open_direct(path: str) -> int:

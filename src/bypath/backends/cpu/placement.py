@@ -127,16 +127,20 @@ class Region:
 class Placer(Region):
     """The region of a whole model, as a mixer or an FFN sees it while it takes its room."""
 
-    def __init__(self, spec: ModelSpec, weights: str, stored: dict[str, str]) -> None:
-        """`stored` names, by tensor, the formats that take a matrix as it is stored. The others take `weights`."""
+    def __init__(self, spec: ModelSpec, weights: str, stored: dict[str, str], in_place: bool = False) -> None:
+        """`stored` names, by tensor, the formats that take a matrix as it is stored. The others take `weights`.
+
+        A model `in_place` runs from a GGUF file, and leaves its experts there, and any embedding that is not the head.
+        """
         super().__init__()
-        self.spec, self.format, self.stored = spec, weight_format(weights), stored
+        self.spec, self.format, self.stored, self.in_place = spec, weight_format(weights), stored, in_place
         self.width = round_up(spec.hidden, BLOCK)
         self.layer = 0  # the one that is being placed
         self.formats: set[WeightFormat] = set()  # whose routines the model needs
         self.all_matrices: list[Matrix] = []
         self.tables: dict[str, Floats] = {}  # that the FFNs of several layers share
         self.banks: list[Bank] = []
+        self.snapshot_bytes = 0  # of the recurrent layers' states so far
         self.resident_bytes = 0  # of all that lies before the experts, once everything is placed
         self.matrices = Region() if spec.whole_experts else self  # a whole expert holds them all
 
@@ -165,9 +169,11 @@ class Placer(Region):
     def in_layer(self, name: str) -> str:
         return f"model.layers.{self.layer}.{name}"
 
-    def projection(self, rows: dict[str, int], columns: int, bias: bool) -> Projection:
+    def projection(self, rows: dict[str, int], columns: int, bias: bool = False, usual: str = "") -> Projection:
         """`rows` are by the name of each linear module in the layer."""
-        matrices = [self.place(self.in_layer(f"{name}.weight"), count, columns) for name, count in rows.items()]
+        matrices = [
+            self.place(self.in_layer(f"{name}.weight"), size, columns, usual=usual) for name, size in rows.items()
+        ]
         return Projection(matrices, self.floats(Projection(matrices).tiles * LANES * bias))
 
     def swiglu(self, ffn: FfnSpec, region: Region | None = None) -> Swiglu:

@@ -14,10 +14,12 @@ from bypath.backends.cpu.kernels.compiled import native_function
 from bypath.backends.cpu.native import Structs
 from bypath.backends.cpu.packed import GgufModel, PackedModel
 from bypath.backends.cpu.placement import Projection
+from bypath.backends.cpu.sequence import cache_cost
 from bypath.backends.cpu.workers import Workers
 from bypath.backends.cpu.workspace import Workspace
 from bypath.engine.backend import Chunk
 
+EMBEDDINGS_AT_ONCE = 64
 _runners: "weakref.WeakSet[Runner]" = weakref.WeakSet()
 
 
@@ -41,6 +43,7 @@ class Runner:
         step = self._structs.build(structs.Step, fields)
         self._step, self._address = step[0], step.ctypes.data
         self._token_fields = {name: self.workspace.rows["tokens"][name] for name in structs.Token.fields}
+        self._has_snapshots = bool(cache_cost(model.layout).snapshot_bytes)
         self._workers: Workers | None = None
         _runners.add(self)
 
@@ -63,16 +66,30 @@ class Runner:
 
     def _run(self, chunks: Items[Chunk]) -> np.ndarray:
         predictions = self._list_tokens(chunks)
-        if not self._step["embeds"]:
-            ids = self._token_fields["id"][: self._step["count"]].tolist()
-            cast(GgufModel, self.model).embed(ids, self.workspace.rows["hidden"])
+        if not self._step["embeds"] or self.model.layout.layer_inputs:
+            self._look_up(self._token_fields["id"][: self._step["count"]].tolist())
         self._call(resumes=False)
         while self._step["layer"] < len(self.model.spec.layers):
             if self._step["is_waiting"]:
                 self.experts.wait()
             self._call(resumes=True)
         self._record_loads(chunks)
+        for chunk in chunks if self._has_snapshots else ():
+            chunk.state.end_step()
         return self.workspace.rows["logits"][:predictions, : self.model.spec.vocab]
+
+    def _look_up(self, ids: list[int]) -> None:
+        """The rows of those embeddings that stay on disk."""
+        spec, rows = self.model.spec, self.workspace.rows
+        for start in range(0, len(ids), EMBEDDINGS_AT_ONCE):
+            some, tokens = (
+                ids[start : start + EMBEDDINGS_AT_ONCE],
+                slice(start, min(start + EMBEDDINGS_AT_ONCE, len(ids))),
+            )
+            if not self._step["embeds"]:
+                rows["hidden"][tokens, : spec.hidden] = cast(GgufModel, self.model).embeddings(some)
+            if spec.layer_input_size:
+                rows["layer_inputs"][tokens, :, : spec.layer_input_size] = self.model.layer_embeddings(some)
 
     def _run_by_expert(self, chunks: Items[Chunk]) -> np.ndarray:
         """Whole experts share no matrix, so each runs its own chunks. Those in memory go first, before any eviction."""
@@ -94,7 +111,7 @@ class Runner:
 
     def _list_tokens(self, chunks: Items[Chunk]) -> int:
         """Return how many of them predict."""
-        columns: dict[str, list[int]] = {"id": [], "position": [], "sequence": [], "predicts": []}
+        columns: dict[str, list[int]] = {"id": [], "position": [], "sequence": [], "predicts": [], "snapshot": []}
         for sequence, ids, predictions in chunks:
             if sequence.computed + len(ids) > sequence.capacity:
                 raise RuntimeError("A sequence has outgrown its room.")
@@ -102,6 +119,7 @@ class Runner:
             columns["position"] += range(sequence.computed, sequence.computed + len(ids))
             columns["sequence"] += [sequence.address] * len(ids)
             columns["predicts"] += [False] * (len(ids) - predictions) + [True] * predictions
+            columns["snapshot"] += sequence.begin_step(len(ids), predictions) if self._has_snapshots else ()
             sequence.computed += len(ids)
         for name, values in columns.items():
             self._token_fields[name][: len(values)] = values
@@ -133,6 +151,7 @@ class Runner:
 
 def _model_fields(model: PackedModel) -> dict[str, Any]:
     spec, layout = model.spec, model.layout
+    keeping = (at for at, layer in enumerate(spec.layers) if layer.kv_source is None or layer.ffn("token_moe"))
     return {
         "jobs": {job.__name__: job for job in layout.shared_jobs},
         "weights": model.address,
@@ -140,6 +159,9 @@ def _model_fields(model: PackedModel) -> dict[str, Any]:
         **({"embeds": True, "embedding": layout.embedding} if layout.embedding else {}),
         "head": Projection([layout.head]),
         "final_gain": layout.final_gain,
+        "last_keeping_layer": max(keeping),
+        "logit_cap": spec.logit_cap or 0,
+        **(layout.layer_inputs.fields() if layout.layer_inputs else {}),
         "width": layout.width,
         "true_width": spec.hidden,
         "raw_gate": spec.depth_gate == "raw",

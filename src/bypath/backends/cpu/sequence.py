@@ -3,8 +3,10 @@
 Room for the longest it can get is reserved as address space. Only the pages that tokens reach become memory.
 """
 
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,13 +20,18 @@ from bypath.backends.cpu.packed import PackedModel
 from bypath.backends.cpu.placement import Placer
 from bypath.backends.cpu.sizes import LANES, round_up
 from bypath.engine.backend import CacheCost
+from bypath.engine.drafts import MOST_DRAFT_TOKENS
+
+SLIDE_TOKENS = 64
 
 
 def cache_cost(layout: Layout) -> CacheCost:
     # A dropped layer takes no room, but its cost is what dropping it saved.
     spare = Placer(layout.spec, layout.format.name, {})
-    token_bytes = [(layer.mixer or place_mixer(spare, layer.spec.mixer)).token_bytes for layer in layout.layers]
-    return CacheCost(np.array(token_bytes), sum(mixer.fixed_bytes for mixer in layout.mixers.values()))
+    mixers = [layer.mixer or place_mixer(spare, layer.spec.mixer) for layer in layout.layers]
+    token_bytes, most_tokens = np.array([(mixer.token_bytes, mixer.most_tokens) for mixer in mixers]).T
+    fixed_bytes = sum(mixer.fixed_bytes for mixer in layout.mixers.values())
+    return CacheCost(token_bytes, most_tokens, fixed_bytes, layout.snapshot_bytes)
 
 
 def record_bytes(layout: Layout) -> int:
@@ -55,19 +62,21 @@ class Sequence:
         self.loads: list[np.ndarray] = []  # [reads, 2] the position, and the expert's index in the expert cache
         self.bytes_read = 0
 
-        sizes = [layer.mixer.state_room(self.capacity) if layer.mixer else 0 for layer in layout.layers]
-        memory, starts = lazy_zeros(sum(sizes), np.uint8), np.cumsum([0, *sizes])
-        self._mixers = {
-            layer: mixer.state(mixer, memory[starts[layer] : starts[layer + 1]], self.capacity)
-            for layer, mixer in layout.mixers.items()
-        }
+        self.snapshots = frozenset[int]()
+        self._recurrent_states: dict[int, np.ndarray] = {}  # of those taken. They never change, so sequences share them
+        self._slid = 0  # its length when the windows last let go
+        self._settled = 0  # see structs.Sequence
+        self._readers = weakref.WeakSet[Sequence]()  # that have yet to copy their prefix from here
+        self._mixers = {layer: mixer.state(mixer, self.capacity) for layer, mixer in layout.mixers.items()}
+        addresses = np.zeros(len(spec.layers), np.int64)
+        addresses[list(self._mixers)] = [state.memory.ctypes.data for state in self._mixers.values()]
         kinds = {kind for layer in layout.layers for kind in layer.ffns}
         kinds |= {"sequence_moe"} if spec.whole_experts else set()  # for its plan
         tables = {name: model.floats(place) for name, place in layout.tables.items()}
         self.ffns = {kind: ffn_module(kind).STATE(spec, tables, prompt, self.capacity, stickiness) for kind in kinds}
         self.expert = int(self.ffns["sequence_moe"].experts[0]) if spec.whole_experts else None
 
-        fields: dict[str, Any] = {"states": memory.ctypes.data + starts, "capacity": self.capacity, "ran": self.ran}
+        fields: dict[str, Any] = {"states": addresses, "capacity": self.capacity, "ran": self.ran}
         fields |= {"prompt_length": len(prompt), "depth_scores": self.depth_scores}
         for state in self.ffns.values():
             fields |= state.fields()
@@ -77,19 +86,53 @@ class Sequence:
 
     @property
     def nbytes(self) -> int:
-        return self._cost.of(self.ran) + self.overhead[0] + self.overhead[1] * self.computed
+        held = self._cost.of(self.ran) + self._cost.of_snapshots(self.snapshots, self.computed)
+        return held + self.overhead[0] + self.overhead[1] * self.computed
+
+    def begin_step(self, tokens: int, predictions: int) -> list[int]:
+        """Return the address of the snapshot after each token, or 0. All but the first to predict may be drafts."""
+        end, addresses = self.computed + tokens, [0] * tokens
+        drafts = min(max(0, predictions - 1), MOST_DRAFT_TOKENS)
+        self.struct["settled"], self.struct["settles"], self._settled = self._settled, end - drafts, end - drafts
+        self.struct["log_half"] ^= 1
+        for at in self.snapshots_before(end) if self._cost.state_bytes else ():
+            self._recurrent_states[at] = lazy_zeros(self._cost.state_bytes, np.uint8, huge_pages=True)
+            addresses[at - 1 - self.computed] = self._recurrent_states[at].ctypes.data
+        return addresses
+
+    def end_step(self) -> None:
+        if self._cost.window_token_bytes and self.computed >= self._slid + SLIDE_TOKENS:
+            self._slide()
+
+    def snapshots_before(self, end: int) -> list[int]:
+        """Those that it takes on its way to this length."""
+        return [at for at in self.snapshots if self.computed < at <= end]
+
+    def keep_snapshots(self, positions: Iterable[int]) -> None:
+        self.snapshots = frozenset(at for at in positions if at > self.computed or at in self.snapshots)
+        self._recurrent_states = {at: each for at, each in self._recurrent_states.items() if at in self.snapshots}
+        self._slide()
+
+    def reachable(self, tokens: int) -> int:
+        if not self._cost.snapshot_bytes:
+            return tokens
+        earlier = sorted((at for at in self.snapshots if at < tokens), reverse=True)
+        return next(filter(self._can_resume, (tokens, *earlier)), 0)
 
     def copy_prefix(self, source: Self, tokens: int) -> int:
         for kind, state in self.ffns.items():
             tokens = state.reusable(source.ffns[kind], tokens)
-        if tokens := source._reachable(tokens):
+        if tokens := source.reachable(tokens):
             source.finish_copies()
             for kind, state in self.ffns.items():
                 state.copy(source.ffns[kind], tokens)
             self.depth_scores[:tokens] = source.depth_scores[:tokens]
-            self._stand_at(tokens)
+            self._stand_at(source, tokens)
             for layer, mixer in self._mixers.items():
                 self.copies += mixer.copy(source._mixers[layer], int(self.ran[layer]))
+            if self._cost.window_token_bytes:
+                source._readers.add(self)
+                self.copies.append(partial(_stop_reading, weakref.ref(source), weakref.ref(self)))
         return tokens
 
     def finish_copies(self) -> None:
@@ -97,19 +140,52 @@ class Sequence:
             self.copies.popleft()()
 
     def truncate(self, tokens: int) -> None:
-        tokens, before = self._reachable(min(tokens, self.computed)), self.ran.tolist()
+        tokens = self.reachable(min(tokens, self.computed))
         for state in self.ffns.values():
             state.truncate(tokens)
-        self._stand_at(tokens)
-        for layer, mixer in self._mixers.items():
-            mixer.truncate(int(self.ran[layer]), before[layer])
+        planned = self.snapshots
+        self._stand_at(self, tokens)
+        self.snapshots = planned
+        if tokens < self._slid:
+            self._slide()
 
-    def _reachable(self, tokens: int) -> int:
-        """A model with recurrent layers has no depth routers, so every token ran each of them."""
-        return min((mixer.reachable(tokens, self.computed) for mixer in self._mixers.values()), default=tokens)
+    def _can_resume(self, tokens: int) -> bool:
+        """A layer that lets go of anything is not routed, so every token ran it."""
+        has_states = not self._cost.state_bytes or tokens >= self._settled or tokens in self._recurrent_states
+        return has_states and all(mixer.can_resume(tokens) for mixer in self._mixers.values())
 
-    def _stand_at(self, tokens: int) -> None:
+    def _slide(self) -> None:
+        """Let go of what lies behind the windows, but not while it is being copied in or out."""
+        if self._cost.window_token_bytes and not self._readers and not self.copies:
+            self._slid, lengths = self.computed, [*self.snapshots, self.computed, min(self._settled, self.computed)]
+            for mixer in self._mixers.values():
+                mixer.keep(lengths, self.computed)
+
+    def _take_states(self, source: Self, tokens: int) -> None:
+        """Of the recurrent layers: the source's own with their logs, or a snapshot's, or a new sequence's zeros."""
+        is_recent, snapshot = tokens >= source._settled, source._recurrent_states.get(tokens)
+        for layer, state in self._mixers.items():
+            if not (size := state.mixer.state_bytes) or (is_recent and source is self):
+                continue
+            if is_recent:
+                size = size if tokens == source._settled else state.memory.size
+                state.memory[:size] = source._mixers[layer].memory[:size]
+            else:
+                state.memory[:size] = 0 if snapshot is None else snapshot[state.mixer.snapshot_offset :][:size]
+        self._settled, self.struct["log_half"] = min(tokens, source._settled), source.struct["log_half"]
+
+    def _stand_at(self, source: Self, tokens: int) -> None:
+        self._take_states(source, tokens)
+        self.snapshots = frozenset(at for at in source.snapshots if at <= tokens)
+        self._recurrent_states = {at: each for at, each in source._recurrent_states.items() if at <= tokens}
         self.computed, passed = tokens, (self.depth_scores[:tokens] > self._thresholds).sum(0).tolist()
         self.ran[:] = [
             0 if layer.dropped else count if layer.routed else tokens for layer, count in zip(self._spec.layers, passed)
         ]
+
+
+def _stop_reading(source: "weakref.ref[Sequence]", reader: "weakref.ref[Sequence]") -> None:
+    """The references are weak, so that a source which is dropped meanwhile goes a layer at a time, as it is copied."""
+    if (held := source()) and (done := reader()):
+        held._readers.discard(done)
+        held._slide()

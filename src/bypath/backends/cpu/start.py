@@ -13,13 +13,14 @@ from bypath.backends.cpu.budget import (
     refusal,
 )
 from bypath.backends.cpu.expert_cache import native_functions
-from bypath.backends.cpu.formats import AS_STORED, weight_format
+from bypath.backends.cpu.formats import AS_STORED, UNSTORED, weight_format
 from bypath.backends.cpu.ggml.base import GgmlFormat
 from bypath.backends.cpu.kernels import forward
 from bypath.backends.cpu.kernels.compiled import Task, compiles_elsewhere, compiling, missing_tasks
 from bypath.backends.cpu.layout import Layout
 from bypath.backends.cpu.packed import PackedModel
 from bypath.backends.cpu.store import Store
+from bypath.checkpoint import mxfp4
 from bypath.checkpoint.arch import folder_architecture
 from bypath.checkpoint.quantised import stored_weights
 from bypath.checkpoint.snapshot import Snapshot
@@ -42,7 +43,7 @@ class Start(NamedTuple):
 
 def weight_names(folder: Snapshot, config: EngineConfig) -> tuple[str, str]:
     """The name of the weights' format as users know it, and as the packer does."""
-    stored = stored_weights(folder)
+    stored = stored_weights(folder) or (mxfp4.NAME if folder_architecture(folder).mxfp4_banks() else None)
     weights = (stored or "int8") if config.weights is None else config.weights
     return weights, AS_STORED if weights == stored else weight_format(weights).name
 
@@ -53,7 +54,10 @@ def expected_layout(folder: Snapshot, config: EngineConfig) -> tuple[Layout, boo
     if folder.is_gguf or folder.has_weights:
         store = Store(folder, packing)
         return store.layout, store.needs_packing
-    return Layout(folder_architecture(folder).config.spec(), name if packing == AS_STORED else packing, {}), True
+    architecture, stored = folder_architecture(folder), dict[str, str]()
+    if name == mxfp4.NAME:
+        name, stored = UNSTORED, dict.fromkeys(architecture.mxfp4_banks(), mxfp4.GGML_TYPE)
+    return Layout(architecture.config.spec(), name if packing == AS_STORED else packing, stored), True
 
 
 def plan_start(folder: Snapshot, config: EngineConfig, layout: Layout, needs_packing: bool) -> Start:

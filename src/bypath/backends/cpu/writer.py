@@ -23,22 +23,9 @@ _LayOut = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
 
 class Writer:
-    def __init__(
-        self,
-        file: BinaryIO | mmap.mmap,
-        placer: Placer,
-        source: TensorSource,
-        base: int = 0,
-        packs_experts: bool = True,
-    ) -> None:
+    def __init__(self, file: BinaryIO | mmap.mmap, placer: Placer, source: TensorSource, base: int = 0) -> None:
         """The offsets of matrices count from `base`."""
-        self._file, self.placer, self._source, self._base, self.packs_experts = (
-            file,
-            placer,
-            source,
-            base,
-            packs_experts,
-        )
+        self._file, self.placer, self._source, self._base = file, placer, source, base
 
     def read(self, name: str, expert: int | None = None, rows: slice = ALL) -> np.ndarray:
         return self._source.read(name, expert, rows).astype(np.float32, copy=False)
@@ -47,9 +34,14 @@ class Writer:
         """What a matrix's products must still be multiplied by, since GGUF's bytes are packed as they are."""
         return self._source.gain(place.name) if isinstance(place.format, GgmlFormat) else 1.0
 
+    def column_places(self, place: Matrix) -> np.ndarray:
+        """Where the packed matrix has each of our columns, padding aside. GGUF's bytes keep the file's order."""
+        moved = self._source.byte_columns(place.name) if isinstance(place.format, GgmlFormat) else None
+        return np.arange(self._source.tensors[place.name].shape[-1]) if moved is None else moved
+
     def put_floats(self, place: Floats, values: np.ndarray) -> None:
         assert values.size <= place.length
-        self._put(place.offset, values)
+        self.put_bytes(place.offset, values)
 
     def put_if_stored(self, place: Floats, name: str) -> None:
         if name in self._source.tensors:
@@ -71,7 +63,9 @@ class Writer:
     def put_low_rank(self, place: RowTable, prefix: str) -> None:
         rows = np.stack([self.read(prefix + "reads"), self.read(prefix + "writes")], 1).reshape(2 * place.ranks, -1)
         scales, blocks = place.format.encode_rows(padded(rows, BLOCK))
-        self._put(self._base + place.offset, np.concatenate([padded(to_bytes(scales), ROW_HEADER_BYTES), blocks], 1))
+        self.put_bytes(
+            self._base + place.offset, np.concatenate([padded(to_bytes(scales), ROW_HEADER_BYTES), blocks], 1)
+        )
 
     def _read_matrix(self, place: Matrix, expert: int | None = None, rows: slice = ALL) -> np.ndarray:
         """Its weights; or GGUF's bytes; or each block's stored levels and then its scale, 33 columns for 32.
@@ -97,9 +91,9 @@ class Writer:
                 tiles = cast(BlockFormat, place.format).encode_levels(blocks[..., :BLOCK], blocks[..., BLOCK])
             else:
                 tiles = place.format.encode_tiles(in_tiles(np.ascontiguousarray(padded(rows, BLOCK))), gain)
-            offset += self._put(offset, tiles)
+            offset += self.put_bytes(offset, tiles)
 
-    def _put(self, offset: int, array: np.ndarray) -> int:
+    def put_bytes(self, offset: int, array: np.ndarray) -> int:
         self._file.seek(offset)
         return self._file.write(np.ascontiguousarray(array).data)
 

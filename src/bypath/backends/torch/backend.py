@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bypath.backends.torch.kv_cache import LayerCache, PagePool, StepCache
+from bypath.backends.torch.kv_cache import PAGE_SLOTS, LayerCache, PagePool, StepCache
 from bypath.backends.torch.sequence import Sequence
 from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.snapshot import Snapshot
-from bypath.engine.backend import Backend, CacheCost, Chunk, Routes, Usage, WeightBytes
+from bypath.engine.backend import UNBOUNDED, Backend, CacheCost, Chunk, Routes, Usage, WeightBytes
 from bypath.engine.config import EngineConfig
+from bypath.engine.drafts import MOST_DRAFT_TOKENS
 from bypath.errors import UsageError, check_choice
 from bypath.machine import free_memory
 from bypath.model.block import run_layer
@@ -27,10 +28,11 @@ from bypath.model.context import LayerPlan
 from bypath.model.devices import find_device, to_device
 from bypath.model.ffn.neuron_pool import NeuronPlan
 from bypath.model.ffn.sequence_moe import Plan
+from bypath.model.mixer.base import RECENT_TOKENS
 from bypath.model.planning import layer_plans
 from bypath.model.segments import FIRST, PROMPT, RESPONSE, Segments
 from bypath.model.whole_experts import own_experts
-from bypath.spec import SNAPSHOT_TOKENS, AttentionSpec, ModelSpec
+from bypath.spec import AttentionSpec, ModelSpec
 from bypath.tensors import EMBEDDING
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
@@ -59,11 +61,12 @@ class TorchBackend:
 
         alike = defaultdict(list)  # a routed layer has lengths of its own
         for index, layer in enumerate(spec.layers):
-            if isinstance(layer.mixer, AttentionSpec) and not layer.dropped:
-                alike[layer.mixer.kv_heads, layer.mixer.head_dim, index if layer.routed else None].append(index)
+            if isinstance(layer.mixer, AttentionSpec) and not layer.dropped and layer.kv_source is None:
+                mixer = layer.mixer
+                alike[mixer.kv_heads, mixer.head_dim, mixer.window, index if layer.routed else None].append(index)
         self.pools = [
-            PagePool(layers, torch.zeros(2, 0, heads, head_dim, dtype=model.dtype, device=self.device))
-            for (heads, head_dim, _), layers in alike.items()
+            PagePool(layers, torch.zeros(2, 0, heads, head_dim, dtype=model.dtype, device=self.device), window)
+            for (heads, head_dim, window, _), layers in alike.items()
         ]
 
     @torch.no_grad()
@@ -85,6 +88,7 @@ class TorchBackend:
                 (state.depth if layer in state.depth else state.choices)[layer][state.computed :][: len(rows)] = rows
         for chunk in chunks:
             chunk.state.computed += len(chunk.ids)
+            chunk.state.slide()
         return found[0].view(logits.shape).numpy()
 
     def launch(self, chunks: Items[Chunk]) -> tuple[Tensor, dict[int, Tensor]]:
@@ -97,8 +101,9 @@ class TorchBackend:
         caches: dict[int, Any] = {layer: LayerCache(step, layer) for step in steps for layer in step.pool.stored}
         for layer in states[0].histories:
             caches[layer] = SimpleNamespace(histories=[state.histories[layer] for state in states])
-        contexts = backbone.contexts(segments, plans, caches=[*map(caches.get, range(len(plans)))])
         hidden, records = backbone.embed(backbone.embed_tokens(ids), ids, *own), {}
+        inputs = backbone.inputs_by_layer(ids, hidden)
+        contexts = backbone.contexts(segments, plans, caches=[*map(caches.get, range(len(plans)))], inputs=inputs)
         for layer, (block, context) in enumerate(zip(backbone.layers, contexts)):
             hidden, scores, selected, choices = run_layer(block, hidden, context)
             if scores is not None and selected is not None:
@@ -108,7 +113,7 @@ class TorchBackend:
         for document, state in enumerate(states):
             state.histories = {layer: caches[layer].histories[document] for layer in state.histories}
         own = tuple(each if len(each) == 1 else each[predicting] for each in own)
-        return self.model.lm_head(backbone.norm(hidden[to_device(predicting, self.device)]), *own), records
+        return self.model.head(backbone.norm(hidden[to_device(predicting, self.device)]), *own), records
 
     def truncate(self, state: Sequence, tokens: int) -> None:
         state.truncate(tokens)
@@ -190,14 +195,16 @@ def open_backend(folder: Snapshot, config: EngineConfig) -> Backend:
 
 
 def _cache_cost(spec: ModelSpec, number_bytes: int) -> CacheCost:
-    each_token, fixed = [], 0
-    for mixer in (layer.mixer for layer in spec.layers):
-        if isinstance(mixer, AttentionSpec):
-            each_token.append(2 * mixer.kv_heads * mixer.head_dim)
-        else:
-            each_token.append(-(-mixer.state_size // SNAPSHOT_TOKENS))
-            fixed += 2 * mixer.state_size + 2 * SNAPSHOT_TOKENS * mixer.inputs
-    return CacheCost(number_bytes * np.array(each_token), number_bytes * fixed)
+    each_token, most_tokens = np.zeros(len(spec.layers), np.int64), np.full(len(spec.layers), UNBOUNDED)
+    state_bytes = input_bytes = 0
+    for index, layer in enumerate(spec.layers):
+        if not isinstance(mixer := layer.mixer, AttentionSpec):
+            state_bytes, input_bytes = state_bytes + 4 * mixer.state_size, input_bytes + number_bytes * mixer.inputs
+        elif mixer.kv_source is None:
+            each_token[index] = 2 * mixer.kv_heads * mixer.head_dim * number_bytes
+            if mixer.window and not layer.routed:
+                most_tokens[index] = mixer.window + MOST_DRAFT_TOKENS + 2 * PAGE_SLOTS
+    return CacheCost(each_token, most_tokens, 3 * state_bytes + 2 * RECENT_TOKENS * input_bytes, state_bytes)
 
 
 def _free_memory(device: torch.device) -> int:

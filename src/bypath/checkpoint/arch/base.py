@@ -1,13 +1,12 @@
 """What an architecture must say: its settings as ours, and where it stores each of our tensors."""
 
-import math
 import re
 from collections.abc import Container
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from bypath.errors import UsageError, check_integer
+from bypath.errors import UsageError, check_choice, check_integer
 from bypath.fields import ModelFields
 from bypath.rope import rope_parameters
 from bypath.tensors import TensorSpec
@@ -26,12 +25,18 @@ FEATURES_OFF: dict[str, tuple[Any, ...]] = {
     "clip_qkv": (),
     "quantization_config": ({},),
     "per_layer_config": ({},),
+    "attn_logit_softcapping": (),
+    "use_bidirectional_attention": (False, "vision"),  # the second is only among the tokens of an image
 }
 EXPERT_COUNTS = ("num_local_experts", "num_experts")
 MOST_LAYERS, MOST_EXPERTS = 1024, 4096  # far past any real model, so that a mistyped config is refused at once
 # What transformers assumes, in most architectures, of a setting that config.json leaves out.
 USUAL_DEFAULTS = {"tie_word_embeddings": False, "attention_bias": False}
 LLAMA_DEFAULTS = {"intermediate_size": 11008, "bos_token_id": 1, "eos_token_id": 2}
+FIRST_FAMILY_VERSION = 7  # of the formats that hold more than Llama's block
+SLIDING, FULL = "sliding_attention", "full_attention"  # as `layer_types` names them
+# What a wrapper's config.json may say of its text model, beside `text_config`.
+WRAPPER_FIELDS = ("tie_word_embeddings", "quantization_config", "pad_token_id", "bos_token_id", "eos_token_id")
 
 
 class Slice(NamedTuple):
@@ -40,6 +45,31 @@ class Slice(NamedTuple):
     name: str
     shape: list[int]  # of the whole stored tensor
     part: tuple[int | slice, ...] = ()
+    pick: tuple[Any, ...] = ()  # a NumPy index into that part
+    transposed: bool = False  # what is picked
+
+
+class GgufPart(NamedTuple):
+    """Where a GGUF file has one of our tensors."""
+
+    name: str  # within the layer, if ours is in one
+    rows: np.ndarray | None = None  # the stored row of each of ours
+    stored_rows: int = 0  # if it has others too
+    columns: np.ndarray | None = None  # the stored column of each of ours
+    is_negated_exp: bool = False  # of our values
+
+
+class GgufHeader(Protocol):
+    """See gguf/file.py."""
+
+    tensors: Any
+    rope_factors: np.ndarray | None
+
+    def setting(self, key: str, kind: type = ..., default: Any = ...) -> Any: ...
+
+    def per_layer(self, key: str, default: Any = ...) -> list[Any]: ...
+
+    def shape(self, name: str) -> list[int]: ...
 
 
 class Architecture:
@@ -47,10 +77,17 @@ class Architecture:
 
     defaults: dict[str, Any] = LLAMA_DEFAULTS  # transformers' own, where they differ from ours and the usual ones
     renamed_fields: dict[str, str] = {}  # from their settings to ours
-    recurrent_layer_types: tuple[str, ...] = ()  # those of `layer_types` that `fields` turns into `layer_mixers`
+    layer_types: tuple[str, ...] = (FULL,)  # those that it may have
+    rotates_partly = False  # whether transformers reads its partial_rotary_factor
     renamed_tensors: tuple[tuple[str, str], ...] = ()  # patterns from our names to theirs, applied in order
+    gguf_architecture = ""  # llama.cpp's name, if `from_gguf` reads it
+    gguf_tensors: tuple[tuple[str, str], ...] = ()  # patterns from our names within a layer, where its own are unusual
 
     def __init__(self, settings: dict[str, Any]) -> None:
+        if isinstance(text := settings.get("text_config"), dict):
+            outer = {name: settings[name] for name in WRAPPER_FIELDS if settings.get(name) is not None}
+            settings = {"model_type": settings["model_type"]} | text | outer
+        settings = {name: self.defaults[name] for name in SHAPE_FIELDS if name in self.defaults} | settings
         if missing := [name for name in SHAPE_FIELDS if name not in settings]:
             raise UsageError(f"config.json lacks {', '.join(missing)}.")
         for name in SHAPE_FIELDS:
@@ -60,7 +97,13 @@ class Architecture:
             self.config = ModelFields.from_settings(self.fields())
         except UsageError:
             raise
-        except (TypeError, ValueError, ArithmeticError) as error:  # a setting that an importer computes with
+        except (
+            TypeError,
+            ValueError,
+            ArithmeticError,
+            AttributeError,
+            LookupError,
+        ) as error:  # a setting that an importer computes with
             raise UsageError(f"config.json is not a valid {settings['model_type']} config: {error}") from error
         experts = max(self.config.num_experts, self.config.num_token_experts)
         check_integer("The number of experts", experts, least=0, most=MOST_EXPERTS)
@@ -68,8 +111,13 @@ class Architecture:
     def complete(self, settings: dict[str, Any]) -> dict[str, Any]:
         """The settings with their defaults filled in."""
         completed = USUAL_DEFAULTS | self.defaults | settings
-        refuse_missing_features(completed, self.recurrent_layer_types)
+        refuse_missing_features(completed, self.layer_types)
         return completed
+
+    @classmethod
+    def from_gguf(cls, file: GgufHeader, usual: dict[str, Any]) -> dict[str, Any]:
+        """What its config.json would be. `usual` has the settings that all GGUF files state alike."""
+        raise NotImplementedError
 
     def fields(self) -> dict[str, Any]:
         """The settings as those of ModelFields."""
@@ -80,9 +128,35 @@ class Architecture:
         fields.setdefault("num_key_value_heads", fields["num_attention_heads"])
         fields.setdefault("head_dim", fields["hidden_size"] // fields["num_attention_heads"])
         fields["rope_parameters"] = rope_parameters(vars(ModelFields()) | settings)
+        if not self.rotates_partly:
+            check_choice("partial_rotary_factor", fields["rope_parameters"].get("partial_rotary_factor", 1), [1])
         biased = settings.get("attention_bias") or False
         fields |= {"qk_norm": False, "qkv_bias": biased, "output_bias": biased}
+        if SLIDING in self.layer_types:
+            fields["layer_settings"] = [*map(self.layer_settings, range(settings["num_hidden_layers"]))]
         return fields | {ours: settings[theirs] for theirs, ours in self.renamed_fields.items()}
+
+    def stock_fields(self) -> dict[str, Any]:
+        """For a model that only its own architecture can describe: its settings, by which an export writes it back."""
+        is_own = self.settings["model_type"] != "bypath" and self.config.format_version >= FIRST_FAMILY_VERSION
+        return {"stock_config": self.settings} if is_own else {}
+
+    def layer_type(self, layer: int) -> str:
+        return self.settings["layer_types"][layer] if self.settings.get("layer_types") else self.usual_type(layer)
+
+    def usual_type(self, layer: int) -> str:
+        """In a config that lists no `layer_types`."""
+        return FULL
+
+    def layer_settings(self, layer: int) -> dict[str, Any]:
+        """Its entry in the field of that name, if some layers may slide."""
+        if self.layer_type(layer) != SLIDING:
+            return {}
+        check_integer(
+            f"The sliding_window of layers of type {SLIDING}", window := self.settings.get("sliding_window", 0)
+        )
+        is_idle = window >= self.settings["max_position_embeddings"]
+        return {} if is_idle else {"attention_window": window}
 
     def stored_name(self, name: str) -> str:
         for pattern, replacement in self.renamed_tensors:
@@ -93,6 +167,19 @@ class Architecture:
         """Where our tensor `name` lies: in one slice, in one for each expert of a bank, or in none if it is zero."""
         parts = [(expert,) for expert in range(tensor.shape[0])] if tensor.is_bank else [()]
         return [Slice(self.stored_name(name), tensor.shape, part) for part in parts]
+
+    def is_unused(self, stored_name: str) -> bool:
+        """Some stock files repeat what follows from the rest."""
+        return stored_name.endswith("rotary_emb.inv_freq")
+
+    def mxfp4_banks(self) -> list[str]:
+        """Those of our tensors that it stores in MXFP4, as NAME_blocks and NAME_scales."""
+        return []
+
+    def gguf_part(self, name: str, stored: Container[str]) -> GgufPart | None:
+        """None if it is where llama.cpp usually has it. Our `name` and those `stored` are within the layer."""
+        theirs = (found.expand(each) for pattern, each in self.gguf_tensors if (found := re.fullmatch(pattern, name)))
+        return next(map(GgufPart, theirs), None)
 
     def to_ours(self, name: str, values: np.ndarray) -> np.ndarray:
         """From the values in a slice to ours."""
@@ -131,15 +218,30 @@ class TokenMoeArchitecture(Architecture):
         return [Slice(gate_up, [experts, 2 * rows, columns], (expert, half)) for expert in range(experts)]
 
 
-def refuse_missing_features(settings: dict[str, Any], recurrent: tuple[str, ...]) -> None:
+def refuse_missing_features(settings: dict[str, Any], layer_types: tuple[str, ...]) -> None:
     for name, off in FEATURES_OFF.items():
         if settings.get(name) not in (None, *off):
             raise UsageError(f"This model sets {name} to {settings[name]!r}, which Bypath does not support.")
-    slides = settings.get("use_sliding_window") and settings.get("sliding_window", 0) is not None
-    kinds = settings.get("layer_types") or ["sliding_attention" if slides else "full_attention"]
-    # A window as long as the context hides nothing.
-    is_idle = (settings.get("sliding_window") or 0) >= settings.get("max_position_embeddings", math.inf)
-    if unknown := set(kinds) - {"full_attention", *recurrent, *["sliding_attention"] * is_idle}:
+    kinds, layers = settings.get("layer_types") or [], settings["num_hidden_layers"]
+    if unknown := set(kinds) - {*layer_types}:
         raise UsageError(
             f"This model has layers of type {', '.join(sorted(map(str, unknown)))}, which Bypath does not support."
         )
+    if 0 < len(kinds) < layers:
+        raise UsageError(f"layer_types must list {layers} entries, one for each layer.")
+
+
+def every_nth(layer: int, period: int, usual: str) -> str:
+    """The type of a layer, where the last of each `period` attends to all tokens."""
+    check_integer("The period of full attention", period)
+    return usual if (layer + 1) % period else FULL
+
+
+def windows_from_gguf(file: GgufHeader, period: int) -> dict[str, Any]:
+    """The file's pattern is a flag for each layer, or a period in place of the usual one."""
+    window = file.setting("attention.sliding_window", int, 0)
+    kinds = [
+        (SLIDING if each else FULL) if isinstance(each, bool) else every_nth(layer, each, SLIDING)
+        for layer, each in enumerate(file.per_layer("attention.sliding_window_pattern", period))
+    ]
+    return {"sliding_window": window, "layer_types": kinds} if window else {"layer_types": [FULL] * len(kinds)}

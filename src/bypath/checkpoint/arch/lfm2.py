@@ -3,8 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
-from bypath.checkpoint.arch.base import Architecture
-from bypath.errors import check_choice, check_integer
+from bypath.checkpoint.arch.base import FULL, Architecture, GgufHeader
+from bypath.errors import UsageError, check_choice, check_integer
 from bypath.spec import RecurrentSpec
 
 
@@ -16,8 +16,8 @@ class Lfm2(Architecture):
         **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
     }
     renamed_fields = {"norm_eps": "rms_norm_eps"}
-    recurrent_layer_types = ("conv",)
-    renamed_tensors = (
+    layer_types = (FULL, "conv")
+    renamed_tensors: tuple[tuple[str, str], ...] = (
         (r"^model\.norm", "model.embedding_norm"),
         (r"input_layernorm", "operator_norm"),
         (r"post_attention_layernorm", "ffn_norm"),
@@ -28,19 +28,38 @@ class Lfm2(Architecture):
         (r"mlp\.down_proj", "feed_forward.w2"),
         (r"mlp\.up_proj", "feed_forward.w3"),
     )
+    gguf_architecture = "lfm2"
+    gguf_tensors = (
+        (r"model\.norm\.weight", "token_embd_norm.weight"),
+        (r"mixer\.(.*)", r"shortconv.\1"),
+        (r"moe\.router\.balance_bias", "exp_probs_b.bias"),
+    )
 
-    def fields(self) -> dict[str, Any]:
-        return super().fields() | {
-            "qk_norm": True,
-            "intermediate_size": self._ffn_width(),
-            "tie_word_embeddings": self.settings.get("tie_embedding", self.settings["tie_word_embeddings"]),
-            "layer_mixers": [asdict(self._convolution()) if kind == "conv" else None for kind in self._layer_types()],
+    @classmethod
+    def from_gguf(cls, file: GgufHeader, usual: dict[str, Any]) -> dict[str, Any]:
+        """A layer with no KV heads is a convolution."""
+        if file.setting("attention.sliding_window", int, 0):
+            raise UsageError("This LFM2 sets attention.sliding_window, which Bypath does not support in it.")
+        return usual | {
+            **{"model_type": "lfm2", "norm_eps": usual["rms_norm_eps"], "block_auto_adjust_ff_dim": False},
+            "conv_L_cache": file.setting("shortconv.l_cache"),
+            "layer_types": [FULL if heads else "conv" for heads in file.per_layer("attention.head_count_kv")],
         }
 
-    def _layer_types(self) -> list[str]:
-        layers, attending = range(self.settings["num_hidden_layers"]), self.settings.get("full_attn_idxs")
-        kinds = ["full_attention" if attending is None or layer in attending else "conv" for layer in layers]
-        return self.settings.get("layer_types") or kinds
+    def fields(self) -> dict[str, Any]:
+        # Without the fields that only other kinds of mixer fill in, format 7 describes it.
+        convolution = {name: value for name, value in asdict(self._convolution()).items() if value != {}}
+        layers = range(self.settings["num_hidden_layers"])
+        return super().fields() | {
+            "qk_norm": True,
+            "intermediate_size": self.ffn_width(),
+            "tie_word_embeddings": self.settings.get("tie_embedding", self.settings["tie_word_embeddings"]),
+            "layer_mixers": [convolution if self.layer_type(layer) == "conv" else None for layer in layers],
+        }
+
+    def usual_type(self, layer: int) -> str:
+        attending = self.settings.get("full_attn_idxs")
+        return FULL if attending is None or layer in attending else "conv"
 
     def _convolution(self) -> RecurrentSpec:
         hidden, taps, bias = (self.settings[name] for name in ("hidden_size", "conv_L_cache", "conv_bias"))
@@ -55,7 +74,7 @@ class Lfm2(Architecture):
             tensors={"conv.weight": [hidden, 1, taps]} | ({"conv.bias": [hidden]} if bias else {}),
         )
 
-    def _ffn_width(self) -> int:
+    def ffn_width(self) -> int:
         settings = self.settings
         width, multiple = settings.get("block_ff_dim", settings["intermediate_size"]), settings["block_multiple_of"]
         if not settings["block_auto_adjust_ff_dim"]:

@@ -1,4 +1,4 @@
-"""Mistral: Llama with a sliding window. Within the window the two are the same, and a longer context is refused."""
+"""Mistral: Llama with a sliding window."""
 
 from bypath.checkpoint.arch.base import Architecture
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from bypath.checkpoint.arch.base import TokenMoeArchitecture
+from bypath.checkpoint.arch.qwen2 import slides
 from bypath.errors import check_integer
 
 
@@ -20,10 +21,18 @@ class Qwen3Moe(TokenMoeArchitecture):
     }
 
     def fields(self) -> dict[str, Any]:
-        step, dense = self.settings["decoder_sparse_step"], self.settings["mlp_only_layers"] or ()
-        check_integer("decoder_sparse_step", step)
-        layers = [layer for layer in range(step - 1, self.settings["num_hidden_layers"], step) if layer not in dense]
-        return super().fields() | {"qk_norm": True, "token_expert_layers": layers}
+        layers = expert_layers(self.settings)
+        return super().fields() | {"qk_norm": True, "token_expert_layers": layers, "attention_window": self.window()}
+
+    def window(self) -> int | None:
+        """Of every layer."""
+        return self.settings["sliding_window"] if slides(self.settings) else None
+
+
+def expert_layers(settings: dict[str, Any]) -> list[int]:
+    step, dense = settings["decoder_sparse_step"], settings["mlp_only_layers"] or ()
+    check_integer("decoder_sparse_step", step)
+    return [layer for layer in range(step - 1, settings["num_hidden_layers"], step) if layer not in dense]
 
 
 ARCHITECTURE = Qwen3Moe

@@ -14,7 +14,8 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType
 
-from bypath.errors import UsageError
+from bypath.checkpoint.arch.base import MOST_LAYERS
+from bypath.errors import UsageError, check_integer
 
 REQUIRED: Any = object()
 MAGIC, VERSIONS, MOST_HEADER_BYTES, MOST_AXES = b"GGUF", (2, 3), 2**28, 4
@@ -51,6 +52,7 @@ class GgufFile:
         if (count := self.get("split.count", int, 1)) > len(parts):
             raise UsageError(f"{self.path} is one of {count} parts. Name them as in model-00001-of-{count:05}.gguf.")
         self.architecture = self.get("general.architecture", str)
+        self.rope_factors: np.ndarray | None = None  # the one setting that is a tensor, if it has been read
 
     def get(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
         if key not in self.metadata:
@@ -68,6 +70,21 @@ class GgufFile:
     def setting(self, key: str, kind: type = int, default: Any = REQUIRED) -> Any:
         """One of the architecture's own."""
         return self.get(f"{self.architecture}.{key}", kind, default)
+
+    @property
+    def layer_count(self) -> int:
+        """Without the blocks at the end that only draft further tokens."""
+        count = self.setting("block_count") - self.setting("nextn_predict_layers", int, 0)
+        check_integer(f"The number of layers in {self.path}", count, most=MOST_LAYERS)
+        return int(count)
+
+    def per_layer(self, key: str, default: Any = REQUIRED) -> list[Any]:
+        """A setting that is one whole number or flag, or a list with one for each layer."""
+        value, count = self.setting(key, object, default), self.layer_count
+        values = value[:count] if isinstance(value, list) else [value] * count
+        if len(values) < count or not all(each is default or isinstance(each, int) for each in values):
+            raise UsageError(f"{key} in {self.path} is {str(value)[:40]}, where Bypath needs a number for each layer.")
+        return values
 
     def shape(self, name: str) -> list[int]:
         if name not in self.tensors:

@@ -7,13 +7,14 @@ from typing import Any
 import gguf
 import numpy as np
 
-from bypath.checkpoint.arch import read_architecture
+from bypath.checkpoint.arch import gguf_families, read_architecture
+from bypath.checkpoint.arch.base import Architecture
 from bypath.checkpoint.gguf.file import GgufFile
 from bypath.errors import UsageError, check_number
 from bypath.fields import ModelFields
 from bypath.rope import RopeSpec
 
-# Mistral and Mixtral are "llama" too.
+# Those with Llama's block, which are all read here. Mistral and Mixtral are "llama" too. Any other reads its own.
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "granite", "granitemoe", "qwen2moe", "qwen3moe", "olmoe")
 GRANITES = ("granite", "granitemoe")
 ROTATES_NEIGHBOURS = ("llama", *GRANITES)  # features (2j, 2j + 1), where we rotate (j, j + half)
@@ -26,10 +27,16 @@ SETTINGS_OFF: dict[str, tuple[Any, ...]] = {
     "attention.max_alibi_bias": (0.0,),
     "rope.scaling.attn_factor": (1.0,),
     "rope.scaling.alpha": (0.0,),
-    "nextn_predict_layers": (0,),
+    "rope.scaling.yarn_log_multiplier": (0.0,),
+    "rope.scaling.yarn_ext_factor": (1.0,),
+    "attn_logit_softcapping": (0.0,),
+    "decision.block_count": (0,),
     "expert_group_count": (0, 1),
     "expert_weights_scale": (0.0, 1.0),
-    "expert_gating_func": (0, 1),  # softmax
+}
+YARN_KEYS = {
+    **{"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow", "yarn_attn_factor": "attention_factor"},
+    **{"yarn_truncate": "truncate", "original_context_length": "original_max_position_embeddings"},
 }
 UNKNOWN_TRANSFORMS = ("prism.",)  # metadata that says the weights are stored rotated
 SAMPLING_KEYS = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
@@ -41,53 +48,75 @@ EXPERT_NAMES = (
 )
 
 
-def gguf_names(names: list[str], layers: int, has_experts: bool) -> dict[str, str]:
-    """From our names to llama.cpp's."""
+def gguf_names(names: list[str], layers: int) -> dict[str, str]:
+    """From our names to llama.cpp's usual ones."""
     dense_names, found = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, layers), {}
+    with_experts = tuple(name.removesuffix("moe.router.weight") for name in names if name.endswith("moe.router.weight"))
     for name in names:
         theirs = name
-        for pattern, replacement in EXPERT_NAMES if has_experts else ():
+        for pattern, replacement in EXPERT_NAMES if name.startswith(with_experts) else ():
             theirs = re.sub(rf"model\.layers\.(\d+)\.{pattern}", rf"blk.\1.{replacement}", theirs)
         found[name] = dense_names.get_name(theirs, try_suffixes=(".weight", ".bias")) or theirs
     return found
 
 
-def read_config(file: GgufFile, factors: np.ndarray | None) -> ModelFields:
-    if file.architecture not in ARCHITECTURES:
+def read_config(file: GgufFile) -> Architecture:
+    if file.architecture in ARCHITECTURES:
+        architecture = read_architecture(_like_llama(file, _usual_settings(file)))
+    elif family := gguf_families().get(file.architecture):
+        architecture = read_architecture(family.from_gguf(file, _usual_settings(file)))
+        _refuse_unless(file, "attention.scale", float, 0.0)
+    else:
         raise UsageError(
             f"{file.path} holds a model of the architecture {file.architecture[:40]}. "
-            f"Bypath runs {', '.join(ARCHITECTURES)}."
+            f"Bypath runs {', '.join([*ARCHITECTURES, *gguf_families()])}."
         )
-    hidden, heads = file.setting("embedding_length"), file.setting("attention.head_count")
-    head_dim = file.setting("attention.key_length", int, hidden // max(heads, 1))
-    _refuse_unless(file, "rope.dimension_count", int, head_dim)
+    if not architecture.config.sigmoid_router:
+        _refuse_unless(file, "expert_gating_func", int, 0, 1)  # softmax
+    if file.rope_factors is not None:
+        _check_rope_factors(file, architecture.config, file.rope_factors)
+    return architecture
+
+
+def _usual_settings(file: GgufFile) -> dict[str, Any]:
+    """Under the names of a stock config.json."""
     _refuse_unread_settings(file)
-    # Granite scales what each block adds. Scaling the embeddings the other way does the same, and changes no weight.
-    residual = multiplier(file, "residual_scale")
-    settings = {
-        "model_type": "bypath",
+    hidden, heads = file.setting("embedding_length"), max(file.per_layer("attention.head_count"))
+    head_dim = file.setting("attention.key_length", int, hidden // max(heads, 1))
+    rotated = file.setting("rope.dimension_count", int, head_dim)
+    # The product with the head's size is rounded down, so it must not fall just short.
+    share = math.ceil(10**6 * rotated / max(head_dim, 1)) / 10**6
+    return {
         "vocab_size": file.shape("token_embd.weight")[0],
         "hidden_size": hidden,
-        "intermediate_size": file.setting("feed_forward_length", int, 0),
-        "num_hidden_layers": file.setting("block_count"),
+        "intermediate_size": max(file.per_layer("feed_forward_length", 0)),
+        "num_hidden_layers": file.layer_count,
         "num_attention_heads": heads,
-        "num_key_value_heads": file.setting("attention.head_count_kv", int, heads),
+        "num_key_value_heads": max(file.per_layer("attention.head_count_kv", heads)),
         "head_dim": head_dim,
         "max_position_embeddings": file.setting("context_length"),
+        "rope_parameters": _rope(file) | ({"partial_rotary_factor": share} if share != 1 else {}),
+        "rms_norm_eps": file.setting("attention.layer_norm_rms_epsilon", float),
+        "tie_word_embeddings": "output.weight" not in file.tensors,
+    }
+
+
+def _like_llama(file: GgufFile, usual: dict[str, Any]) -> dict[str, Any]:
+    _refuse_unless(file, "rope.dimension_count", int, usual["head_dim"])
+    # Granite scales what each block adds. Scaling the embeddings the other way does the same, and changes no weight.
+    residual = multiplier(file, "residual_scale")
+    return usual | {
+        **_experts(file),
+        "model_type": "bypath",
         "attention_window": file.setting("attention.sliding_window", int, 0) or None,
-        "rope_parameters": _rope(file, factors),
-        "rms_norm_eps": file.setting("attention.layer_norm_rms_epsilon", float) / residual**2,
+        "rope_parameters": _with_llama3_rope(file, usual["rope_parameters"]),
+        "rms_norm_eps": usual["rms_norm_eps"] / residual**2,
         "embedding_scale": multiplier(file, "embedding_scale") / residual,
         "qk_norm": "blk.0.attn_q_norm.weight" in file.tensors,
         "qk_norm_across_heads": file.architecture == "olmoe",
-        "qkv_bias": "blk.0.attn_q.bias" in file.tensors,
+        "qkv_bias": "blk.0.attn_q.bias" in file.tensors or "blk.0.attn_qkv.bias" in file.tensors,
         "output_bias": "blk.0.attn_output.bias" in file.tensors,
-        "tie_word_embeddings": "output.weight" not in file.tensors,
     }
-    config = read_architecture(settings | _experts(file)).config
-    if factors is not None:
-        _check_rope_factors(file, config, factors)
-    return config
 
 
 def sampling_settings(file: GgufFile) -> dict[str, Any]:
@@ -118,7 +147,9 @@ def gain_of(file: GgufFile, config: ModelFields, name: str) -> float:
 
 def rope_factors(rope: RopeSpec, head_dim: int) -> np.ndarray:
     """llama.cpp stores a rope scaling as what each plain frequency is divided by."""
-    return RopeSpec("default", rope.theta).frequencies(head_dim) / rope.frequencies(head_dim)
+    return RopeSpec("default", rope.theta, share=1 if rope.kind == "proportional" else rope.share).frequencies(
+        head_dim
+    ) / rope.frequencies(head_dim)
 
 
 def _experts(file: GgufFile) -> dict[str, Any]:
@@ -135,24 +166,35 @@ def _experts(file: GgufFile) -> dict[str, Any]:
     }
 
 
-def _rope(file: GgufFile, factors: np.ndarray | None) -> dict[str, Any]:
+def _rope(file: GgufFile) -> dict[str, Any]:
     rope = {"rope_type": "default", "rope_theta": file.setting("rope.freq_base", float, 10000.0)}
-    _refuse_unless(file, "rope.scaling.type", str, "none", "linear")
+    _refuse_unless(file, "rope.scaling.type", str, "linear", "none", "yarn")
     is_new = f"{file.architecture}.rope.scaling.factor" in file.metadata
     factor = multiplier(file, "rope.scaling.factor" if is_new else "rope.scale_linear")
-    is_scaled = factor != 1 and file.setting("rope.scaling.type", str, "linear") == "linear"
-    if factors is not None and is_scaled:
-        raise UsageError(f"{file.path} has both {ROPE_FACTORS} and a linear rope scaling, which Bypath lacks.")
-    if factors is not None:
-        return rope | LLAMA3_ROPE | {"rope_type": "llama3", "factor": float(factors.max())}
-    return rope | {"rope_type": "linear", "factor": factor} if is_scaled else rope
+    if factor == 1 or (kind := file.setting("rope.scaling.type", str, "linear")) == "none":
+        return rope
+    stored = {name: file.setting(f"rope.scaling.{key}", float, None) for key, name in YARN_KEYS.items()}
+    own = {name: value for name, value in stored.items() if value is not None and kind == "yarn"}
+    return rope | own | {"rope_type": kind, "factor": factor}
 
 
+def _with_llama3_rope(file: GgufFile, rope: dict[str, Any]) -> dict[str, Any]:
+    if file.rope_factors is None:
+        return rope
+    if rope["rope_type"] != "default":
+        raise UsageError(
+            f"{file.path} has both {ROPE_FACTORS} and a {rope['rope_type']} rope scaling, which Bypath lacks."
+        )
+    return rope | LLAMA3_ROPE | {"rope_type": "llama3", "factor": float(file.rope_factors.max())}
+
+
+@np.errstate(divide="ignore")
 def _check_rope_factors(file: GgufFile, config: ModelFields, stored: np.ndarray) -> None:
-    """The file holds only the outcome of its rope scaling, so Llama 3's settings are tried against that."""
-    ours = rope_factors(RopeSpec.from_parameters(config.rope_parameters or {}), config.head_dim)
-    if stored.shape != ours.shape or not np.allclose(stored, ours, rtol=1e-3):
-        raise UsageError(f"{ROPE_FACTORS} in {file.path} is a rope scaling other than Llama 3's, which Bypath lacks.")
+    """The file holds only the outcome of its rope scaling, so the settings that were assumed are tried against that."""
+    last = config.of_layer(config.num_hidden_layers - 1)
+    ours = rope_factors(RopeSpec.from_parameters(last.rope_parameters or {}), last.head_dim)
+    if stored.shape != ours.shape or not np.allclose(1 / stored, 1 / ours, rtol=1e-3):
+        raise UsageError(f"{ROPE_FACTORS} in {file.path} is a rope scaling other than Llama 3's or Gemma 4's.")
 
 
 def _refuse_unread_settings(file: GgufFile) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from bypath.config import BypathConfig
 from bypath.model.context import Choices
 from bypath.model.devices import to_device
-from bypath.spec import FfnSpec
+from bypath.spec import ActivationSpec, FfnSpec
 
 
 class FfnOutput(NamedTuple):
@@ -21,6 +21,13 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def activate(spec: ActivationSpec, gate: Tensor, up: Tensor) -> Tensor:
+    if spec.kind != "clamped":
+        return swiglu(gate, up) if spec.kind == "silu" else F.gelu(gate, approximate="tanh") * up
+    gate = gate.clamp(max=spec.limit)
+    return gate * (gate * spec.slope).sigmoid() * (up.clamp(-spec.limit, spec.limit) + 1)
+
+
 class ExpertBank(nn.Module):
     """SwiGLU experts as three stacked tensors, so that an unused one still gets a gradient, of zero."""
 
@@ -29,6 +36,20 @@ class ExpertBank(nn.Module):
         self.gate_proj = nn.Parameter(torch.empty(spec.experts, spec.width, config.hidden_size))
         self.up_proj = nn.Parameter(torch.empty(spec.experts, spec.width, config.hidden_size))
         self.down_proj = nn.Parameter(torch.empty(spec.experts, config.hidden_size, spec.width))
+        self.spec = spec
+        if spec.bias:
+            self.gate_bias = nn.Parameter(torch.empty(spec.experts, spec.width))
+            self.up_bias = nn.Parameter(torch.empty(spec.experts, spec.width))
+            self.down_bias = nn.Parameter(torch.empty(spec.experts, config.hidden_size))
+
+    def expert_input(self, x: Tensor) -> Tensor:
+        """What the experts read, of what the block gives this FFN."""
+        return x
+
+    def neurons(self, expert: int, x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+        """`gate` and `up` are that expert's matrices."""
+        gate_bias, up_bias = (self.gate_bias[expert], self.up_bias[expert]) if self.spec.bias else (None, None)
+        return activate(self.spec.activation, F.linear(x, gate, gate_bias), F.linear(x, up, up_bias))
 
     @torch.compiler.disable  # the groups have other sizes at every step
     def run(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
@@ -42,8 +63,8 @@ class ExpertBank(nn.Module):
         tokens = order // experts.shape[1]
         groups = zip(x[tokens].split(counts), self.gate_proj.unbind(), self.up_proj.unbind(), self.down_proj.unbind())
         outputs = [
-            F.linear(swiglu(F.linear(rows, gate), F.linear(rows, up)), down)
-            for rows, gate, up, down in groups
+            F.linear(self.neurons(expert, rows, gate, up), down, self.down_bias[expert] if self.spec.bias else None)
+            for expert, (rows, gate, up, down) in enumerate(groups)
             if len(rows) or not len(x)  # with no token at all, the weights must still get their gradient
         ]
         weighted = torch.cat(outputs) * weights.flatten()[order, None]

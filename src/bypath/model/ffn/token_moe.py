@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bypath.config import BypathConfig
 from bypath.model.context import Choices, Context
 from bypath.model.ffn.base import ExpertBank, FfnOutput
-from bypath.model.layers import Router
-from bypath.spec import ALWAYS_RUN, BONUS_DEVIATIONS, PLAN_DECAY, FfnSpec
+from bypath.model.layers import RMSNorm, Router, unit_rms
+from bypath.spec import ALWAYS_RUN, BONUS_DEVIATIONS, PLAN_DECAY, SIGMOID_EPS, FfnSpec, RouterSpec
 
 
 class TokenExperts(NamedTuple):
@@ -22,13 +22,25 @@ class TokenRouter(Router):
 
     def __init__(self, config: BypathConfig, spec: FfnSpec) -> None:
         super().__init__(spec.experts, config.hidden_size)
-        bias = torch.empty(spec.experts, dtype=torch.float32) if spec.router and spec.router.has_bias else None
+        self.spec, self.eps = spec.router or RouterSpec(), config.rms_norm_eps
+        bias = torch.empty(spec.experts, dtype=torch.float32) if self.spec.has_bias else None
         self.register_buffer("balance_bias", bias)
+        self.bias = nn.Parameter(torch.empty(spec.experts)) if self.spec.logit_bias else None
+        self.gain = nn.Parameter(torch.empty(config.hidden_size)) if spec.norms_its_input else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """[tokens, experts] logits, and what the experts are ranked by."""
-        logits = self.score(x)
-        return logits, logits if self.balance_bias is None else logits + self.balance_bias
+        """[tokens, experts] affinities, which are the logits or their sigmoids, and what the experts are ranked by."""
+        logits = self.score(x if self.gain is None else unit_rms(x, self.eps) * self.gain * x.shape[1] ** -0.5)
+        logits = logits if self.bias is None else logits + self.bias
+        affinities = logits.sigmoid() if self.spec.sigmoid else logits
+        return affinities, affinities if self.balance_bias is None else affinities + self.balance_bias
+
+    def weigh(self, affinities: Tensor, exact: Tensor) -> Tensor:
+        """What each expert would weigh. One that a plan brings in is weighed on the scale of the `exact` choice too."""
+        counted = affinities.gather(1, exact) if self.spec.normalise_top_k else affinities
+        if not self.spec.sigmoid:
+            return (affinities - counted.logsumexp(1, keepdim=True)).exp()
+        return affinities / (counted.sum(1, keepdim=True) + SIGMOID_EPS) if self.spec.normalise_top_k else affinities
 
 
 class StickyPlan:
@@ -39,12 +51,12 @@ class StickyPlan:
         self.members, self.worth = torch.ones(spec.experts, dtype=torch.bool), torch.zeros(spec.experts)
         self.position = 0
 
-    def choose(self, exact: Tensor, logits: Tensor, ranking: Tensor, scores: Tensor) -> Tensor:
+    def choose(self, exact: Tensor, affinities: Tensor, ranking: Tensor, scores: Tensor) -> Tensor:
         """The next token's experts. In the prompt they are the `exact` ones. Later, the plan's members rank higher."""
         chosen = exact
         if self.position >= self.prompt_length:
             kept = exact[: min(ALWAYS_RUN, self.spec.top_k - 1)]
-            ranking = ranking + self.stickiness * BONUS_DEVIATIONS * logits.std(correction=0) * self.members
+            ranking = ranking + self.stickiness * BONUS_DEVIATIONS * affinities.std(correction=0) * self.members
             chosen = torch.cat([kept, _best(ranking.index_fill(0, kept, -torch.inf), self.spec.top_k - len(kept))])
         self.update(chosen, scores[chosen])
         return chosen
@@ -63,20 +75,27 @@ class TokenMoe(ExpertBank):
     def __init__(self, config: BypathConfig, spec: FfnSpec) -> None:
         super().__init__(config, spec)
         self.router = TokenRouter(config, spec)
-        self.top_k, self.normalise = spec.top_k, bool(spec.router and spec.router.normalise_top_k)
+        if spec.own_norms:
+            self.input_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+            self.output_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+            self.expert_scales = nn.Parameter(torch.empty(spec.experts))
+
+    def expert_input(self, x: Tensor) -> Tensor:
+        return self.input_norm(x) if self.spec.own_norms else x
 
     def forward(self, x: Tensor, context: Context) -> FfnOutput:
         """A document's sticky plan moves on with its tokens."""
-        (logits, ranking), plans = self.router(x), context.plan.sticky
-        experts = _best(ranking, self.top_k)
-        # What each expert would weigh. An expert that a plan brings in is weighed on the exact choice's scale too.
-        scores = (logits - (logits.gather(1, experts) if self.normalise else logits).logsumexp(1, keepdim=True)).exp()
+        (affinities, ranking), plans = self.router(x), context.plan.sticky
+        experts = _best(ranking, self.spec.top_k)
+        scores = self.router.weigh(affinities, experts)
         if plans and any(plans):
             owners = [plan for plan, length in zip(plans, context.segments.lengths) for _ in range(length)]
-            tokens = zip(owners, experts.cpu(), *torch.stack([logits, ranking, scores]).detach().cpu())
+            tokens = zip(owners, experts.cpu(), *torch.stack([affinities, ranking, scores]).detach().cpu())
             experts = torch.stack([plan.choose(*rest) if plan else rest[0] for plan, *rest in tokens]).to(x.device)
         weights = scores.gather(1, experts)
-        return FfnOutput(self.run(x, experts, weights.to(x.dtype)), Choices(experts, weights))
+        scaled = weights * self.router.spec.scale * (self.expert_scales[experts] if self.spec.own_norms else 1)
+        output = self.run(self.expert_input(x), experts, scaled.to(x.dtype))
+        return FfnOutput(self.output_norm(output) if self.spec.own_norms else output, Choices(experts, weights))
 
 
 def _best(values: Tensor, count: int) -> Tensor:

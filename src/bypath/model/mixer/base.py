@@ -1,6 +1,6 @@
 """What recurrent mixers share: their projections, and a history from which a sequence can go back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
 import torch
@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from bypath.config import BypathConfig
 from bypath.model.context import Context
-from bypath.spec import SNAPSHOT_TOKENS, RecurrentSpec
+from bypath.spec import RecurrentSpec
 
+RECENT_TOKENS = 64  # a sequence can always go back by this many
 Scan = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # see RecurrentMixer.scan
 
 
@@ -18,34 +19,49 @@ class History(NamedTuple):
 
     length: int = 0
     state: Tensor | None = None  # after all its tokens; None until it is worked out again from a snapshot
-    snapshots: tuple[Tensor, ...] = ()  # the states after 0, SNAPSHOT_TOKENS, twice as many tokens, and so on
-    recent: tuple[Tensor, ...] = ()  # the scan's input for each of the latest tokens, from a snapshot on
+    # The states after some numbers of tokens: the `wanted` ones, and the last two multiples of RECENT_TOKENS.
+    snapshots: Mapping[int, Tensor] = {}
+    recent: tuple[Tensor, ...] = ()  # the scan's input for each of the latest tokens
+    wanted: frozenset[int] = frozenset()
 
-    def reachable(self, tokens: int) -> int:
-        """The most tokens, up to these, that it can go back to."""
-        return tokens if tokens >= self.length - len(self.recent) else tokens - tokens % SNAPSHOT_TOKENS
+    def can_resume(self, tokens: int) -> bool:
+        return tokens == self.length or self._base(tokens) >= min(tokens, self.length - len(self.recent))
 
     def cut(self, tokens: int) -> Self:
-        """`tokens` must be reachable."""
+        """It must be able to resume there."""
         recent = self.recent[: max(0, len(self.recent) - self.length + tokens)]
-        snapshots = self.snapshots[: tokens // SNAPSHOT_TOKENS + 1]
-        return self if tokens == self.length else type(self)(tokens, None, snapshots, recent)
+        snapshots = {at: state for at, state in self.snapshots.items() if at <= tokens}
+        return self if tokens == self.length else type(self)(tokens, None, snapshots, recent, self.wanted)
+
+    def keeping(self, wanted: frozenset[int]) -> Self:
+        own = (self._base(self.length), _oldest_recent(self.length), self.length - self.length % RECENT_TOKENS)
+        snapshots = {at: state for at, state in self.snapshots.items() if at in wanted or at in own}
+        return self._replace(snapshots=snapshots, wanted=wanted)
 
     def extended(self, inputs: Tensor, scan: Scan, start: Tensor) -> tuple[Tensor, Self]:
         """The scan's outputs for further inputs, and the history after them. `start` is the state before any token."""
-        length, snapshots, state, outputs = self.length, self.snapshots or (start,), self.state, []
+        length, snapshots, state, outputs = self.length, dict(self.snapshots), self.state, []
         if state is None:
-            since = self.recent[len(self.recent) - length % SNAPSHOT_TOKENS :]
-            state = scan(torch.stack(since), snapshots[-1])[1] if since else snapshots[-1]
-        cuts = range(SNAPSHOT_TOKENS - length % SNAPSHOT_TOKENS, len(inputs), SNAPSHOT_TOKENS)
-        for part in inputs.tensor_split(list(cuts)):
-            output, state = scan(part, state)
+            base = self._base(length)
+            state, since = snapshots.get(base, start), self.recent[len(self.recent) - (length - base) :]
+            state = scan(torch.stack(since), state)[1] if since else state
+        end = length + len(inputs)
+        stops = {*self.wanted, _oldest_recent(end), end - end % RECENT_TOKENS}
+        for stop in sorted(each for each in {*stops, end} if length < each <= end):
+            output, state = scan(inputs[length - self.length : stop - self.length], state)
             outputs.append(output)
-            length += len(part)
-            snapshots += () if length % SNAPSHOT_TOKENS else (state,)
-        kept = SNAPSHOT_TOKENS + length % SNAPSHOT_TOKENS
+            length, snapshots = stop, snapshots | ({stop: state} if stop in stops else {})
+        kept = end - _oldest_recent(end)
         recent = (*self.recent, *inputs[-kept:].clone())[-kept:]
-        return torch.cat(outputs), type(self)(length, state, snapshots, recent)
+        return torch.cat(outputs), type(self)(end, state, snapshots, recent).keeping(self.wanted)
+
+    def _base(self, tokens: int) -> int:
+        """The last snapshot up to there."""
+        return max((at for at in self.snapshots if at <= tokens), default=0)
+
+
+def _oldest_recent(length: int) -> int:
+    return max(0, length - length % RECENT_TOKENS - RECENT_TOKENS)
 
 
 class RecurrentMixer(nn.Module):
@@ -54,7 +70,8 @@ class RecurrentMixer(nn.Module):
     def __init__(self, config: BypathConfig, spec: RecurrentSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.in_proj = nn.Linear(config.hidden_size, spec.inputs, spec.bias)
+        for name, rows in spec.projections.items():
+            setattr(self, name, nn.Linear(config.hidden_size, rows, spec.bias))
         self.out_proj = nn.Linear(spec.outputs, config.hidden_size, spec.bias)
 
     def scan(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,7 +79,7 @@ class RecurrentMixer(nn.Module):
         raise NotImplementedError
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        projected, cache = self.in_proj(x), context.cache
+        projected, cache = torch.cat([getattr(self, name)(x) for name in self.spec.projections], 1), context.cache
         start, outputs = projected.new_zeros(self.spec.state_size), []
         if not len(x):  # every weight must still get the gradient that other ranks wait for
             outputs.append(self.scan(projected.sum(0, keepdim=True), start)[0][:0])

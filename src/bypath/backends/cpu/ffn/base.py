@@ -17,6 +17,7 @@ class Ffn:
 
     jobs: tuple[Callable[..., None], ...] = ()  # those of kernels/jobs.py that only this kind needs
     swiglu: Swiglu
+    has_own_input = False  # otherwise it shares the operands of the layer's other FFNs
     decode_bytes: int  # what a decoding token reads of it
     operand_bytes: int  # the working memory that it needs for each token
 
@@ -59,7 +60,7 @@ class ExpertFfn(Ffn):
         self.decode_bytes, self.operand_bytes = spec.top_k * self.swiglu.size, spec.top_k * self.swiglu.operand_bytes
 
     def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
-        for expert in range(self.spec.experts if writer.packs_experts else 0):
+        for expert in range(0 if writer.placer.in_place else self.spec.experts):
             writer.put_swiglu(self.swiglu, gain, expert, writer.placer.expert_offset(self.first + expert))
 
     def fields(self) -> dict[str, Any]:
@@ -68,4 +69,5 @@ class ExpertFfn(Ffn):
             "top_k": self.spec.top_k,
             "expert": self.swiglu,
             "first_expert": self.first,
+            "expert_scales": np.ones(self.spec.experts, np.float32),
         }

@@ -14,10 +14,12 @@ class Dense(Ffn):
     def __init__(self, placer: Placer, spec: FfnSpec) -> None:
         self.swiglu = placer.swiglu(spec)
         self.gate = placer.floats(placer.width if spec.router else 0)
+        self.output_gain = placer.floats(placer.width * spec.own_norms)
         self.decode_bytes, self.operand_bytes = self.swiglu.size, self.swiglu.operand_bytes
 
     def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
         writer.put_swiglu(self.swiglu, gain)
+        writer.put_if_stored(self.output_gain, f"{prefix}mlp.output_norm.weight")
         if self.gate.length:
             writer.put_floats(self.gate, writer.read(f"{prefix}mlp.router.weight"))
 
@@ -27,6 +29,7 @@ class Dense(Ffn):
             "dense": self.swiglu,
             "has_dense_gate": self.gate.length > 0,
             "dense_gate": self.gate,
+            "dense_output_gain": self.output_gain,
         }
 
 

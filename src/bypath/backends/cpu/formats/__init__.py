@@ -6,6 +6,7 @@ from bypath.checkpoint.quantised import Encoding
 from bypath.plugins import load_plugin, plugin_names
 
 AS_STORED = "stored"  # each matrix of a quantised checkpoint in the format of its own bits
+UNSTORED = "int8b"  # for its other matrices
 
 
 def weight_format(name: str) -> WeightFormat:

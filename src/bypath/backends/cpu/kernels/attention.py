@@ -25,14 +25,14 @@ from bypath.backends.cpu.kernels.operands import store_operand
 from bypath.backends.cpu.kernels.residual import inverse_rms
 from bypath.backends.cpu.kernels.structs import Format
 from bypath.backends.cpu.kernels.threads import ROW_WORK, run_job
-from bypath.backends.cpu.kernels.vectors import exp, filled, first_lanes, largest, load, maximum, store, total
+from bypath.backends.cpu.kernels.vectors import exp, filled, lanes_between, largest, load, maximum, store, total
 from bypath.backends.cpu.sizes import BLOCK, LANES
 
 QUERIES = 64  # that share a pass over a KV head's cache. They come from a *span* of one sequence's tokens
 SLOT_WORK, ANGLE_WORK = 8, 256  # for `run_job`: of a query's number against one slot, and of a sine
 
 # Layers with the same frequencies share one, so that a step works out its tokens' rotations once.
-Rope = Struct("Rope", frequencies=FloatPointer, rotations=FloatPointer, step_number=int64)
+Rope = Struct("Rope", frequencies=FloatPointer, magnitudes=FloatPointer, rotations=FloatPointer, step_number=int64)
 
 # A layer's state is [kv_head, chunk], with room for the sequence's `capacity`.
 Attention = Struct(
@@ -42,6 +42,16 @@ Attention = Struct(
     kv_heads=int64,
     head_dim=int64,  # each half is padded, so that rotation pairs whole vectors
     true_head_dim=int64,
+    # A row of `Step.projected` has so many heads: the queries, any gates, and the keys and values if it makes them.
+    row_heads=int64,
+    first_key=int64,
+    first_value=int64,  # which may be the first key
+    is_gated=int64,
+    cache_layer=int64,  # whose state it reads
+    window=int64,
+    scale=float32,
+    sinks=FloatPointer,  # [heads]; minus infinity for none
+    value_norm=int64,
     rope=Rope,
     qk_norm=int64,
     qk_norm_across_heads=int64,
@@ -54,8 +64,11 @@ Attention = Struct(
     spans=IntPointer,  # where in `Step.active` each starts
     span_count=int64,
 )
-# Of one query, over the chunks so far. The last two scale its sum of values, and those of the chunk under way.
-Softmax = Struct("Softmax", slots=int64, **dict.fromkeys(("scale", "peak", "total", "fade", "gain"), float32))
+# Of one query, which sees the slots from `first` up to `slots`, over the chunks so far. The last two scale its sum of
+# values, and those of the chunk under way.
+Softmax = Struct(
+    "Softmax", first=int64, slots=int64, **dict.fromkeys(("scale", "peak", "total", "fade", "gain"), float32)
+)
 _attention_at, _softmax_at = struct_at(Attention), struct_at(Softmax)
 
 
@@ -77,12 +90,15 @@ def find_rotations(step: Address, first: int, last: int, thread: int) -> None:
         rotation = own.rope.rotations + number * own.head_dim
         for pair in range(half):
             angle = float32(step.tokens[number].position) * own.rope.frequencies[pair]
-            rotation[pair], rotation[half + pair] = math.cos(angle), math.sin(angle)
+            magnitude = own.rope.magnitudes[pair]
+            rotation[pair], rotation[half + pair] = math.cos(angle) * magnitude, math.sin(angle) * magnitude
 
 
 def rotate(step: Address, first: int, last: int, thread: int) -> None:
     for index in range(first, last):
-        _rotate_and_cache(step, _attention_at(step.layers[step.layer].mixer), step.active[index])
+        _rotate_and_cache(
+            step, _attention_at(step.layers[step.layer].mixer), step.active[index], step.scratch[thread].floats
+        )
 
 
 def attend(step: Address, first: int, last: int, thread: int) -> None:
@@ -94,16 +110,24 @@ def attend(step: Address, first: int, last: int, thread: int) -> None:
 @kernel
 def _chunk(step: Address, own: Address, sequence: Address, head: int, slot: int) -> Address:
     chunks = (sequence.capacity + CHUNK - 1) // CHUNK
-    return bytes_at(sequence.states[step.layer]) + (head * chunks + slot // CHUNK) * own.chunk_bytes
+    return bytes_at(sequence.states[own.cache_layer]) + (head * chunks + slot // CHUNK) * own.chunk_bytes
 
 
 @kernel
-def _rotate_and_cache(step: Address, own: Address, number: int) -> None:
+def _rotate_and_cache(step: Address, own: Address, number: int, values: Address) -> None:
+    """`values` has room for the token's, which may start as its keys."""
     token, dim, half = step.tokens[number], own.head_dim, own.head_dim // 2
-    qkv, rotation = step.projected + number * (own.heads + 2 * own.kv_heads) * dim, own.rope.rotations + number * dim
+    row, rotation = step.projected + number * own.row_heads * dim, own.rope.rotations + number * dim
+    kv_heads = own.kv_heads if own.cache_layer == step.layer else 0
+    for head in range(kv_heads):
+        value = row + (own.first_value + head) * dim
+        scale = inverse_rms(value, dim, own.true_head_dim, step.eps) if own.value_norm else float32(1)
+        for at in range(0, dim, LANES):
+            store(values + (head * dim + at), load(value + at) * scale)
+
     scale = float32(1)
-    for head in range(own.heads + own.kv_heads):
-        x, gain = qkv + head * dim, own.qk_gain + head * dim
+    for head in range(own.heads + kv_heads):
+        x, gain = row + (head if head < own.heads else head - own.heads + own.first_key) * dim, own.qk_gain + head * dim
         if own.qk_norm and (not own.qk_norm_across_heads or head in (0, own.heads)):
             heads = 1 if not own.qk_norm_across_heads else own.heads if head == 0 else own.kv_heads
             scale = inverse_rms(x, heads * dim, heads * own.true_head_dim, step.eps)
@@ -112,14 +136,12 @@ def _rotate_and_cache(step: Address, own: Address, number: int) -> None:
             cos, sin = load(rotation + at), load(rotation + half + at)
             store(x + at, a * cos - b * sin)
             store(x + half + at, b * cos + a * sin)
+        if own.is_integer and head < own.heads:
+            x[dim - 1] = row_to_integers(x, dim)
 
-    for head in range(own.heads if own.is_integer else 0):
-        query = qkv + head * dim
-        query[dim - 1] = row_to_integers(query, dim)
-    for head in range(own.kv_heads):
-        key, value = qkv + (own.heads + head) * dim, qkv + (own.heads + own.kv_heads + head) * dim
-        chunk = _chunk(step, own, token.sequence, head, token.slot)
-        store_slot(chunk, token.slot % CHUNK, key, value, dim, own.is_integer != 0)
+    for head in range(kv_heads):
+        chunk, key = _chunk(step, own, token.sequence, head, token.slot), row + (own.first_key + head) * dim
+        store_slot(chunk, token.slot % CHUNK, key, values + head * dim, dim, own.is_integer != 0)
 
 
 @kernel
@@ -128,7 +150,7 @@ def _find_spans(step: Address, own: Address) -> int:
     count = slots = 0
     for index in range(step.active_count):
         token = step.tokens[step.active[index]]
-        slots += token.slot + 1
+        slots += min(token.slot + 1, own.window)
         if (
             not count
             or index - own.spans[count - 1] == own.span_tokens
@@ -151,10 +173,10 @@ def _attend(step: Address, own: Address, span: int, head: int, scratch: Address)
     products = mixed + queries * dim
     softmaxes = _softmax_at(as_bytes(products + queries * dim))
     for query in range(queries):
-        scratch.index[query] = numbers[query // group] * (own.heads + 2 * own.kv_heads) + head * group + query % group
+        scratch.index[query] = numbers[query // group] * own.row_heads + head * group + query % group
         softmax = softmaxes[query]
         softmax.slots, softmax.peak, softmax.total = step.tokens[numbers[query // group]].slot + 1, -math.inf, 0
-        softmax.scale = float32(1 / math.sqrt(own.true_head_dim))
+        softmax.first, softmax.scale = max(0, softmax.slots - own.window), own.scale
         if own.is_integer:
             softmax.scale *= step.projected[(scratch.index[query] + 1) * dim - 1]
     for at in range(0, queries * dim, LANES):
@@ -164,49 +186,62 @@ def _attend(step: Address, own: Address, span: int, head: int, scratch: Address)
         (as_bytes(scores), 4 * CHUNK, step.counting),
     )
 
-    for first in range(0, last.slot + 1, CHUNK):
-        keys, slots = _chunk(step, own, last.sequence, head, first), min(CHUNK, last.slot + 1 - first)
-        values, tiles = keys + size * CHUNK * dim, (slots + LANES - 1) // LANES
-        scales = as_floats(values + size * CHUNK * dim) if own.is_integer else own.ones
+    # Only the tiles of slots that some query sees are multiplied. The others would add exactly 0.
+    start = softmaxes.first // LANES * LANES
+    for chunk in range(start // CHUNK * CHUNK, last.slot + 1, CHUNK):
+        first, memory = max(start, chunk), _chunk(step, own, last.sequence, head, chunk)
+        skipped, slots = first - chunk, min(chunk + CHUNK, last.slot + 1) - first
+        keys, values = memory + size * skipped * dim, memory + size * (CHUNK * dim + skipped * LANES)
+        scales = as_floats(memory + 2 * size * CHUNK * dim) + skipped if own.is_integer else own.ones
+        tiles = (slots + LANES - 1) // LANES
         multiply_tiles(own.cache_format, (keys, size * LANES * dim, dim, tiles), query_rows, score_rows, queries, False)
         for query in range(queries):
-            if softmaxes[query].slots > first:
-                visible, row = softmaxes[query].slots - first, scores + query * CHUNK
-                _weigh(softmaxes[query], row, scales, visible, tiles * LANES, own.is_integer != 0)
+            if _sees(softmaxes[query], chunk):
+                _weigh(softmaxes[query], scores + query * CHUNK, scales, first, tiles * LANES, own.is_integer != 0)
         value_tiles = (values, size * LANES * CHUNK, (slots + 1) // 2 * 2, dim // LANES)
         multiply_tiles(
             own.cache_format, value_tiles, score_rows, (as_bytes(products), 4 * dim, step.counting), queries, False
         )
         for query in range(queries):
             softmax = softmaxes[query]
-            for at in range(query * dim, (query + 1) * dim if softmax.slots > first else 0, LANES):
+            for at in range(query * dim, (query + 1) * dim if _sees(softmax, chunk) else 0, LANES):
                 store(mixed + at, load(mixed + at) * softmax.fade + load(products + at) * softmax.gain)
 
     reader = step.layers[step.layer].mixer_out.reader
     for query in range(queries):
         operand = step.operands + numbers[query // group] * step.operand_stride
-        factor = float32(1) / softmaxes[query].total
+        softmax, own_head, x = softmaxes[query], head * group + query % group, mixed + query * dim
+        factor = float32(1) / (softmax.total + math.exp(own.sinks[own_head] - softmax.peak * softmax.scale))
+        gate = step.projected + (scratch.index[query] + own.heads) * dim
+        for at in range(0, dim if own.is_gated else 0, LANES):
+            store(x + at, load(x + at) / (exp(load(gate + at) * -1) + 1))
         for at in range(0, dim, BLOCK):
-            x, block = mixed + (query * dim + at), ((head * group + query % group) * dim + at) // BLOCK
-            store_operand(reader, operand, block, load(x) * factor, load(x + LANES) * factor)
+            low, high = load(x + at) * factor, load(x + (at + LANES)) * factor
+            store_operand(reader, operand, (own_head * dim + at) // BLOCK, low, high)
 
 
 @kernel
-def _weigh(softmax: Address, row: Address, scales: Address, visible: int, size: int, is_integer: bool) -> None:
-    """From a query's products with a chunk's keys to the weights of its values. Past `visible` they are zeros."""
-    peaks = filled(-math.inf)
+def _sees(softmax: Address, chunk: int) -> bool:
+    return chunk < softmax.slots and softmax.first < chunk + CHUNK
+
+
+@kernel
+def _weigh(softmax: Address, row: Address, scales: Address, slot: int, size: int, is_integer: bool) -> None:
+    """From a query's products with the keys from `slot` on, to the weights of their values. Those unseen get zeros."""
+    peaks, first, end = filled(-math.inf), softmax.first - slot, softmax.slots - slot
     for at in range(0, size, LANES):
         scores = load(row + at) * load(scales + at)
-        if at + LANES > visible:
-            scores = first_lanes(scores, visible - at, -math.inf)
+        if at < first or at + LANES > end:
+            scores = lanes_between(scores, first - at, end - at, -math.inf)
         store(row + at, scores)
         peaks = maximum(peaks, scores)
     peak, scale, sums, scaled_sums = largest(peaks), softmax.scale, filled(0), filled(0)
     for at in range(0, size, LANES):
         weights = exp((load(row + at) - peak) * scale)
         scaled = weights * load(scales + (CHUNK + at))
-        if at + LANES > visible:
-            weights, scaled = first_lanes(weights, visible - at, 0), first_lanes(scaled, visible - at, 0)
+        if at < first or at + LANES > end:
+            weights = lanes_between(weights, first - at, end - at, 0)
+            scaled = lanes_between(scaled, first - at, end - at, 0)
         store(row + at, scaled)
         sums, scaled_sums = sums + weights, scaled_sums + scaled
 

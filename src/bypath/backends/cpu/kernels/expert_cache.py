@@ -6,21 +6,18 @@ cache is whole whenever the step returns to Python.
 
 from numba import float32
 
-from bypath.backends.cpu.kernels.memory import Address, bytes_at, kernel, struct_at
-from bypath.backends.cpu.kernels.reader import wake_readers
-from bypath.backends.cpu.kernels.structs import ExpertCache
+from bypath.backends.cpu.kernels.memory import Address, bytes_at, kernel
+from bypath.backends.cpu.kernels.reader import cache_at, wake_readers
 from bypath.backends.cpu.kernels.threads import add, exchange, observe, publish
 
 # An expert's score is in uses. The last token's count several times, and being in a plan more than any count.
 RECENT_SCORE, PLANNED_SCORE, WANTED_SCORE = 7, 1e3, 1e6
 TALLY_DECAY = 0.98  # with each layer
 
-_cache_at = struct_at(ExpertCache)
-
 
 def want_only(address: int, expert: int) -> None:
     """For Python: an expert that is a whole model, or none if it is negative."""
-    cache = _cache_at(bytes_at(address))
+    cache = cache_at(bytes_at(address))
     cache.wanted[0], cache.askers[0], cache.needed_count = expert, 0, expert >= 0
     update(cache, cache.needed_count, 0)
 

@@ -11,8 +11,8 @@ from numba import float32
 from bypath.backends.cpu.kernels.matmul import multiply
 from bypath.backends.cpu.kernels.memory import Address, as_bytes, bytes_at, kernel
 from bypath.backends.cpu.kernels.operands import store_operand
-from bypath.backends.cpu.kernels.residual import dot
-from bypath.backends.cpu.kernels.vectors import Lanes, exp, load
+from bypath.backends.cpu.kernels.residual import add_to, dot
+from bypath.backends.cpu.kernels.vectors import Lanes, clipped, exp, load, store
 from bypath.backends.cpu.sizes import BLOCK, LANES, STREAMED_BLOCKS, STREAMING_TOKENS
 
 TILES_PER_BLOCK = BLOCK // LANES
@@ -55,19 +55,28 @@ def group_experts(step: Address, layer: Address) -> None:
         count = group_of[expert]
         if count:
             group_of[expert] = step.group_count
-            _add_group(step, layer.expert, layer.first_expert + expert, members)
+            group = _add_group(step, layer.expert, layer.first_expert + expert, members)
+            group.has_bias, group.bias = layer.expert_bias_size, layer.expert_biases + expert * layer.expert_bias_size
+            if layer.has_expert_norms:
+                group.inputs, group.outputs = step.expert_operands, step.expert_branch
             members += count
     for index in range(step.active_count):
         token = step.tokens[step.active[index]]
         for choice in range(layer.top_k):
-            _join(step.groups[group_of[token.experts[choice]]], step.active[index], token.expert_weights[choice])
+            expert = token.experts[choice]
+            weight = token.expert_weights[choice] * layer.expert_scales[expert]
+            _join(step.groups[group_of[expert]], step.active[index], weight)
 
 
 @kernel
 def _add_group(step: Address, swiglu: Address, expert: int, first_member: int) -> Address:
     group = step.groups[step.group_count]
     group.swiglu, group.expert, group.base = swiglu, expert, step.weights
-    group.expanded = group.count = 0
+    group.expanded = group.count = group.has_bias = 0
+    group.inputs, group.outputs = (
+        step.operands,
+        step.branch if step.layers[step.layer].has_output_norms else step.hidden,
+    )
     group.tokens, group.weights = step.group_tokens + first_member, step.group_weights + first_member
     step.group_count += 1
     return group
@@ -102,8 +111,9 @@ def select_groups(step: Address, to_expand: bool) -> tuple[int, int]:
 
 
 @kernel
-def _swiglu(gate: Lanes, up: Lanes) -> Lanes:
-    return gate / (exp(gate * -1) + 1) * up
+def activate(own: Address, gate: Lanes, up: Lanes) -> Lanes:
+    gate, up = clipped(gate, -math.inf, own.limit), clipped(up, -own.limit, own.limit) + own.up_offset
+    return gate / (exp(gate * (gate * gate * -own.cubic - own.slope)) + 1) * up
 
 
 @kernel
@@ -120,26 +130,37 @@ def expand(step: Address, first: int, last: int, scratch: Address) -> None:
 
 @kernel
 def _expand_blocks(step: Address, group: Address, first: int, last: int, scratch: Address) -> None:
-    swiglu, size, inputs = group.swiglu, BLOCK * (last - first), (step.operands, step.operand_stride, group.tokens)
+    swiglu, size, inputs = group.swiglu, BLOCK * (last - first), (group.inputs, step.operand_stride, group.tokens)
     start, end = first * TILES_PER_BLOCK, last * TILES_PER_BLOCK
     for matrix, products in ((swiglu.gate, scratch.floats), (swiglu.up, scratch.floats + size)):
         multiply(
             matrix, group.base, start, end, inputs, (as_bytes(products), 8 * size, step.counting), group.count, False
         )
+    activation = step.layers[step.layer].activation
     for member in range(group.count):
         weight, operands = group.weights[member], group.inner + member * swiglu.operand_bytes
+        for half in range(2 * (group.has_bias != 0)):
+            add_to(
+                scratch.floats + (2 * member + half) * size,
+                group.bias + (half * swiglu.down.columns + first * BLOCK),
+                size,
+            )
         for block in range(first, last):
             gate = scratch.floats + (2 * member * size + (block - first) * BLOCK)
-            low = _swiglu(load(gate), load(gate + size)) * weight
-            high = _swiglu(load(gate + LANES), load(gate + (size + LANES))) * weight
+            low = activate(activation, load(gate), load(gate + size)) * weight
+            high = activate(activation, load(gate + LANES), load(gate + (size + LANES))) * weight
             store_operand(swiglu.down.format, operands, block, low, high)
 
 
 @kernel
 def contract(step: Address, first: int, last: int) -> None:
-    """Tiles `first` to `last` of the selected groups' down projections, added into the residual stream."""
+    """Tiles `first` to `last` of the selected groups' down projections, added into their outputs."""
     for index in range(step.selection_count):
         group = step.groups[step.selection[index]]
         inputs = (group.inner, group.swiglu.operand_bytes, step.counting)
-        outputs = (as_bytes(step.hidden + first * LANES), 4 * step.width, group.tokens)
+        outputs = (as_bytes(group.outputs + first * LANES), 4 * step.width, group.tokens)
         multiply(group.swiglu.down, group.base, first, last, inputs, outputs, group.count, True)
+        for member in range(group.count if group.has_bias else 0):
+            row, bias = group.outputs + group.tokens[member] * step.width, group.bias + 2 * group.swiglu.down.columns
+            for at in range(first * LANES, last * LANES, LANES):
+                store(row + at, load(row + at) + load(bias + at) * group.weights[member])

@@ -1,10 +1,9 @@
 """One step: every token of it through the whole stack, in native code. A long one lets Python handle signals."""
 
-from numba import types
-
 from bypath.backends.cpu.kernels.ffn import group_dense, place_inner, select_groups
-from bypath.backends.cpu.kernels.memory import ADDRESS, Address, kernel, primitive
+from bypath.backends.cpu.kernels.memory import Address, bytes_at, kernel, struct_at
 from bypath.backends.cpu.kernels.residual import apply_gates, select_tokens
+from bypath.backends.cpu.kernels.stages import for_each_token, normalise, project
 from bypath.backends.cpu.kernels.structs import Step
 from bypath.backends.cpu.kernels.threads import (
     FLOAT_WORK,
@@ -24,12 +23,12 @@ GUESSING_TOKENS = 512  # so many choose nearly every expert
 LEAST_MISSES, LEAST_RIGHT_SHARE = 5, 0.5
 FREE_GUESSES = 4  # that may be wrong, so that guessing starts again once the tallies have faded
 
-_step_at = primitive(Step, types.int64)(lambda builder, address: builder.inttoptr(address, ADDRESS))
+_step_at = struct_at(Step)
 
 
 def enter(address: int, thread: int) -> None:
     """Thread 0 runs the step, and the others assist."""
-    step = _step_at(address)
+    step = _step_at(bytes_at(address))
     if thread:
         assist(step, thread)
         return
@@ -38,6 +37,8 @@ def enter(address: int, thread: int) -> None:
         step.layer, step.is_waiting, step.number = 0, 0, step.number + 1
         if step.embeds:
             run_job(step, step.jobs.embed, step.count, step.count * step.width * ROW_WORK)
+        if step.layer_input_size:
+            run_job(step, step.jobs.start_layer_inputs, 1, 0)
     if _run_layers(step):
         _predict(step)
     publish(step.board + STEPPING, 0)
@@ -53,6 +54,8 @@ def _run_layers(step: Address) -> bool:
             if layer.bypass.count:
                 skipped = step.count - step.active_count
                 run_job(step, step.jobs.bypass, skipped, skipped * layer.bypass.count * 2 * step.width * FLOAT_WORK)
+            if step.layer > step.last_keeping_layer:
+                _keep_predicting(step, step.active, step.active_count)
             if step.active_count:
                 _mix(step, layer)
                 _route(step, layer)
@@ -60,6 +63,10 @@ def _run_layers(step: Address) -> bool:
             step.is_waiting = not _ffn(step)
             if step.is_waiting:
                 return False
+            if layer.has_output_norms:
+                for_each_token(step, step.jobs.add_ffns)
+            if layer.has_layer_input:
+                run_job(step, step.jobs.run_layer_input, 1, 0)
             if layer.routed:
                 apply_gates(step)
         step.layer += 1
@@ -69,41 +76,33 @@ def _run_layers(step: Address) -> bool:
 
 
 @kernel
-def _normalise(step: Address, gain: Address, reader: Address) -> None:
-    """`reader` is the format that the result is for."""
-    step.norm_gain, step.norm_reader = gain, reader
-    run_job(step, step.jobs.normalise, step.active_count, step.active_count * step.width * ROW_WORK)
-
-
-@kernel
-def _project(step: Address, projection: Address, product: Address, rows: Address, adds: bool) -> None:
-    step.projection, step.product, step.product_rows, step.product_adds = projection, product, rows, adds
-    pairs = (projection.tiles + 1) // 2
-    run_job(step, step.jobs.project, pairs, step.active_count * projection.tiles * LANES * projection.columns)
-
-
-@kernel
 def _mix(step: Address, layer: Address) -> None:
-    _normalise(step, layer.input_gain, layer.mixer_in.reader)
-    _project(step, layer.mixer_in, step.projected, step.active, False)
+    normalise(step, layer.input_gain, layer.mixer_in.reader, step.operands)
+    project(step, layer.mixer_in, step.projected, step.active, False)
     run_job(step, layer.mix, 1, 0)  # on this thread, which shares out the mixer's own jobs
-    _project(step, layer.mixer_out, step.hidden, step.active, True)
+    if layer.has_output_norms:
+        project(step, layer.mixer_out, step.branch, step.active, False)
+        for_each_token(step, step.jobs.add_mixer)
+    else:
+        project(step, layer.mixer_out, step.hidden, step.active, True)
 
 
 @kernel
 def _route(step: Address, layer: Address) -> None:
     """Group the tokens by what they run, and start the reads of what is missing."""
     if layer.has_router:
-        run_job(step, step.jobs.score_experts, step.active_count, step.active_count * step.width * ROW_WORK)
+        for_each_token(step, step.jobs.score_experts)
         run_job(step, step.jobs.stick, 1, 0)
-    if step.layer == step.layer_count - 1:  # only the head reads what the last FFN gives
+    if step.layer == step.last_keeping_layer:
         _keep_predicting(step, step.active, step.active_count)
     group_dense(step, layer)
     if layer.experts:
         run_job(step, step.jobs.group_experts, 1, 0)
     if layer.has_router and step.layer + 1 < step.layer_count and layer[1].has_router:
         _guess(step, step.expert_cache)
-    _normalise(step, layer.ffn_gain, layer.ffn_reader)
+    normalise(step, layer.ffn_gain, layer.ffn_reader, step.operands)
+    if layer.has_expert_norms:
+        normalise(step, layer.expert_input_gain, layer.expert_reader, step.expert_operands)
     place_inner(step)
 
 
@@ -152,5 +151,8 @@ def _keep_predicting(step: Address, numbers: Address, count: int) -> None:
 def _predict(step: Address) -> None:
     _keep_predicting(step, step.counting, step.count)
     if step.active_count:
-        _normalise(step, step.final_gain, step.head.reader)
-        _project(step, step.head, step.logits, step.counting, False)
+        normalise(step, step.final_gain, step.head.reader, step.operands)
+        project(step, step.head, step.logits, step.counting, False)
+        if step.logit_cap:
+            vectors = step.active_count * step.head.tiles
+            run_job(step, step.jobs.cap_logits, vectors, vectors * LANES * ROW_WORK)

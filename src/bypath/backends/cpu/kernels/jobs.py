@@ -18,7 +18,7 @@ def embed(step: Address, first: int, last: int, thread: int) -> None:
 def normalise(step: Address, first: int, last: int, thread: int) -> None:
     """The active tokens, into their operand rows."""
     for index in range(first, last):
-        residual.normalise(step, step.active[index], step.norm_gain, step.norm_reader)
+        residual.normalise(step, step.active[index], step.norm_gain, step.norm_reader, step.norm_operands)
 
 
 def project(step: Address, first: int, last: int, thread: int) -> None:

@@ -13,7 +13,7 @@ from bypath.backends.cpu.sizes import DISK_BLOCK
 MOST_READ_BYTES = 2**30  # one read moves under 2 GiB
 ATTEMPTS = 3  # a signal can interrupt a read from a network's file system
 
-_cache_at = struct_at(ExpertCache)
+cache_at = struct_at(ExpertCache)
 
 
 def _pipe_call(name: str) -> Address:
@@ -41,7 +41,7 @@ def wake_readers(cache: Address, experts: int) -> None:
 
 
 def serve_reads(address: int, staging: int) -> None:
-    cache = _cache_at(bytes_at(address))
+    cache = cache_at(bytes_at(address))
     while not observe(cache.is_closed):
         index = 0
         while index < observe(cache.shared_length):
@@ -60,7 +60,7 @@ def serve_reads(address: int, staging: int) -> None:
 @kernel
 def _fill(cache: Address, slot: Address, read: Address, staging: Address) -> bool:
     """A packed expert goes straight into its slot. A GGUF file's rows pass through `staging`, some tiles at a time."""
-    start, target = read.offset + slot.member * read.size, bytes_at(slot.address)
+    start, target = read.offset + slot.member * read.stride, bytes_at(slot.address)
     if not read.tiles_at_once:
         return _read_all(cache, read.descriptor, target, start, read.size)
     matrix = read.matrix

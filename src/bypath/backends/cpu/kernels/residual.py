@@ -44,9 +44,9 @@ def embed(step: Address, number: int) -> None:
 
 
 @kernel
-def normalise(step: Address, number: int, gain: Address, weights: Address) -> None:
+def normalise(step: Address, number: int, gain: Address, weights: Address, operands: Address) -> None:
     """From the token's residual stream to its operand row, in the form that the format `weights` multiplies."""
-    hidden, operand = step.hidden + number * step.width, step.operands + number * step.operand_stride
+    hidden, operand = step.hidden + number * step.width, operands + number * step.operand_stride
     scale = inverse_rms(hidden, step.width, step.true_width, step.eps)
     for block in range(step.width // BLOCK):
         low, high = block * BLOCK, block * BLOCK + LANES

@@ -7,8 +7,9 @@ from numba import float32
 from bypath.backends.cpu.kernels.matmul import multiply
 from bypath.backends.cpu.kernels.memory import Address, as_bytes, kernel
 from bypath.backends.cpu.kernels.residual import normalise_floats, scale_by
+from bypath.backends.cpu.kernels.vectors import exp, filled, load, store
 from bypath.backends.cpu.sizes import LANES
-from bypath.spec import ALWAYS_RUN, BONUS_DEVIATIONS, PLAN_DECAY
+from bypath.spec import ALWAYS_RUN, BONUS_DEVIATIONS, PLAN_DECAY, SIGMOID_EPS
 
 USE_DECAY, RECENT_USE_DECAY, PLANNED_DECAY = 0.98, 0.3, 0.9  # for each token
 LEAST_WORTH = 1e-9  # added at each decay, since subnormal floats are slow
@@ -28,11 +29,11 @@ def score_experts(step: Address, layer: Address, first: int, last: int, scratch:
         for expert in range(layer.experts):
             ranking[expert], peak = _rank(logits[expert] + layer.router_bias[expert]), max(peak, logits[expert])
         _take_best(layer, ranking, token.experts, 0)
-        total = float32(0)
-        for at in range(layer.top_k if layer.normalise_top_k else layer.experts):
-            total += math.exp(logits[token.experts[at] if layer.normalise_top_k else at] - peak)
+        total = float32(0 if not layer.is_sigmoid else SIGMOID_EPS if layer.normalise_top_k else 1)
+        for at in range(layer.top_k if layer.normalise_top_k else 0 if layer.is_sigmoid else layer.experts):
+            total += _score(layer, logits[token.experts[at] if layer.normalise_top_k else at], peak)
         for choice in range(layer.top_k):
-            token.expert_weights[choice] = math.exp(logits[token.experts[choice]] - peak) / total
+            token.expert_weights[choice] = _score(layer, logits[token.experts[choice]], peak) / total
 
 
 @kernel
@@ -62,11 +63,23 @@ def list_guesses(step: Address, layer: Address) -> None:
 
 @kernel
 def _ask_router(step: Address, layer: Address, numbers: Address, count: int) -> None:
+    """Into `router_logits`. A sigmoid router leaves their sigmoids there, since it ranks by those."""
     for index in range(count):
-        scale_by(normalise_floats(step, numbers[index]), layer.ffn_gain, step.width)
+        scale_by(normalise_floats(step, numbers[index]), layer.router_gain, step.width)
     inputs = as_bytes(step.normed), 4 * step.width, numbers
     outputs = as_bytes(step.router_logits), 4 * layer.router.tiles * LANES, numbers
     multiply(layer.router, step.weights, 0, layer.router.tiles, inputs, outputs, count, False)
+    for index in range(count):
+        row = step.router_logits + numbers[index] * layer.router.tiles * LANES
+        for at in range(0, layer.router.tiles * LANES, LANES):
+            logits = load(row + at) + load(layer.logit_bias + at)
+            store(row + at, filled(1) / (exp(logits * -1) + 1) if layer.is_sigmoid else logits)
+
+
+@kernel
+def _score(layer: Address, logit: float, peak: float) -> float:
+    """An expert's weight, but for a factor that all of a token's share."""
+    return logit if layer.is_sigmoid else math.exp(logit - peak)
 
 
 @kernel
@@ -143,10 +156,11 @@ def _prefer_plan(step: Address, layer: Address, number: int, plan: Address) -> N
     for choice in range(kept):
         ranking[token.experts[choice]] = TAKEN
     # Weights keep the exact choice's normalisation, so an expert that stays keeps its weight.
-    first_logit, first_weight = logits[token.experts[0]], token.expert_weights[0]
+    first_logit = logits[token.experts[0]]
+    factor = token.expert_weights[0] / _score(layer, first_logit, first_logit)
     _take_best(layer, ranking, token.experts, kept)
     for choice in range(kept, layer.top_k):
-        token.expert_weights[choice] = first_weight * math.exp(logits[token.experts[choice]] - first_logit)
+        token.expert_weights[choice] = factor * _score(layer, logits[token.experts[choice]], first_logit)
 
 
 @kernel

@@ -1,45 +1,35 @@
-"""The gated short convolution. Threads share out the channels, and each scans the tokens in order."""
+"""The gated short convolution. A part of its state is a block of channels."""
 
 from numba import int64
 
 from bypath.backends.cpu.kernels.memory import Address, FloatPointer, Struct, kernel, struct_at
 from bypath.backends.cpu.kernels.operands import store_operand
-from bypath.backends.cpu.kernels.recurrent import states_around
-from bypath.backends.cpu.kernels.threads import ROW_WORK, run_job
+from bypath.backends.cpu.kernels.recurrent import recurrent_at
 from bypath.backends.cpu.kernels.vectors import Lanes, load, store
 from bypath.backends.cpu.sizes import BLOCK, LANES
 
-# `weights` is [taps, width], and a state is the last `taps - 1` inputs. In both the oldest comes first.
-ShortConv = Struct("ShortConv", convolve=int64, width=int64, taps=int64, weights=FloatPointer, bias=FloatPointer)
+# `weights` is [taps, width], and a part is its channels' last `taps - 1` inputs. In both the oldest comes first.
+ShortConv = Struct("ShortConv", width=int64, taps=int64, weights=FloatPointer, bias=FloatPointer)
 _conv_at = struct_at(ShortConv)
 
 
-def mix(step: Address, first: int, last: int, thread: int) -> None:
-    own = _conv_at(step.layers[step.layer].mixer)
-    run_job(step, own.convolve, own.width // BLOCK, step.active_count * own.width * ROW_WORK)
-
-
-def convolve(step: Address, first: int, last: int, thread: int) -> None:
-    layer = step.layers[step.layer]
-    own = _conv_at(layer.mixer)
-    for index in range(step.active_count):
-        number = step.active[index]
-        row, operand = step.projected + number * 3 * own.width, step.operands + number * step.operand_stride
-        before, after = states_around(step, step.tokens[number], (own.taps - 1) * own.width)
-        for block in range(first, last):
-            low = _channels(own, row, before, after, block * BLOCK)
-            high = _channels(own, row, before, after, block * BLOCK + LANES)
-            store_operand(layer.mixer_out.reader, operand, block, low, high)
+def convolve(step: Address, block: int, last: int, thread: int) -> None:
+    layer, visit = step.layers[step.layer], step.scratch[thread].visit
+    own = _conv_at(recurrent_at(layer.mixer).kind)
+    low = _channels(own, visit.inputs, visit.state, block * BLOCK)
+    high = _channels(own, visit.inputs, visit.state + LANES, block * BLOCK + LANES)
+    if visit.has_operand:
+        store_operand(layer.mixer_out.reader, visit.operand, block, low, high)
 
 
 @kernel
-def _channels(own: Address, row: Address, before: Address, after: Address, at: int) -> Lanes:
+def _channels(own: Address, row: Address, state: Address, at: int) -> Lanes:
     """`row` is the input's gate, the output's gate, and the input."""
     width, newest = own.width, own.taps - 1
     gated = load(row + at) * load(row + (2 * width + at))
-    total = load(own.bias + at) + load(own.weights + at) * load(before + at)
+    total = load(own.bias + at) + load(own.weights + at) * load(state)
     for tap in range(1, own.taps):
-        value = gated if tap == newest else load(before + (tap * width + at))
+        value = gated if tap == newest else load(state + tap * BLOCK)
         total = total + load(own.weights + (tap * width + at)) * value
-        store(after + ((tap - 1) * width + at), value)
+        store(state + (tap - 1) * BLOCK, value)
     return total * load(row + (width + at))

@@ -25,6 +25,9 @@ Projection = Struct(
     "Projection", matrices=Matrix, reader=Format, tiles=int64, columns=int64, has_bias=int64, bias=FloatPointer
 )
 
+# A neuron gives g sigmoid(g (slope + cubic g g)) (u + up_offset), once g is cut at the limit and u at both signs of it.
+Activation = Struct("Activation", **dict.fromkeys(("slope", "cubic", "limit", "up_offset"), float32))
+
 Layer = Struct(
     "Layer",
     input_gain=FloatPointer,
@@ -34,6 +37,16 @@ Layer = Struct(
     mixer_out=Projection,
     ffn_gain=FloatPointer,
     ffn_reader=Format,
+    activation=Activation,
+    # With these norms, the mixer and the FFNs write into `Step.branch`. See block_end.py.
+    has_output_norms=int64,
+    mixer_output_gain=FloatPointer,
+    ffn_output_gain=FloatPointer,
+    output_scale=FloatPointer,
+    has_layer_input=int64,
+    layer_input_in=Projection,
+    layer_input_out=Projection,
+    layer_input_gain=FloatPointer,
     routed=int64,
     depth_router=FloatPointer,
     threshold=float32,
@@ -45,12 +58,23 @@ Layer = Struct(
     dense=Swiglu,
     has_dense_gate=int64,
     dense_gate=FloatPointer,
+    dense_output_gain=FloatPointer,
     experts=int64,
     top_k=int64,
     expert=Swiglu,  # all have one shape
     first_expert=int64,  # where this layer starts in the expert cache's tables
+    expert_bias_size=int64,  # of one expert's: those of gate, up and down in turn
+    expert_biases=FloatPointer,
+    expert_scales=FloatPointer,  # on the weight that a token gives each
+    has_expert_norms=int64,  # the experts then have their own operands and their own branch
+    expert_input_gain=FloatPointer,
+    expert_reader=Format,
+    expert_output_gain=FloatPointer,
     has_router=int64,  # each token chooses; without one, the sequence's plan does
     router=Matrix,
+    router_gain=FloatPointer,  # of the norm before it
+    logit_bias=FloatPointer,
+    is_sigmoid=int64,
     router_bias=FloatPointer,  # on the ranking only
     router_index=int64,  # among the layers that have one
     normalise_top_k=int64,
@@ -62,6 +86,10 @@ Sequence = Struct(
     capacity=int64,  # the most tokens that each has room for
     ran=IntPointer,  # [layer] how many tokens have run it
     prompt_length=int64,
+    # How many tokens its recurrent states have taken in, before this step and after it. See recurrent.py.
+    settled=int64,
+    settles=int64,
+    log_half=int64,  # that this step writes
     depth_scores=FloatPointer,  # [position, layer]
     # A plan of experts for the whole sequence.
     experts=IntPointer,
@@ -82,6 +110,7 @@ Token = Struct(
     position=int64,
     sequence=Sequence,
     predicts=int64,
+    snapshot=int64,  # the address of the one to take after it, or 0
     # In the layer under way.
     slot=int64,  # how many tokens of its sequence ran the layer before it
     gate=float32,
@@ -100,7 +129,11 @@ Group = Struct(
     first_token=int64,
     tokens=IntPointer,
     weights=FloatPointer,
+    inputs=BytePointer,  # the operand rows that it reads
     inner=BytePointer,  # an operand row for each token
+    outputs=FloatPointer,  # the rows that it adds to
+    has_bias=int64,
+    bias=FloatPointer,
 )
 
 # What the expert cache evicts by. Each fades with every token that passes the expert's layer; see routing.py.
@@ -109,7 +142,7 @@ ExpertUse = Struct("ExpertUse", uses=float32, recent_uses=float32, planned=float
 # Slots of one size, of which the first `touched` have been used.
 Pool = Struct("Pool", first=int64, usable=int64, touched=int64)
 # See packed.Read. With no `tiles_at_once` there is no matrix.
-Read = Struct("Read", descriptor=int64, offset=int64, size=int64, matrix=Matrix, tiles_at_once=int64)
+Read = Struct("Read", descriptor=int64, offset=int64, size=int64, stride=int64, matrix=Matrix, tiles_at_once=int64)
 # The experts of one layer.
 Bank = Struct("Bank", pool=Pool, first=int64, layer=int64, reads=Read, read_count=int64, read_bytes=int64)
 # The record of reading an expert, and of the first token in the step that wanted it.
@@ -168,16 +201,20 @@ ExpertCache = Struct(
     failed_expert=int64,
 )
 
+# The token that a thread is taking through a recurrent layer. One that is only replayed has no operand row.
+Visit = Struct("Visit", state=FloatPointer, inputs=FloatPointer, has_operand=int64, operand=BytePointer)
 # One thread's own memory.
-Scratch = Struct("Scratch", floats=FloatPointer, index=IntPointer)
+Scratch = Struct("Scratch", floats=FloatPointer, index=IntPointer, visit=Visit)
 
-# The addresses of the functions in jobs.py.
+# The addresses of the functions in jobs.py and block_end.py.
 Jobs = Struct(
     "Jobs",
     **dict.fromkeys(("embed", "normalise", "project", "expand", "contract", "bypass"), int64),
     **dict.fromkeys(
         ("score_experts", "stick", "group_experts", "fetch_experts", "guess_experts", "list_guesses"), int64
     ),
+    **dict.fromkeys(("add_mixer", "add_ffns", "cap_logits", "start_layer_inputs"), int64),
+    **dict.fromkeys(("run_layer_input", "copy_operands", "mix_layer_inputs", "gate_input", "add_layer_input"), int64),
 )
 
 Step = Struct(
@@ -190,10 +227,16 @@ Step = Struct(
     weights=BytePointer,
     layers=Layer,
     layer_count=int64,
+    last_keeping_layer=int64,  # past its mixer nothing is kept of a token, so only those that predict go on
     embeds=int64,  # otherwise Python has filled in `hidden`
     embedding=Matrix,
     head=Projection,
     final_gain=FloatPointer,
+    logit_cap=float32,
+    layer_input_size=int64,
+    true_layer_input_size=int64,
+    layer_input_map=Projection,
+    layer_input_gain=FloatPointer,
     width=int64,
     true_width=int64,
     raw_gate=int64,
@@ -211,7 +254,11 @@ Step = Struct(
     guessed=IntPointer,  # the experts that the next layer may choose
     projected=FloatPointer,  # by `mixer_in`, whose rows set the stride
     operands=BytePointer,
+    expert_operands=BytePointer,
     operand_stride=int64,
+    branch=FloatPointer,
+    expert_branch=FloatPointer,
+    layer_inputs=FloatPointer,  # [layer, size] for each token. Python puts the table's rows there
     logits=FloatPointer,  # a row for each token that predicts
     # The layer under way. A step that returns with `layer` below `layer_count` must be resumed.
     layer=int64,
@@ -232,6 +279,7 @@ Step = Struct(
     # The norm or the projection under way.
     norm_gain=FloatPointer,
     norm_reader=Format,
+    norm_operands=BytePointer,
     projection=Projection,
     product=FloatPointer,
     product_rows=IntPointer,

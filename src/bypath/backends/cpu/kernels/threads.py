@@ -21,7 +21,7 @@ SPINS_BEFORE_YIELD, SPINS_BEFORE_SLEEP = 256, 2048
 
 
 @primitive(none, int64, Step, int64, int64, int64)
-def _call(builder: ir.IRBuilder, job: ir.Value, *arguments: ir.Value) -> None:
+def call_job(builder: ir.IRBuilder, job: ir.Value, *arguments: ir.Value) -> None:
     signature = ir.FunctionType(ir.VoidType(), [ADDRESS, I64, I64, I64])
     builder.call(builder.inttoptr(job, signature.as_pointer()), arguments)
 
@@ -72,7 +72,7 @@ def _claim_and_run(step: Address, thread: int) -> bool:
     if left and decrement_from(board + UNCLAIMED, left):
         # Read only now: the job cannot change while a task of it is held.
         units, tasks = board[UNITS], board[TASKS]
-        _call(board[JOB], step, units * (tasks - left) // tasks, units * (tasks - left + 1) // tasks, thread)
+        call_job(board[JOB], step, units * (tasks - left) // tasks, units * (tasks - left + 1) // tasks, thread)
         add(board + FINISHED, 1)
     return left > 0
 
@@ -83,7 +83,7 @@ def run_job(step: Address, job: int, units: int, work: int) -> None:
     threads, board = step.threads, step.board
     tasks = min(units, work // LEAST_TASK, threads * max(1, min(8, work // (threads * LARGE_TASK))))
     if tasks <= 1 or threads == 1:
-        _call(job, step, 0, units, 0)
+        call_job(job, step, 0, units, 0)
         return
     board[JOB], board[UNITS], board[TASKS], board[FINISHED] = job, units, tasks, 0
     publish(board + UNCLAIMED, tasks)

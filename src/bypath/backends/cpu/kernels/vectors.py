@@ -62,6 +62,18 @@ filled = primitive(Vector, float32)(splat)
 maximum = primitive(Vector, Vector, Vector)(larger)
 
 
+@primitive(Vector, Vector, Vector, Vector)
+def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    return lanewise(builder, "fmuladd", a, b, c)
+
+
+@primitive(Vector, Vector, float32, float32)
+def clipped(builder: ir.IRBuilder, x: ir.Value, least: ir.Value, most: ir.Value) -> ir.Value:
+    """What is not a number stays so."""
+    x, most = larger(builder, splat(builder, least), x), splat(builder, most)
+    return builder.select(builder.fcmp_ordered("<", most, x), most, x)
+
+
 @primitive(Vector, FloatPointer)
 def load(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return read(builder, address, FLOATS)
@@ -82,9 +94,10 @@ def largest(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     return builder.extract_element(fold(builder, partial(larger, builder), vector), I32(0))
 
 
-@primitive(Vector, Vector, int64, float32)
-def first_lanes(builder: ir.IRBuilder, vector: ir.Value, count: ir.Value, rest: ir.Value) -> ir.Value:
-    kept = builder.icmp_signed("<", INTS(list(range(LANES))), splat(builder, builder.trunc(count, I32)))
+@primitive(Vector, Vector, int64, int64, float32)
+def lanes_between(builder: ir.IRBuilder, vector: ir.Value, first: ir.Value, end: ir.Value, rest: ir.Value) -> ir.Value:
+    lanes, (first, end) = INTS(list(range(LANES))), (splat(builder, builder.trunc(each, I32)) for each in (first, end))
+    kept = builder.and_(builder.icmp_signed(">=", lanes, first), builder.icmp_signed("<", lanes, end))
     return builder.select(kept, vector, splat(builder, rest))
 
 

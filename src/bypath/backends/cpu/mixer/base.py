@@ -1,36 +1,37 @@
 """What a kind of mixer must say to this backend: a projection in, its own jobs and struct, and a projection out."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Any, Self
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bypath.backends.cpu.kernels.recurrent import RECENT_STATES, state_index
-from bypath.backends.cpu.native import Structs
+from bypath.backends.cpu.kernels import recurrent
+from bypath.backends.cpu.native import Structs, lazy_zeros
 from bypath.backends.cpu.placement import Placer, Projection
+from bypath.backends.cpu.sizes import LANES
 from bypath.backends.cpu.writer import Writer
-from bypath.spec import SNAPSHOT_TOKENS, RecurrentSpec
+from bypath.engine.backend import UNBOUNDED
+from bypath.spec import RecurrentSpec
 
 Copies = Iterable[Callable[[], None]]
 
 
 class MixerState:
-    """What one sequence keeps in one layer. Here, tokens are those that ran the layer."""
+    """What one sequence keeps in one layer, on pages of its own. Here, tokens are those that ran the layer."""
 
-    def __init__(self, mixer: Any, memory: np.ndarray, capacity: int) -> None:
-        self.mixer, self.memory, self.capacity = mixer, memory, capacity
+    def __init__(self, mixer: Any, capacity: int) -> None:
+        self.mixer, self.memory = mixer, lazy_zeros(mixer.state_room(capacity), np.uint8)
 
-    def reachable(self, tokens: int, ran: int) -> int:
-        """The most tokens, up to `tokens`, that it can go back to now that `ran` have run. A KV cache can be cut."""
-        return tokens
+    def can_resume(self, tokens: int) -> bool:
+        """Whether it still has what the token after so many reads. The sequence answers for recurrent states."""
+        return True
 
-    def truncate(self, tokens: int, ran: int) -> None:
-        """Go back to a reachable number of tokens."""
+    def keep(self, lengths: Collection[int], ran: int) -> None:
+        """It may let go of whatever it does not need to go on from one of these lengths, now that `ran` have run."""
 
     def copy(self, source: Self, tokens: int) -> Copies:
-        """Start from a reachable state of `source`. Return the work that can wait, while `source` runs on."""
-        raise NotImplementedError
+        """Start from where `source` can resume. Return the work, which can wait while `source` runs on."""
+        return ()
 
 
 class Mixer:
@@ -42,8 +43,10 @@ class Mixer:
     state: type[MixerState]
     into: Projection
     out: Projection
-    token_bytes: int  # that a sequence's state grows by, on average, with each token
+    token_bytes: int  # that a sequence's state grows by with each token
+    most_tokens = UNBOUNDED  # that it holds at once
     fixed_bytes = 0  # that it takes beside those
+    state_bytes = 0  # its part of a snapshot, which is the start of its state
     open_pages = 2  # the most pages of its state that are only partly filled
 
     @property
@@ -72,45 +75,45 @@ class Mixer:
         return {"mixer_in": self.into, "mix": self.jobs[0], "mixer": own, "mixer_out": self.out}
 
 
-class RecurrentState(MixerState):
-    """The latest few states, for rejected drafts, and a snapshot at intervals, for the prefix cache."""
+class ScanShape(NamedTuple):
+    """The spec's sizes, with whatever padding the kernel needs. Each is whole vectors of floats."""
 
-    _oldest = 0  # of the recent states that were written here and are still whole
-
-    def reachable(self, tokens: int, ran: int) -> int:
-        is_recent = tokens >= max(self._oldest, ran - RECENT_STATES + 1)
-        return tokens if is_recent else tokens - tokens % SNAPSHOT_TOKENS
-
-    def truncate(self, tokens: int, ran: int) -> None:
-        self._oldest = min(tokens, max(self._oldest, ran - RECENT_STATES + 1))
-
-    def copy(self, source: Self, tokens: int) -> Copies:
-        ours, theirs = (each.memory.reshape(-1, self.mixer.state_bytes) for each in (self, source))
-        ours[state_index(tokens)], self._oldest = theirs[state_index(tokens)], tokens
-        snapshots = slice(RECENT_STATES, RECENT_STATES + tokens // SNAPSHOT_TOKENS + 1)
-        return [partial(np.copyto, ours[snapshots], theirs[snapshots])]
+    rows: list[int]  # of each matrix that makes the inputs
+    outputs: int
+    parts: int
+    part_size: int
+    scratch: int = 0  # that `advance` needs
 
 
 class RecurrentMixer(Mixer):
-    state = RecurrentState
+    """kernels/recurrent.py scans the tokens. A kind provides `advance`, which takes one through a part of the state."""
 
-    def __init__(self, placer: Placer, spec: RecurrentSpec, inputs: int, state_size: int) -> None:
-        """`inputs` and `state_size` are the spec's, with whatever padding the kernel needs."""
-        self.spec, self.state_bytes = spec, 4 * state_size
-        self.into = placer.projection({"mixer.in_proj": inputs}, placer.spec.hidden, spec.bias)
-        self.out = placer.projection({"mixer.out_proj": placer.width}, spec.outputs, spec.bias)
-        self.token_bytes, self.fixed_bytes = self.state_bytes // SNAPSHOT_TOKENS, (RECENT_STATES + 1) * self.state_bytes
+    state = MixerState
 
-    def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
-        writer.put_matrix(self.into.matrices[0], gain, self.laid_out)
-        writer.put_matrix(self.out.matrices[0])
-        if self.spec.bias:
-            writer.put_floats(self.into.bias, self.laid_out(writer.read(prefix + "in_proj.bias")))
-            writer.put_floats(self.out.bias, writer.read(prefix + "out_proj.bias"))
+    def __init__(self, placer: Placer, spec: RecurrentSpec, shape: ScanShape, advance: Callable[..., None]) -> None:
+        self.spec, self.shape, self.jobs = spec, shape, (recurrent.mix, recurrent.scan, advance)
+        rows = {f"mixer.{name}": count for name, count in zip(spec.projections, shape.rows, strict=True)}
+        self.into = placer.projection(rows, placer.spec.hidden, spec.bias)
+        self.out = placer.projection({"mixer.out_proj": placer.width}, shape.outputs, spec.bias)
+        self.token_bytes, self.state_bytes = 0, 4 * shape.parts * shape.part_size
+        self.fixed_bytes = self.state_bytes + 4 * 2 * recurrent.LOG_ROWS * self.into.tiles * LANES
+        self.snapshot_offset, placer.snapshot_bytes = placer.snapshot_bytes, placer.snapshot_bytes + self.state_bytes
+
+    def own_struct(self, structs: Structs) -> np.ndarray:
+        """That `advance` finds at `Recurrent.kind`."""
+        raise NotImplementedError
+
+    def struct(self, structs: Structs, step_tokens: int) -> np.ndarray:
+        fields = {
+            **{"scan": recurrent.scan, "advance": self.jobs[2], "kind": self.own_struct(structs)},
+            **{"parts": self.shape.parts, "part_size": self.shape.part_size, "row_size": self.into.tiles * LANES},
+            **{"spare_at": self.shape.scratch, "snapshot_offset": self.snapshot_offset},
+            "runs": structs.shared.setdefault("spans", np.zeros(step_tokens + 1, np.int64)),
+        }
+        return structs.build(recurrent.Recurrent, fields)
 
     def state_room(self, capacity: int) -> int:
-        return self.fixed_bytes + capacity // SNAPSHOT_TOKENS * self.state_bytes
+        return self.fixed_bytes
 
-    def laid_out(self, rows: np.ndarray) -> np.ndarray:
-        """Those of `in_proj`, in the order and with the padding that the kernel reads."""
-        return rows
+    def scratch_size(self) -> tuple[int, int]:
+        return self.shape.scratch + self.shape.part_size, 0
