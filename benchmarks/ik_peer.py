@@ -1,4 +1,4 @@
-"""Drives ik_llama.cpp through the programs of an installed copy."""
+"""Drives ik_llama.cpp, and llama.cpp for its speed, through the programs of an installed copy."""
 
 import json
 import re
@@ -77,6 +77,19 @@ def sweep(programs, path, setting, lengths, steps):
     rows = [row for row, _ in _sweep_rows(programs, path, setting, max(lengths) + BATCH, steps)]
     seconds = np.cumsum([row["t_pp"] for row in rows])
     return {each: Rates(each / seconds[each // BATCH - 1], rows[each // BATCH]["speed_tg"]) for each in lengths}
+
+
+def upstream_rates(programs, path, setting, lengths, steps):
+    """As `sweep` gives them, from llama.cpp itself. Its llama-bench warms up first, and draws random tokens."""
+    found = {}
+    for length in lengths:
+        rates = []
+        for test in (("-p", length, "-n", 0), ("-p", 0, "-n", steps, "-d", length)):
+            flags = "-m", path.resolve(), "-t", THREADS, "-r", 1, "-o", "json", *test, *setting.split()
+            printed = subprocess.check_output([programs / "llama-bench", *map(str, flags)], stderr=subprocess.DEVNULL)
+            rates.append(json.loads(printed)[0]["avg_ts"])
+        found[length] = Rates(*rates)
+    return found
 
 
 def from_disk(programs, path, setting, steps):

@@ -52,7 +52,8 @@ FAMILIES = {
     "lfm2_moe": (
         "lfm2_moe",
         {"layer_types": ["conv", "full_attention"] * 2, "num_dense_layers": 1, "moe_intermediate_size": 20}
-        | {"num_experts": 6, "num_experts_per_tok": 3, "routed_scaling_factor": 1.5, "head_dim": 8},
+        | {"num_experts": 6, "num_experts_per_tok": 3, "routed_scaling_factor": 1.5, "head_dim": 8}
+        | {"tie_word_embeddings": True},
     ),
 }
 _models = tempfile.TemporaryDirectory(prefix="bypath-families-")

@@ -7,6 +7,7 @@ import zlib
 import numpy as np
 import pytest
 from checkpoint.test_stock import MOES, STOCK
+from families import BASE, FAMILIES
 from safetensors.numpy import save_file
 from support import DENSE, FIXTURES, ROUTINGS
 
@@ -25,6 +26,7 @@ OWN = {
 SETTINGS = OWN | {
     **{name: DENSE | changes | {"model_type": kind} for name, (kind, changes) in STOCK.items()},
     **{kind: DENSE | changes | {"model_type": kind} for kind, changes in MOES.items()},
+    **{name: BASE | changes | {"model_type": kind} for name, (kind, changes) in FAMILIES.items()},
     "qmod": read_json(FIXTURES / "golden" / "qmod_a" / "config.json"),
     "slmoe": read_json(FIXTURES / "golden" / "slmoe_a" / "config.json"),
 }
@@ -38,6 +40,10 @@ def packed(folder, weights):
     if votes := packer.layout.tables.get("votes"):  # sums whose last bit depends on the CPU
         values = np.frombuffer(content, np.float32, votes.length, votes.offset)
         values[:] = values.round(2) + 0
+    for mixer in packer.layout.mixers.values():  # and so does that of an exponential
+        if scales := getattr(mixer, "vectors", {}).get("rate_scales"):
+            values = np.frombuffer(content, np.float32, scales.length, scales.offset)
+            values[:] = values.round(2) + 0
     return hashlib.sha256(content).hexdigest()[:12]
 
 

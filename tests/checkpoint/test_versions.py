@@ -5,6 +5,7 @@ Format 3 is a token-routed model with every option of one. Format 4 is that mode
 Format 5 has whole experts: a run that was stopped after the branch, between their own moves, and that model quantised.
 Format 6 is the model of format 3 quantised again, with uneven levels beside even ones.
 Format 7 has recurrent layers.
+Format 8 is two models, which between them have every part of the newer families.
 """
 
 import json
@@ -37,6 +38,13 @@ def test_a_stored_model_scores_as_it_did(expected):
     close(torch.tensor(bypath.Engine("run", "f32").score(context, continuation)), scores, 1e-4)
     logits = bypath.load("run")(torch.tensor([context + continuation]), plan_tokens=len(context)).logits
     close(logits[0, len(context) - 1 : -1].log_softmax(-1)[range(len(scores)), continuation], scores, 1e-4)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("expected", [8], indirect=True)
+def test_windows_and_per_layer_embeddings_score_as_they_did(expected, backend):
+    scores = bypath.Engine("windows", "f32", backend=backend).score(expected["context"], expected["continuation"])
+    assert scores == pytest.approx(expected["windows_scores"], abs=1e-4)
 
 
 @pytest.mark.parametrize("expected", [5], indirect=True)

@@ -50,7 +50,7 @@ def _put_layer(writer: Writer, layer: LayerLayout, prefix: str) -> None:
     writer.put_if_stored(layer.threshold, prefix + "router.threshold")
     writer.put_if_stored(layer.quantiles, prefix + "router.quantiles")
     writer.put_floats(
-        layer.output_scale, writer.read(prefix + "output_scale") if layer.spec.scaled else np.float32([1])
+        layer.output_scale, writer.read(prefix + "output_scale") if layer.spec.scaled else np.ones(1, np.float32)
     )
     for projection in layer.input_projections.values():
         writer.put_matrix(projection.matrices[0])

@@ -70,10 +70,12 @@ class Gemma4(Gemma3, TokenMoeArchitecture):
         # Pairs that stand still are divided by a huge factor.
         share = 0.25 if file.rope_factors is None else float(np.mean(file.rope_factors == 1))
         settings["rope_parameters"][FULL] |= {"rope_type": "proportional", "partial_rotary_factor": share}
+        size = file.setting("attention.key_length_swa")
+        check_choice("rope.dimension_count_swa", file.setting("rope.dimension_count_swa", int, size), [size])
         first_full = f"blk.{kinds.index(FULL) if FULL in kinds else 0}"
         settings |= {
             "model_type": "gemma4_text",
-            **{"head_dim": file.setting("attention.key_length_swa"), "global_head_dim": usual["head_dim"]},
+            **{"head_dim": size, "global_head_dim": usual["head_dim"]},
             **{"num_key_value_heads": kv_heads.get(SLIDING), "num_global_key_value_heads": kv_heads.get(FULL)},
             "attention_k_eq_v": f"{first_full}.attn_v.weight" not in file.tensors
             and f"{first_full}.attn_qkv.weight" not in file.tensors,

@@ -23,7 +23,7 @@ class Qwen35(Architecture):
     }
     layer_types = (FULL, LINEAR)
     rotates_partly = True
-    renamed_tensors = ((r"\.mixer\.", ".linear_attn."), (r"\.moe\.router\.", ".mlp.gate."))
+    renamed_tensors: tuple[tuple[str, str], ...] = ((r"\.mixer\.", ".linear_attn."), (r"\.moe\.router\.", ".mlp.gate."))
     gguf_architecture = "qwen35"
     gguf_tensors = (
         (r"post_attention_layernorm\.weight", "post_attention_norm.weight"),

@@ -9,7 +9,7 @@ from bypath.backends.cpu.mixer.base import RecurrentMixer, ScanShape
 from bypath.backends.cpu.native import Structs
 from bypath.backends.cpu.placement import Placer
 from bypath.backends.cpu.sizes import BLOCK, LANES, padded, round_up
-from bypath.backends.cpu.writer import Writer
+from bypath.backends.cpu.writer import Arrange, Writer
 from bypath.errors import UsageError
 from bypath.spec import RecurrentSpec, delta_net_spec
 
@@ -36,7 +36,8 @@ class DeltaNet(RecurrentMixer):
         self.vectors |= {"conv": placer.floats(parts * channels * self.taps), "gain": placer.floats(self.value_dim)}
 
     def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
-        for matrix, arrange in zip(self.into.matrices, (np.asarray, np.asarray, self._by_part, self._pad_values)):
+        arranges: list[Arrange] = [np.asarray, np.asarray, self._by_part, self._pad_values]
+        for matrix, arrange in zip(self.into.matrices, arranges):
             writer.put_matrix(matrix, gain, arrange)
         writer.put_matrix(out := self.out.matrices[0], None, lambda rows: self._pad_values(rows.T).T)
         conv, size = self._by_part(writer.read(prefix + "conv1d.weight")[:, 0]), self.spec.sizes["value_dim"]
