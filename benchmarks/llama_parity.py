@@ -37,7 +37,7 @@ QWEN, GEMMA4 = Vocabulary("qwen35", "Qwen3.5-4B"), Vocabulary("gemma-4", "google
 VOCABULARIES = {
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_next"), QWEN),
     "gemma3": Vocabulary("llama-spm", "google-gemma-2-2b-it", {"add_space_prefix": False}),
-    **dict.fromkeys(("gemma4_moe", "gemma4_e", "gemma4_unified"), GEMMA4),
+    **dict.fromkeys(("gemma4_moe", "gemma4_e"), GEMMA4),
     "gpt_oss": Vocabulary("llama-bpe", "openai-gpt-oss-120b", {"pre": "gpt-4o"}),
     **dict.fromkeys(("lfm2", "lfm2_moe"), Vocabulary("llama-bpe", "LFM2.5-8B-A1B", {"pre": "lfm2"})),
 }
@@ -50,16 +50,17 @@ WIDE = {
     "initializer_range": 0.02,
 }
 WIDER = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256, "global_head_dim": 128}
+WIDER |= {"num_experts": 32, "num_local_experts": 32, "num_experts_per_tok": 8, "top_k_experts": 8}
 WIDER |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_value_heads": 4}
 OWN = {
     "qwen3_next": {"mlp_only_layers": [], "attention_bias": False},
     "gemma3": {"query_pre_attn_scalar": 64, "layer_types": None, "num_hidden_layers": 6},
     "gemma4_e": {"hidden_size_per_layer_input": 256},
-    "gpt_oss": {"swiglu_limit": 7.0},
+    "gpt_oss": {"swiglu_limit": 7.0, "num_experts_per_tok": 4},
     "lfm2": {"block_auto_adjust_ff_dim": False},
-    "lfm2_moe": {"routed_scaling_factor": 1.0},
+    "lfm2_moe": {"routed_scaling_factor": 1.0, "num_experts_per_tok": 4},
 }
-TOKENS, LOGIT_DEVIATION = 300, 2.2
+TOKENS, LOGIT_DEVIATION, ROUTER_DEVIATION = 300, 2.2, 2.0
 CHAT = [
     {"role": "user", "content": "What's 1234+56?\n\nनमस्ते, 東京!"},
     {"role": "assistant", "content": "It's 1290."},
@@ -94,6 +95,9 @@ def random_model(name, vocab):
         # Gemma 4 does not scale its attention's scores, and its real norms are small to match.
         for key, gain in model.named_parameters():
             gain *= 0.125 if name.startswith("gemma4") and "k_norm" in key else 1
+            # A trained router has favourites. One that does not would swap an expert of full weight at each near tie.
+            if key.endswith((".gate.weight", "router.weight", "router.proj.weight")):
+                gain *= ROUTER_DEVIATION / gain.std() / (1 if name.startswith("gemma4") else gain.shape[1] ** 0.5)
         model.lm_head.weight *= LOGIT_DEVIATION / model(torch.arange(100, 132)[None]).logits.std()
     return model
 
@@ -114,7 +118,7 @@ def converted(name, folder, arguments):
     if name != "gpt_oss":
         files["Q4_K_M"] = folder / "second.gguf"
         quietly(arguments.programs / "llama-quantize", first, files["Q4_K_M"], "Q4_K_M", THREADS)
-    return model, files
+    return files
 
 
 def quietly(*command):
@@ -135,7 +139,12 @@ def same_ids(runtime, peer, name, source):
     ) else "no"
 
 
-def compare(table, name, kind, path, model, source):
+def own_logprobs(runtime, ids):
+    runtime.finish([request := FullScoring(ids[:1], ids[1:])])
+    return np.stack(request.distributions).astype(np.float32)
+
+
+def compare(table, name, kind, path, source):
     runtime = Runtime(path, threads=THREADS)
     peer = llama_cpp.Llama(
         str(path), n_ctx=512, n_threads=THREADS, n_threads_batch=THREADS, logits_all=True, verbose=False
@@ -143,14 +152,14 @@ def compare(table, name, kind, path, model, source):
     ids = np.random.default_rng(0).integers(300, 30000, TOKENS + 1).tolist()
     peer.eval(ids[:-1])
     theirs = torch.from_numpy(peer.scores[:TOKENS])
-    runtime.finish([request := FullScoring(ids[:1], ids[1:])])
+    logprobs = {"ours": own_logprobs(runtime, ids)}
+    # By default, a file of floats is rounded to 8 bits.
+    logprobs["stored"] = own_logprobs(Runtime(path, "f32", THREADS), ids) if kind == "F16" else logprobs["ours"]
     with torch.no_grad():
         exact = bypath.load(path)(torch.tensor([ids[:-1]])).logits[0]
-        original = model(torch.tensor([ids[:-1]])).logits[0]
-    logprobs = {"ours": np.stack(request.distributions).astype(np.float32)}
-    for key, logits in (("theirs", theirs), ("exact", exact), ("original", original)):
+    for key, logits in (("theirs", theirs), ("exact", exact)):
         logprobs[key] = logits.log_softmax(1).numpy()
-    pairs = ("theirs", "ours"), ("exact", "ours"), ("exact", "theirs"), ("original", "exact")
+    pairs = ("theirs", "stored"), ("theirs", "ours"), ("exact", "ours"), ("exact", "theirs")
     kls = [f"{mean_kl(logprobs[first], logprobs[second]):.4f}" for first, second in pairs]
     table.add(name, kind, *same_ids(runtime, peer, name, source), f"{exact.std():.1f}", *kls)
 
@@ -162,11 +171,10 @@ if __name__ == "__main__":
     parser.add_argument("--families", nargs="+", default=[*VOCABULARIES])
     arguments = parser.parse_args()
     families.FAMILIES["lfm2"] = ("lfm2", {"layer_types": ["conv", "full_attention"] * 2, "tie_word_embeddings": True})
-    kls = "KL of Bypath from llama.cpp", "Bypath from floats", "llama.cpp from floats", "Floats from transformers"
+    kls = "KL from llama.cpp, as stored", "By default", "Bypath from floats", "llama.cpp from floats"
     table = Table("llama_parity", arguments, "Family", "Type", "Same ids", "Same prompt", "Logits' deviation", *kls)
     for name in arguments.families:
         with tempfile.TemporaryDirectory() as folder:
-            model, files = converted(name, Path(folder), arguments)
-            for kind, path in files.items():
-                compare(table, name, kind, path, model, arguments.source)
+            for kind, path in converted(name, Path(folder), arguments).items():
+                compare(table, name, kind, path, arguments.source)
     table.save()

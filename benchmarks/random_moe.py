@@ -107,6 +107,10 @@ def write(path, shape):
     deviations = DEVIATIONS | {"token_embd": 1 / config.embedding_scale}
     if shape.architecture == "gemma4":
         tensors["rope_freqs.weight"] = TensorSpec([256])
+        for layer in range(shape.layers):  # its published files join these two
+            gate, _ = (tensors.pop(f"blk.{layer}.ffn_{name}_exps.weight") for name in ("gate", "up"))
+            experts, rows, columns = gate.shape
+            tensors[f"blk.{layer}.ffn_gate_up_exps.weight"] = gate._replace(shape=[experts, 2 * rows, columns])
     metadata = {
         **{"block_count": shape.layers, "context_length": 131072, "vocab_size": config.vocab_size},
         **{"embedding_length": config.hidden_size, "feed_forward_length": config.intermediate_size},

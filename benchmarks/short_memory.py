@@ -34,9 +34,10 @@ def hold():
         print(flush=True)
 
 
-def time_bypath(path, budget, steps):
+def time_bypath(path, budget, steps, context):
     """As the peer is timed: after one prompt that warms it up."""
-    runtime, draw = Runtime(path, threads=THREADS, memory_bytes=int(budget)), random.Random(0)
+    runtime = Runtime(path, threads=THREADS, memory_bytes=int(budget), context=int(context) or None)
+    draw = random.Random(0)
     time_random(runtime, draw, PROMPT_TOKENS, 1)
     speed = time_random(runtime, draw, PROMPT_TOKENS, int(steps))
     print(json.dumps({"prefill": speed.prefill, "decode": speed.decode, "read": speed.expert_bytes_read}))
@@ -79,7 +80,7 @@ def race(table, arguments, gigabytes, rounds):
     ours, theirs, failures = [], {}, {}
     start = first_start(path, budget) if rounds > 1 else {"peak": 0}
     for _ in range(rounds):
-        ours.append(run_own("time_bypath", path, budget, 2 * arguments.new_tokens))
+        ours.append(run_own("time_bypath", path, budget, 2 * arguments.new_tokens, arguments.context))
         for setting in settings:
             try:
                 found = from_disk(arguments.programs, path, setting, arguments.new_tokens)
@@ -107,9 +108,12 @@ if __name__ == "__main__":
     parser.add_argument("--gigabytes", nargs="+", type=int, default=[16, 8, 4, 2], help="falling")
     parser.add_argument("--rounds", nargs="+", type=int, default=[1, 1, 2, 1], help="for each budget")
     parser.add_argument("--new-tokens", type=int, default=8, help="for the peer; Bypath decodes twice as many")
+    parser.add_argument("--context", type=int, default=0, help="for Bypath; the peer has only what it uses")
     arguments = parser.parse_args()
     speeds = "Prefill: Bypath / peer", "Ratio", "Decode: Bypath / peer", "Ratio", "MB read a token: Bypath / peer"
-    table = Table("short_memory", arguments, "Memory, GB", "Rounds", "Bypath's peak, GB", *speeds)
+    table = Table(
+        f"short_memory.{arguments.file.stem}", arguments, "Memory, GB", "Rounds", "Bypath's peak, GB", *speeds
+    )
     with holder() as leave_free:
         for gigabytes, rounds in zip(arguments.gigabytes, arguments.rounds, strict=True):
             leave_free(gigabytes * 10**9 + SYSTEM_BYTES)

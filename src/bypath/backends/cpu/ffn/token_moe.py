@@ -24,6 +24,7 @@ STORED_VECTORS = {  # from the fields of structs.Layer to tensors that it may ha
 class TokenMoe(ExpertFfn):
     jobs = (
         jobs.score_experts,
+        jobs.share_router,
         jobs.stick,
         jobs.group_experts,
         jobs.fetch_experts,

@@ -54,6 +54,11 @@ def score_experts(step: Address, first: int, last: int, thread: int) -> None:
     routing.score_experts(step, step.layers[step.layer], first, last, step.scratch[thread])
 
 
+def share_router(step: Address, first: int, last: int, thread: int) -> None:
+    """Pairs of a router's tiles, for a lone token."""
+    routing.multiply_router(step, step.asked, 2 * first, min(2 * last, step.asked.router.tiles), step.active, 1)
+
+
 def guess_experts(step: Address, first: int, last: int, thread: int) -> None:
     routing.guess_experts(step, step.layers[step.layer + 1], first, last, step.scratch[thread])
 

@@ -7,6 +7,7 @@ from numba import float32
 from bypath.backends.cpu.kernels.matmul import multiply
 from bypath.backends.cpu.kernels.memory import Address, as_bytes, kernel
 from bypath.backends.cpu.kernels.residual import normalise_floats, scale_by
+from bypath.backends.cpu.kernels.threads import run_job
 from bypath.backends.cpu.kernels.vectors import exp, filled, load, store
 from bypath.backends.cpu.sizes import LANES
 from bypath.spec import ALWAYS_RUN, BONUS_DEVIATIONS, PLAN_DECAY, SIGMOID_EPS
@@ -66,14 +67,23 @@ def _ask_router(step: Address, layer: Address, numbers: Address, count: int) -> 
     """Into `router_logits`. A sigmoid router leaves their sigmoids there, since it ranks by those."""
     for index in range(count):
         scale_by(normalise_floats(step, numbers[index]), layer.router_gain, step.width)
-    inputs = as_bytes(step.normed), 4 * step.width, numbers
-    outputs = as_bytes(step.router_logits), 4 * layer.router.tiles * LANES, numbers
-    multiply(layer.router, step.weights, 0, layer.router.tiles, inputs, outputs, count, False)
+    if step.active_count == 1:  # so this is the first thread, and the others are idle
+        step.asked = layer
+        run_job(step, step.jobs.share_router, (layer.router.tiles + 1) // 2, layer.router.tiles * LANES * step.width)
+    else:
+        multiply_router(step, layer, 0, layer.router.tiles, numbers, count)
     for index in range(count):
         row = step.router_logits + numbers[index] * layer.router.tiles * LANES
         for at in range(0, layer.router.tiles * LANES, LANES):
             logits = load(row + at) + load(layer.logit_bias + at)
             store(row + at, filled(1) / (exp(logits * -1) + 1) if layer.is_sigmoid else logits)
+
+
+@kernel
+def multiply_router(step: Address, layer: Address, first: int, last: int, numbers: Address, count: int) -> None:
+    inputs = as_bytes(step.normed), 4 * step.width, numbers
+    outputs = as_bytes(step.router_logits + first * LANES), 4 * layer.router.tiles * LANES, numbers
+    multiply(layer.router, step.weights, first, last, inputs, outputs, count, False)
 
 
 @kernel

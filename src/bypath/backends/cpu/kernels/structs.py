@@ -209,7 +209,7 @@ Scratch = Struct("Scratch", floats=FloatPointer, index=IntPointer, visit=Visit)
 # The addresses of the functions in jobs.py and block_end.py.
 Jobs = Struct(
     "Jobs",
-    **dict.fromkeys(("embed", "normalise", "project", "expand", "contract", "bypass"), int64),
+    **dict.fromkeys(("embed", "normalise", "project", "expand", "contract", "bypass", "share_router"), int64),
     **dict.fromkeys(
         ("score_experts", "stick", "group_experts", "fetch_experts", "guess_experts", "list_guesses"), int64
     ),
@@ -265,6 +265,7 @@ Step = Struct(
     active=IntPointer,  # the tokens that run it
     active_count=int64,
     guessing_count=int64,  # the first of them ask the next layer's router too
+    asked=Layer,  # whose router the threads share
     skipped=IntPointer,  # the other tokens
     groups=Group,
     group_count=int64,
