@@ -101,7 +101,7 @@ def quantised_tensor(random, kind, shape, deviation):
 def write(path, shape):
     architecture = read_architecture(shape.config | {"num_hidden_layers": shape.layers})
     config, ours = architecture.config, model_tensors(architecture.config.spec())
-    tensors = {part.name: ours[name] for name, part in gguf_parts(None, architecture, ours).items()}
+    tensors = {part.name: ours[name] for name, part in gguf_parts(architecture, ours).items()}
     for name, tensor in tensors.items():  # as the converter drops these axes
         tensors[name] = tensor._replace(shape=[size for size in tensor.shape if size > 1] or [1])
     deviations = DEVIATIONS | {"token_embd": 1 / config.embedding_scale}

@@ -1,4 +1,4 @@
-"""A long load of streams, schemas, tools, disconnects and bad requests, on a model whose experts do not fit.
+"""A long load of streams, schemas, tools, disconnects and bad requests in all three APIs, with experts on disk.
 
 It fails on a 5xx, an answer that breaks its schema, a place that stays taken, or memory that grows.
 
@@ -28,7 +28,7 @@ from bypath.checkpoint.source import open_source
 
 CLIENTS, QUEUE, MOST_GROWTH, MOST_PAUSE_SECONDS = 8, 8, 1.03, 0.5
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS, CHAT, RESPONSES, MESSAGES = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"
 WORDS = ["the", "ferry", "Zoë", "counts", "東京", "🏮", "seven", "baskets", "\n", "<|im_end|>"]
 MALFORMED = [b"", b"{", b"\xff", b'{"prompt": 7}', rb'{"prompt": "\ud800"}', b'{"prompt": "a", "n": 99}', b"[" * 9999]
 BAD_SCHEMAS = [{"type": "array", "uniqueItems": True}, {"$ref": "#"}, {"enum": ["a" * 200_000]}]
@@ -38,10 +38,10 @@ OUTCOMES = {2: "Requests answered", 0: "Abandoned by their client", 4: "Refused 
 
 
 @contextmanager
-def serving(model, *flags):
+def serving(model, *flags, log=None):
     """Run `bypath serve` in a process of its own. Yield the process and its port."""
     command = [sys.executable, "-m", "bypath", "serve", model, "--port", "0", *map(str, flags)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
         try:
             yield process, urlsplit(process.stdout.readline().split()[-1]).port
         finally:
@@ -105,9 +105,32 @@ def new_request(kind, schema, draw):
     }[kind]
 
 
-def structured_value(body):
+def in_another_api(chat, path):
+    """The same request, as far as that API can say it."""
+    functions = [tool["function"] for tool in chat.get("tools", ())]
+    schema = chat.get("response_format", {}).get("json_schema", {}).get("schema")
+    wanted, is_required = schema and {"format": {"type": "json_schema", "schema": schema}}, "tool_choice" in chat
+    if path == RESPONSES:
+        body = {"input": chat["messages"], "max_output_tokens": chat["max_tokens"], "text": wanted}
+        body["tools"] = [{"type": "function"} | each for each in functions]
+        body |= {"tool_choice": "required", "parallel_tool_calls": False} if is_required else {}
+    else:
+        body = {"messages": chat["messages"], "max_tokens": chat["max_tokens"], "output_config": wanted}
+        body["tools"] = [{"name": each["name"], "input_schema": each["parameters"]} for each in functions]
+        body |= {"tool_choice": {"type": "any", "disable_parallel_tool_use": True}} if is_required else {}
+    return body | {"stream": chat["stream"]}
+
+
+def structured_value(body, path):
     """From a whole response, or from a stream."""
     objects = [json.loads(line.removeprefix(b"data: ")) for line in body.splitlines() if b"{" in line]
+    if path == RESPONSES:
+        (item,) = objects[-1].get("response", objects[-1])["output"]
+        return json.loads(item.get("arguments") or item["content"][0]["text"])
+    if path == MESSAGES:
+        parts = objects[0].get("content") or [each["delta"] for each in objects if "delta" in each]
+        texts = (part.get("text") or part.get("partial_json", "") for part in parts)
+        return parts[0].get("input") or json.loads("".join(texts))
     parts = [choice.get("message") or choice["delta"] for each in objects for choice in each["choices"]]
     arguments = [call["function"]["arguments"] for part in parts for call in part.get("tool_calls", [])]
     return json.loads("".join(arguments or [part.get("content", "") for part in parts]))
@@ -115,15 +138,19 @@ def structured_value(body):
 
 def one_request(port, draw):
     (kind,), schema = draw.choices(list(KINDS), KINDS.values()), new_schema(draw)
-    with posted(port, *new_request(kind, schema, draw)) as connection:
+    (request, path), other = new_request(kind, schema, draw), draw.choice([CHAT, RESPONSES, MESSAGES])
+    if path == CHAT != other:
+        request = in_another_api(request, other)
+    path = other if path == CHAT or isinstance(request, bytes) else path
+    with posted(port, request, path) as connection:
         if kind == "abandoned":
             time.sleep(draw.random() / 10)
-            return kind, 0
+            return f"{path}, {kind}", 0
         response = connection.getresponse()
         body = response.read()
     if response.status == 200 and kind in ("schema", "required tool"):
-        jsonschema_rs.validate(schema, structured_value(body))
-    return kind, 500 if b'"server_error"' in body else response.status
+        jsonschema_rs.validate(schema, structured_value(body, path))
+    return f"{path}, {kind}", 500 if b'"server_error"' in body or b'"api_error"' in body else response.status
 
 
 def client(port, seed, end, pause):
@@ -217,7 +244,8 @@ def measure_stalls(arguments):
 def measure_load(arguments):
     table = Table("load", arguments, "Measure", "Result")
     flags = ["--max-queue", QUEUE, "--threads", 1, "--expert-mb", arguments.expert_mb]
-    with serving(arguments.model or tiny_model(), *flags) as (process, port), ThreadPoolExecutor(CLIENTS) as pool:
+    server = serving(arguments.model or tiny_model(), *flags, log=subprocess.DEVNULL)
+    with server as (process, port), ThreadPoolExecutor(CLIENTS) as pool:
         end = time.monotonic() + 60 * arguments.minutes
         clients = [pool.submit(client, port, seed, end, arguments.pause) for seed in range(CLIENTS)]
         sizes = [megabytes_over_a_minute(psutil.Process(process.pid)) for _ in range(arguments.minutes)]

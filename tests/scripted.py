@@ -38,9 +38,11 @@ def endless_model():
     return folder
 
 
-def script(runtime, monkeypatch, text):
-    """From now on, each request favours the tokens of `text`, and then the end of the turn."""
-    ids = continuing(runtime.encoder.tokenizer).encode(text + "<|im_end|>", add_special_tokens=False).ids
+def script(runtime, monkeypatch, text, end="<|im_end|>"):
+    """From now on, each request favours the tokens of `text`, or of its pieces, and then the end of the turn."""
+    pieces = [text, end] if isinstance(text, str) else [*text, end]
+    encoded = continuing(runtime.encoder.tokenizer).encode_batch(pieces, add_special_tokens=False)
+    ids = [token for piece in encoded for token in piece.ids]
     deliver = type(runtime.scheduler)._deliver
 
     def favouring(request, logits, *rest):

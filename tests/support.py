@@ -208,3 +208,21 @@ def changed_names(model, before):
 
 def open_packed(folder, weights):
     return Store(open_source(folder), weights).open()
+
+
+def watched(runtime, prompt, most=6):
+    """A request that never draws token 0, and the bits of each row of logits that it will take."""
+    seen = []
+
+    def sample(logits):
+        seen.append(logits.tobytes())
+        return int(logits[1:].argmax()) + 1
+
+    return runtime.generation(prompt, most, sample), seen
+
+
+def watched_run(runtime, prompt, most=6, scope=None):
+    request, seen = watched(runtime, prompt, most)
+    request.cache_scope = scope
+    runtime.finish([request])
+    return request, seen

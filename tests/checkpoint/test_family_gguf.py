@@ -68,6 +68,7 @@ def test_suppressed_tokens_are_never_written(tmp_path):
         ("gemma3", "gemma3.attn_logit_softcapping", 50.0),
         ("gemma3", "gemma3.rope.dimension_count", 8),
         ("gemma4_e", "gemma4.rope.dimension_count_swa", 8),
+        ("gemma4_e", "gemma4.rope.dimension_count", 8),
         ("gemma4_e", "gemma4.attention.head_count_kv", [1]),
         ("qwen3_5", "qwen35.attention.scale", 0.5),
         ("qwen3_5_moe", "qwen35moe.expert_gating_func", 2),

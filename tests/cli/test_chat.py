@@ -1,5 +1,6 @@
 """`bypath chat`, through a pseudo-terminal and a pipe, and the conversation behind it."""
 
+import io
 import os
 import re
 import signal
@@ -12,6 +13,7 @@ import pexpect
 import pytest
 from scripted import endless_model, script, text_model
 from support import prose
+from turn_styles import styled_model
 
 import bypath
 from bypath.engine.conversation import Conversation
@@ -112,3 +114,19 @@ def test_a_turn_reads_only_what_is_new_and_old_turns_leave_in_large_steps(monkey
     with pytest.raises(UsageError, match="Shorten"):
         conversation.request("🏮" * 1000)
     assert len(conversation.turns) == kept[-1]
+
+
+def test_reasoning_goes_to_standard_error_and_can_be_turned_off(command, monkeypatch):
+    def answer(*flags):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Book a trip.")))
+        return command("chat", styled_model("qwen xml"), "--threads=1", *flags)
+
+    def scripted_start(runtime, *arguments, **options):
+        start(runtime, *arguments, **options)
+        script(runtime, monkeypatch, "Hm.\x1b[2J</think>Booked.")
+
+    start = Runtime.__init__
+    monkeypatch.setattr(Runtime, "__init__", scripted_start)
+    printed = answer()
+    assert (printed.out, "Thinking: Hm." in printed.err, "\x1b[2J" in printed.err) == ("Booked.\n", True, False)
+    assert "Thinking" not in answer("--no-think").err

@@ -42,7 +42,7 @@ class FakeBackend:
         self.peak = max(self.peak, sum(state.computed for state in self.live))
         return np.eye(VOCAB, dtype=np.float32)[following]
 
-    def copy_prefix(self, source, target, tokens):
+    def copy_prefix(self, source, target, tokens, is_last_use):
         assert source in self.live
         target.tokens = source.tokens[:tokens]
         return tokens

@@ -9,8 +9,9 @@ import pytest
 from families import saved_family
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import edit_json, new_model, random_ids
+from support import NATIVE_ROUTINGS, edit_json, new_model, random_ids, watched, watched_run
 
+from bypath.engine import prefix_cache
 from bypath.engine.runtime import Runtime
 
 END = 0  # of a turn. `random_ids` never draws it
@@ -24,32 +25,15 @@ def long_model(request, tmp_path_factory):
     return folder
 
 
-def watched(runtime, prompt, most=6):
-    """A request, and the bits of each row of logits that it will take."""
-    seen = []
-
-    def sample(logits):
-        seen.append(logits.tobytes())
-        return int(logits[1:].argmax()) + 1
-
-    return runtime.generation(prompt, most, sample), seen
-
-
-def run(runtime, prompt, most=6):
-    request, seen = watched(runtime, prompt, most)
-    runtime.finish([request])
-    return request, seen
-
-
 def text(length, seed=0):
     return random_ids(length, seed=seed).tolist()
 
 
 def read_again(runtime, shared, added):
     """How many of the `shared` tokens a prompt runs, which has the bits of a cold start."""
-    (request, found), entries = run(runtime, shared + added), runtime.scheduler.prefix_cache.most_entries
+    (request, found), entries = watched_run(runtime, shared + added), runtime.scheduler.prefix_cache.most_entries
     runtime.scheduler.prefix_cache.most_entries = 0
-    assert found == run(runtime, shared + added)[1]
+    assert found == watched_run(runtime, shared + added)[1]
     runtime.scheduler.prefix_cache.most_entries = entries
     return len(shared) - request.cached_tokens
 
@@ -59,8 +43,9 @@ def test_a_next_turn_after_8000_tokens_reads_only_the_last_answer_and_what_is_ne
     cost = Runtime(long_model).backend.cache_cost
     budget = cost.most(8600) + 2 * cost.snapshot_bytes if is_short else None
     runtime, history = Runtime(long_model, cached_prefixes=4, cache_bytes=budget), [*text(8000), END]
+    runtime.scheduler.prefix_cache.block = 32  # as in a server
     for turn in range(2):
-        answer = run(runtime, history + OPENING, 90)[0].tokens[len(history + OPENING) :]
+        answer = watched_run(runtime, history + OPENING, 90)[0].tokens[len(history + OPENING) :]
         added = [OPENING[0], *answer[30:], END, *text(50, seed=turn), END]
         assert read_again(runtime, history, added + OPENING) <= 0
         history += added
@@ -74,7 +59,7 @@ def test_a_branch_reads_at_most_an_interval_again_and_the_intervals_widen_in_sho
         found.append([])
         for point in (7777, 4321, 700):
             runtime = Runtime(long_model, cached_prefixes=4, cache_bytes=budget)
-            run(runtime, prompt)
+            watched_run(runtime, prompt)
             found[-1].append(read_again(runtime, prompt[:point], [END, 1, 2]))
     assert max(found[0]) <= 512
     assert max(found[0]) < max(found[1]) < 4000
@@ -82,10 +67,10 @@ def test_a_branch_reads_at_most_an_interval_again_and_the_intervals_widen_in_sho
 
 def test_the_torch_backend_takes_the_same_snapshots(long_model):
     runtime, history = Runtime(long_model, "f32", cached_prefixes=4, backend="torch"), [*text(700), END]
-    run(runtime, history + OPENING, 150)
+    watched_run(runtime, history + OPENING, 150)
     for shared, cached in ((history, 701), (history[:333], 320)):
-        request, found = run(runtime, [*shared, END, 9])
-        expected = run(Runtime(long_model, "f32"), [*shared, END, 9])[1]
+        request, found = watched_run(runtime, [*shared, END, 9])
+        expected = watched_run(Runtime(long_model, "f32"), [*shared, END, 9])[1]
         assert cached <= request.cached_tokens <= len(shared)
         assert np.frombuffer(found[0], np.float32) == pytest.approx(np.frombuffer(expected[0], np.float32), abs=2e-4)
 
@@ -142,7 +127,7 @@ def test_no_mix_of_chunks_neighbours_drafts_preemption_budgets_and_the_cache_cha
         runtime.backend._governor, runtime.backend.step_tokens = None, step_tokens
         prompts, expected = [shared[:cut] + text(3, seed=cut) for cut in cuts], []
         for prompt in prompts:
-            request, seen = run(alone, prompt, 30)
+            request, seen = watched_run(alone, prompt, 30)
             answers[tuple(prompt)] = request.tokens
             expected.append(seen)
         for batch in (slice(1), slice(1, None), slice(None)):
@@ -158,3 +143,15 @@ def test_no_mix_of_chunks_neighbours_drafts_preemption_budgets_and_the_cache_cha
 
     check()
     assert min(tally.values()) > 50
+
+
+@pytest.mark.parametrize("routing", NATIVE_ROUTINGS)
+def test_a_next_turn_that_takes_over_its_chats_kv_cache_has_the_same_bits(routing, tmp_path, monkeypatch):
+    monkeypatch.setattr(prefix_cache, "HANDED_OVER_BYTES", 0)
+    new_model(routing, max_position_embeddings=2000, eos_token_id=END).save_pretrained(tmp_path)
+    runtime, cold, history = Runtime(tmp_path, cached_prefixes=4), Runtime(tmp_path), [*text(100), END]
+    for turn, added in enumerate([30, 200, 900, 5]):  # the third outgrows the room
+        (request, found), ending = watched_run(runtime, history + OPENING, 20), text(40, seed=99)
+        assert found == watched_run(cold, history + OPENING, 20)[1]
+        history += [OPENING[0], *request.tokens[-9:], END, *text(added, seed=turn), *ending, END]
+    assert runtime.has_plan or (request.cached_tokens and len(runtime.scheduler.prefix_cache.entries) <= 2)

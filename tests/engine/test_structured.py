@@ -14,8 +14,10 @@ from tokenizer_kinds import KINDS
 
 import bypath
 from bypath.checkpoint.reasoning import ReasoningSplitter
+from bypath.engine.conventions.hermes import Hermes
 from bypath.engine.schema import MOST_REFERENCE_DEPTH
-from bypath.engine.tool_calls import CallParser
+from bypath.engine.tools import toolset
+from bypath.engine.turn_parser import CallParser
 from bypath.errors import UsageError
 
 
@@ -172,10 +174,10 @@ def test_tools_and_a_schema_allow_a_call_or_an_answer(monkeypatch):
 )
 @given(size=st.integers(1, 30))
 def test_the_calls_do_not_depend_on_how_the_text_is_cut(text, shown, expected, size):
-    parser = CallParser(["weather", "時刻"])
+    parser = CallParser(Hermes(), toolset(TOOLS))
     parts = [parser.push(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
-    assert "".join(part for part, _ in parts) == shown
-    assert called(call for _, calls in parts for call in calls) == expected
+    assert "".join(part.text for part in parts) == shown
+    assert called(call for part in parts for call in part.calls) == expected
 
 
 @pytest.mark.parametrize(
@@ -224,13 +226,14 @@ def test_a_call_that_is_only_weighed_is_not_made(tags, opening, tools, tmp_path,
     ids = script(engine._runtime, monkeypatch, f"{thought}</think>\n{written('hermes', CLOCK)}")
     answer = engine.chat(ASKED, tools, parallel_tool_calls=False)
     assert (called(answer.tool_calls), answer.finish_reason) == (BOTH[1:], "tool_calls")
-    assert f"Or {weighed}? No." in answer.text
+    assert (answer.reasoning, answer.text) == (f"Or {weighed}? No.", "")
     cut = engine.chat(ASKED, tools, max_new_tokens=len(script(engine._runtime, monkeypatch, thought)) - 1)
     assert (cut.tool_calls, cut.finish_reason, len(cut.token_ids) < len(ids)) == ([], "length", True)
 
 
 def test_a_tag_in_a_calls_arguments_opens_nothing_and_a_required_call_is_made(tmp_path, monkeypatch):
     engine = reasoning_engine(tmp_path, (), "<think>")
+    script(engine._runtime, monkeypatch, "Hm.</think>")
     assert engine.chat(ASKED, TOOLS[1:], tool_choice="required", parallel_tool_calls=False).tool_calls
     script(engine._runtime, monkeypatch, "</think>" + written("hermes", OSLO.replace("Oslo", "<think>"), CLOCK))
     assert called(engine.chat(ASKED, TOOLS).tool_calls) == [("weather", {"city": "<think>"}), BOTH[1]]

@@ -48,7 +48,8 @@ def launch(chat_model):
 
 @pytest.fixture(scope="session")
 def url(launch):
-    with launch() as (_, address):
+    with launch() as (process, address):
+        threading.Thread(target=process.stderr.read, daemon=True).start()  # or its log would fill the pipe
         yield address
 
 
@@ -64,7 +65,7 @@ def inside(chat_model):
 
         def start(queue=16, model=chat_model, key=None, origins=(), is_loopback=True, **options):
             runtime, listener = Runtime(model, threads=1, **options), stack.enter_context(listen("127.0.0.1", 0))
-            app = build_app(runtime, ["tiny"], key, queue, origins, is_loopback)
+            app = build_app(runtime, "tiny", key, queue, origins, is_loopback)
             server = uvicorn.Server(uvicorn.Config(app, http=Connection, log_config=None))
             address = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
             thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -74,3 +75,14 @@ def inside(chat_model):
             return runtime, openai.OpenAI(base_url=address, api_key="ignored", max_retries=0, timeout=60)
 
         yield start
+
+
+@pytest.fixture
+def held_back(monkeypatch):
+    def hold(runtime):
+        """The engine runs a step for each release of the result, and otherwise one a second."""
+        steps, run = threading.Semaphore(0), runtime.backend.step
+        monkeypatch.setattr(runtime.backend, "step", lambda chunks: (steps.acquire(timeout=1), run(chunks))[1])
+        return steps
+
+    return hold

@@ -207,9 +207,8 @@ def test_a_field_that_cannot_be_honoured_is_named(chat, field):
     assert [refusal.value.param] == list(field) and refusal.value.param in refusal.value.body["message"]
 
 
-def test_another_model_is_not_found(chat):
-    with pytest.raises(openai.NotFoundError, match="tiny"):
-        chat(model="other")
+def test_any_name_reaches_the_model(chat, client):
+    assert chat(model="other").model == client.models.retrieve("some/other").id == "tiny"
 
 
 def test_the_example(url, capsys):

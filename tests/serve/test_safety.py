@@ -3,7 +3,6 @@
 import json
 import signal
 import socket
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,13 +38,6 @@ def until(holds):
         time.sleep(0.01)
 
 
-def held_back(runtime, monkeypatch):
-    """The engine runs a step for each release of the result, and otherwise one a second."""
-    steps, run = threading.Semaphore(0), runtime.backend.step
-    monkeypatch.setattr(runtime.backend, "step", lambda chunks: (steps.acquire(timeout=1), run(chunks))[1])
-    return steps
-
-
 def metrics(url):
     families = text_string_to_metric_families(requests.get(url.removesuffix("v1") + "metrics").text)
     return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
@@ -67,11 +59,16 @@ def test_a_body_past_the_limit_gets_413(url, chunked):
     assert (status(MOST_BODY_BYTES), status(MOST_BODY_BYTES + 1)) == (200, 413)
 
 
-@pytest.mark.parametrize("asked", [{"prompt": "🏮" * 5000}, {"prompt": "a " * 900_000}, {"max_tokens": 4096}])
+@pytest.mark.parametrize("asked", [{"prompt": "🏮" * 5000}, {"prompt": "a " * 900_000}])
 def test_more_than_the_context_gets_400(client, asked):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.completions.create(**SHORT | asked)
     assert refusal.value.code == "context_length_exceeded"
+
+
+def test_a_token_limit_past_the_context_is_cut(client):
+    answer = client.completions.create(**LONG | {"prompt": [7] * 4090, "max_tokens": 10**6})
+    assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (4096, "length")
 
 
 @pytest.mark.parametrize(
@@ -89,9 +86,9 @@ def test_a_malformed_body_gets_400_in_openais_form(url, body):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_full_queue_gets_429_until_a_client_leaves(inside, monkeypatch, stream):
+def test_a_full_queue_gets_429_until_a_client_leaves(inside, held_back, stream):
     runtime, client = inside(queue=2)
-    steps, body = held_back(runtime, monkeypatch), json.dumps(SHORT | {"n": 2, "stream": stream})
+    steps, body = held_back(runtime), json.dumps(SHORT | {"n": 2, "stream": stream})
     head = post_head(body)
     with socket.create_connection((client.base_url.host, client.base_url.port)) as leaving:
         leaving.sendall(f"{head}\r\n\r\n{body}".encode())
@@ -119,7 +116,9 @@ def test_a_body_that_stalls_gets_408(inside, monkeypatch):
         assert stalled.recv(12) == b"HTTP/1.1 408"
 
 
-def test_a_request_that_fails_harms_no_other_and_its_prompt_is_not_logged(inside, monkeypatch, caplog, capsys):
+def test_a_request_that_fails_harms_no_other_and_its_prompt_is_not_logged(
+    inside, monkeypatch, held_back, caplog, capsys
+):
     runtime, client = inside()
     expected, take = client.completions.create(**SHORT).choices[0].text, TextGeneration.take
 
@@ -129,7 +128,7 @@ def test_a_request_that_fails_harms_no_other_and_its_prompt_is_not_logged(inside
         return take(reply, logits)
 
     monkeypatch.setattr(TextGeneration, "take", failing)
-    steps = held_back(runtime, monkeypatch)
+    steps = held_back(runtime)
     with ThreadPoolExecutor() as pool:
         bad, good = (pool.submit(client.completions.create, **SHORT | {"max_tokens": most}) for most in (7, 30))
         until(lambda: len(runtime.scheduler.running) == 2)
@@ -273,10 +272,12 @@ def test_a_port_in_use_gets_one_message(command, chat_model, client):
     assert "--port" in command("serve", chat_model, "--port", client.base_url.port, status=2).err
 
 
-@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/v1/models/{name}"])
+@pytest.mark.parametrize(
+    "path", ["completions", "chat/completions", "responses", "messages", "messages/count_tokens", "models/{asked}"]
+)
 def test_schemathesis_finds_no_server_error(url, path):
     schema = schemathesis.openapi.from_url(url.removesuffix("v1") + "openapi.json")
-    (operation,) = schema[path].values()
+    (operation,) = schema[f"/v1/{path}"].values()
 
     @settings(max_examples=40, suppress_health_check=list(HealthCheck))
     @given(operation.as_strategy() | operation.as_strategy(generation_mode=schemathesis.GenerationMode.NEGATIVE))

@@ -21,7 +21,10 @@ from bypath.checkpoint.messages import (
     as_user_messages,
     standard_message,
     with_calls_as_text,
+    with_one_system_message,
+    with_short_ids,
     with_tools_as_text,
+    with_words_as_reasoning,
 )
 from bypath.checkpoint.sandbox import compiled_template
 from bypath.checkpoint.snapshot import Folder
@@ -80,7 +83,8 @@ class ChatTemplate:
                 turns = [with_calls_as_text(turn, granite) for turn in turns]
             if given["tools"] and "tools" not in names:
                 turns = with_tools_as_text(turns, given["tools"])
-            return render(_with_nothing_dropped(turns, given["tools"] if "tools" in names else None, granite, render))
+            shown_tools = given["tools"] if "tools" in names else None
+            return _in_some_form(turns, lambda each: render(_with_nothing_dropped(each, shown_tools, granite, render)))
         except UsageError:
             raise
         except Exception as error:  # a template is a program, and its variables may be of any type
@@ -136,6 +140,18 @@ def _guarded(message: Message, controls: ControlTokens, names: frozenset[str]) -
     if role not in USUAL_ROLES and role not in names and any(role in each for each in controls.spellings):
         guarded["role"] += GUARD
     return guarded
+
+
+def _in_some_form(turns: list[Message], render: Callable[[list[Message]], str]) -> str:
+    """Templates refuse some chats that clients send, so each of their known demands is met in turn."""
+    try:
+        return render(turns)
+    except Exception:
+        for repair in (with_one_system_message, with_words_as_reasoning, with_short_ids):
+            if (repaired := repair(turns)) != turns:
+                with suppress(Exception):
+                    return render(turns := repaired)
+        raise
 
 
 def _with_nothing_dropped(

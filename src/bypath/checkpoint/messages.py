@@ -1,8 +1,10 @@
 """Messages in OpenAI's forms, made into the form that chat templates read."""
 
+import hashlib
 import json
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from bypath.checkpoint.reasoning import FIELDS
@@ -11,6 +13,7 @@ from bypath.errors import UsageError
 Message = dict[str, Any]
 GRANITE_CALL, HERMES_OPEN, HERMES_CLOSE = "<|tool_call|>", "<tool_call>", "</tool_call>"
 RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
+SHORT_ID = 9
 OLDER_ROLES = {"developer": "system", "function": "tool"}
 TOOLS_OPENING = "You may call these tools:\n<tools>\n"
 TOOLS_CLOSING = (
@@ -84,6 +87,39 @@ def with_tools_as_text(messages: list[Message], tools: list[Any]) -> list[Messag
     if messages and messages[0]["role"] == "system":
         return [messages[0] | {"content": messages[0]["content"] + "\n\n" + text}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
+
+
+def with_short_ids(messages: list[Message]) -> list[Message]:
+    """For Mistral's templates, which take only ids of nine letters and digits."""
+
+    def short(given: Any) -> str:
+        is_short = isinstance(given, str) and len(given) == SHORT_ID and given.isalnum()
+        return given if is_short else hashlib.sha256(ascii(given).encode()).hexdigest()[:SHORT_ID]
+
+    return [
+        message
+        | ({"tool_call_id": short(message.get("tool_call_id"))} if message["role"] == "tool" else {})
+        | {key: [call | {"id": short(call.get("id"))} for call in message[key]] for key in {"tool_calls"} & {*message}}
+        for message in messages
+    ]
+
+
+def with_words_as_reasoning(messages: list[Message]) -> list[Message]:
+    """For gpt-oss's template, which has one place for all that stands before a call."""
+    return [
+        message | {"content": "", "thinking": f"{message['thinking']}\n\n{message['content']}"}
+        if "tool_calls" in message and message["content"] and message.get("thinking")
+        else message
+        for message in messages
+    ]
+
+
+def with_one_system_message(messages: list[Message]) -> list[Message]:
+    """For a template that takes one only at the start. Those there are joined, and later ones become the user's."""
+    leading = [*takewhile(lambda message: message["role"] == "system", messages)]
+    first = [leading[0] | {"content": "\n\n".join(each["content"] for each in leading)}] if leading else []
+    rest = messages[len(leading) :]
+    return first + as_user_messages(rest, [at for at, message in enumerate(rest) if message["role"] == "system"])
 
 
 def _standard_call(call: dict[str, Any]) -> dict[str, Any]:

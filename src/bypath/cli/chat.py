@@ -4,11 +4,11 @@ import sys
 from contextlib import closing
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Option, secho
 
 from bypath.cli import options
 from bypath.cli.generate import read_input
-from bypath.errors import UsageError, log
+from bypath.errors import CONTROL_CHARACTERS, UsageError, log
 
 if TYPE_CHECKING:
     from bypath.engine.conversation import Conversation
@@ -31,6 +31,7 @@ def chat(
     top_k: Annotated[int | None, Option(help="Sample from this many tokens only.")] = None,
     top_p: Annotated[float | None, Option(help="Sample from the fewest tokens with this probability.")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    think: Annotated[bool | None, Option("--think/--no-think", help="Reason first. Default: the template's.")] = None,
 ) -> None:
     """Hold a conversation at the terminal, or answer what is piped in."""
     from bypath.checkpoint.chat import chat_template
@@ -48,7 +49,7 @@ def chat(
     if piped is not None and not piped.strip():
         raise UsageError("The input is empty. Pipe a message in, or run this at a terminal.")
     runtime = Runtime(found, cached_prefixes=1, draft="auto", **engine)
-    conversation = Conversation(runtime, params, system)
+    conversation = Conversation(runtime, params, system, think)
     if piped:
         _answer(conversation, piped)
     else:
@@ -93,13 +94,24 @@ def _converse(conversation: "Conversation") -> None:
 
 def _answer(conversation: "Conversation", message: str) -> None:
     request = conversation.request(message)
+    is_reasoning = False
     try:
-        with closing(conversation.answer(message, request)) as texts:
-            for text in texts:
-                options.show_text(text)
+        with closing(conversation.answer(message, request)) as deltas:
+            for delta in deltas:
+                # Reasoning goes to standard error, so that a pipe gets the answer alone.
+                if delta.reasoning:
+                    _show_reasoning("Thinking: " * (not is_reasoning) + delta.reasoning)
+                if delta.text and (is_reasoning or delta.reasoning):
+                    _show_reasoning("\n\n")
+                is_reasoning = not delta.text and bool(is_reasoning or delta.reasoning)
+                options.show_text(delta.text)
     finally:
         print(flush=True)
     log.info(_summary(request))
+
+
+def _show_reasoning(text: str) -> None:
+    secho(CONTROL_CHARACTERS.sub("", text), dim=True, nl=False, err=True)
 
 
 def _summary(request: "TextGeneration") -> str:

@@ -1,6 +1,7 @@
 """`bypath serve`"""
 
 import os
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -23,8 +24,11 @@ def serve(
     max_queue: Annotated[int, Option(help="The most choices that may be running or waiting.")] = 128,
     keep_chats: Annotated[int, Option(help="How many finished requests the prefix cache keeps.")] = 64,
     cache_mb: Annotated[int | None, Option(help="For the KV cache. Default: what --memory leaves.")] = None,
+    save_prefixes: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep the prefix cache there across restarts. It holds the prompts.")
+    ] = None,
 ) -> None:
-    """Serve a model through OpenAI's API, with a chat page."""
+    """Serve a model through OpenAI's and Anthropic's APIs, with a chat page."""
     check_integer("--max-queue", max_queue)
     check_integer("--keep-chats", keep_chats, least=0)
     engine["cache_bytes"] = options.megabytes("--cache-mb", cache_mb)
@@ -35,10 +39,13 @@ def serve(
         )
     from bypath.checkpoint.source import model_name
     from bypath.engine.runtime import Runtime
+    from bypath.engine.saved_prefixes import prepare_folder
     from bypath.serve import run
     from bypath.serve.origins import named_origin
 
     origins = [named_origin(each) for each in allow_origin or ()]
+    if save_prefixes:  # before the model, which takes long to start
+        prepare_folder(save_prefixes := save_prefixes.expanduser())
     with run.listen(host, port) as listener:
         runtime = Runtime(model, cached_prefixes=keep_chats, draft="auto", **engine)
-        run.serve(listener, runtime, [name or model_name(model), model], api_key, max_queue, origins)
+        run.serve(listener, runtime, name or model_name(model), api_key, max_queue, origins, save_prefixes)

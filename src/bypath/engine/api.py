@@ -90,23 +90,27 @@ class Engine:
         self,
         messages: list[dict[str, Any]],
         tools: list[dict[str, Any]] | None = None,
+        think: bool | None = None,
         *,
         tool_choice: str | dict[str, Any] = "auto",
         parallel_tool_calls: bool = True,
         params: SamplingParams | None = None,
         **fields: Any,
     ) -> Completion:
-        """The assistant's next turn. The messages and the tools have OpenAI's forms, as docs/chat.md shows."""
+        """The assistant's next turn. The messages and the tools have OpenAI's forms, as docs/chat.md shows.
+
+        `think` turns a model's reasoning on or off, and None follows its template.
+        """
         if params is None:
             fields.setdefault("max_new_tokens", CHAT_TOKENS)
         params = _either(params, SamplingParams(**fields))
         if params.n != 1:
             raise UsageError("chat gives one answer, so n must be 1. Use generate with chat_prompt for several.")
         offered = toolset(tools, tool_choice, parallel_tool_calls)
-        prompt = self._encoder.chat(messages, tools=offered.described if offered else None)
+        prompt = self._encoder.chat(messages, tools=offered.described if offered else None, think=think)
         if (room := self._runtime.longest_request - len(prompt)) > 0:
             params = params.cut_to(room)
-        (request,) = self._runtime.text_generations(prompt, params, offered)
+        (request,) = self._runtime.text_generations(prompt, params, offered, True)
         request.chat_keys = chat_keys(messages)
         self._runtime.finish([request])
         return self._completion(request, request.pop_deltas())
@@ -162,6 +166,7 @@ class Engine:
             stats=stats | self._runtime.usage(request),
             logprobs=[dict([*each.top, (each.token, each.logprob)]) for each in request.logprobs] or None,
             tool_calls=[call for delta in deltas for call in delta.tool_calls],
+            reasoning="".join(delta.reasoning for delta in deltas),
         )
 
 

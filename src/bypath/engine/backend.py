@@ -59,9 +59,9 @@ class CacheCost(NamedTuple):
         """The most that one can take. It is 0 if every layer can go back to any token."""
         return self.state_bytes + int(self.token_bytes @ (self.most_tokens * (self.most_tokens < UNBOUNDED)))
 
-    def tokens_within(self, nbytes: int, context: int, more_per_token: int = 0) -> int:
+    def tokens_within(self, nbytes: int, context: int) -> int:
         """The longest sequence that fits, up to `context`."""
-        return bisect_right(range(1, context + 1), nbytes, key=lambda each: self.most(each) + each * more_per_token)
+        return bisect_right(range(1, context + 1), nbytes, key=self.most)
 
 
 class SequenceState(Protocol):
@@ -130,6 +130,7 @@ class Backend(Protocol):
     cache_cost: CacheCost
     step_tokens: int  # the most in the next step
     step_predictions: int  # the most rows of logits in one step
+    state_key: str | None  # see StorableState
     is_batch_invariant: bool  # a token's logits have the same bits in any step, so drafts cannot change them
 
     def allocate(self, prompt: list[int], longest: int, stickiness: float) -> SequenceState:
@@ -147,8 +148,11 @@ class Backend(Protocol):
         It can always forget a draft. Beyond that, it may have to go further back, to what is `reachable`.
         """
 
-    def copy_prefix(self, source: Any, target: Any, tokens: int) -> int:
-        """Start the new `target` from `source`, with which it shares `tokens`. Return how many could be reused."""
+    def copy_prefix(self, source: Any, target: Any, tokens: int, is_last_use: bool = False) -> int:
+        """Start the new `target` from `source`, with which it shares `tokens`. Return how many could be reused.
+
+        On its last use, a source that was of any use may give its memory away, and can then only be freed.
+        """
 
     def free(self, state: Any) -> None: ...
 
@@ -158,6 +162,19 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Give back threads and memory. No other call follows."""
+
+
+class StorableState(SequenceState, Protocol):
+    """A backend that has a `state_key` has these states. That key names all that their bytes depend on."""
+
+    def description(self) -> dict[str, Any]:
+        """As JSON, all but its arrays."""
+
+    def restore(self, description: dict[str, Any]) -> None:
+        """On a new state, whose `arrays` must then be filled."""
+
+    def arrays(self) -> list[np.ndarray]:
+        """Each is contiguous."""
 
 
 def open_backend(found: Found, config: EngineConfig) -> tuple[Snapshot, Backend]:

@@ -3,17 +3,20 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from bypath.engine.request import Request
 from bypath.engine.runtime import Runtime
+from bypath.engine.saved_prefixes import SavedPrefixes
 
 PACE_SECONDS = 0.2  # callers who watch a stream notice a longer stall
+IDLE_SECONDS = 20  # before the prefix cache is saved, so that an agent's quick turns are not each written
 SHARED_BLOCK = 32  # tokens; were reuse exact, one caller could guess another's prompt a token at a time
 
 
 class Background:
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime, self.scheduler = runtime, runtime.scheduler
+    def __init__(self, runtime: Runtime, saved: SavedPrefixes | None = None) -> None:
+        self.runtime, self.scheduler, self._saved = runtime, runtime.scheduler, saved
         self._work, self._stopped = threading.Event(), False
 
     @contextmanager
@@ -28,6 +31,8 @@ class Background:
             self._stopped = True
             self._work.set()
             thread.join()
+            if self._saved:
+                self.runtime.exclusively(self._saved.save)
 
     @contextmanager
     def submitted(self, requests: Sequence[Request]) -> Iterator[None]:
@@ -43,6 +48,8 @@ class Background:
             return self._stopped or is_idle
 
         while not self._stopped:  # tested after each clear, which may have swallowed the signal to stop
+            if self._saved and not self._work.wait(IDLE_SECONDS):
+                self.runtime.exclusively(partial(self._saved.save, self._work.is_set))
             self._work.wait()
             self._work.clear()
             try:

@@ -8,13 +8,15 @@ from bypath.checkpoint.messages import Message
 from bypath.engine.encoder import ContextError
 from bypath.engine.runtime import Runtime
 from bypath.engine.sampling import SamplingParams
-from bypath.engine.text import TextGeneration
+from bypath.engine.text import Delta, TextGeneration
 from bypath.errors import log
 
 
 class Conversation:
-    def __init__(self, runtime: Runtime, params: SamplingParams, system: str | None = None) -> None:
-        self.runtime, self.params, self.system = runtime, params, system
+    def __init__(
+        self, runtime: Runtime, params: SamplingParams, system: str | None = None, think: bool | None = None
+    ) -> None:
+        self.runtime, self.params, self.system, self.think = runtime, params, system, think
         self.turns: list[tuple[str, str]] = []  # each question with its answer
 
     def request(self, question: str) -> TextGeneration:
@@ -35,20 +37,20 @@ class Conversation:
             dropped = bisect_left(range(len(self.turns)), True, key=lambda count: fits(count, room // 2))
         if len(ids := prompt(dropped)) >= context:
             raise ContextError(f"The message has {len(ids):,} tokens, and the context holds {context:,}. Shorten it.")
-        (request,) = self.runtime.text_generations(ids, self.params.cut_to(context - len(ids)))
+        (request,) = self.runtime.text_generations(ids, self.params.cut_to(context - len(ids)), None, True)
         if dropped:
             log.info(f"The context is full, so the oldest {dropped} of {len(self.turns)} turns are forgotten.")
             del self.turns[:dropped]
         return request
 
-    def answer(self, question: str, request: TextGeneration) -> Generator[str, None, None]:
-        """An answer that is stopped early is remembered as far as it went."""
+    def answer(self, question: str, request: TextGeneration) -> Generator[Delta, None, None]:
+        """An answer that is stopped early is remembered as far as it went. Its reasoning is not."""
         answer = ""
         try:
             with self.runtime.submitted([request]):
                 for delta in self.runtime.deltas(request):
                     answer += delta.text
-                    yield delta.text
+                    yield delta
         finally:
             if answer or request.usage:
                 self.turns.append((question, answer))
@@ -57,4 +59,4 @@ class Conversation:
         messages: list[Message] = [{"role": "system", "content": self.system}] if self.system else []
         for asked, answered in self.turns[dropped:]:
             messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
-        return self.runtime.encoder.chat([*messages, {"role": "user", "content": question}])
+        return self.runtime.encoder.chat([*messages, {"role": "user", "content": question}], think=self.think)

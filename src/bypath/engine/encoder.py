@@ -8,10 +8,15 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from bypath.checkpoint.chat import MARK, ChatTemplate, chat_template, encode_chat
+from bypath.checkpoint.reasoning import tags_of
 from bypath.checkpoint.snapshot import Folder
-from bypath.checkpoint.tokenizer import continuing, read_tokenizer
-from bypath.errors import UsageError, check_text
+from bypath.checkpoint.tokenizer import continuing, read_tokenizer, start_ids
+from bypath.engine.chat import TurnFormat, prompt_end
+from bypath.engine.conventions import convention_of
+from bypath.errors import UsageError, check_choice, check_text
 
+THINK_VARIABLES = ("enable_thinking", "thinking")  # by which templates turn reasoning on and off
+MIDDLE_TOKENS = ("<|fim_{}|>", "<fim_{}>", "<fim-{}>")  # as Qwen, StarCoder and Granite, and SantaCoder spell them
 Prompt = str | Sequence[int]
 
 
@@ -36,6 +41,11 @@ class Encoder:
         return chat_template(self.folder)
 
     @cached_property
+    def turn_format(self) -> TurnFormat:
+        tags = tags_of(text := self.template.text)
+        return TurnFormat(convention_of(self.template), tags, THINK_VARIABLES[0] in text, tags.close in text)
+
+    @cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.tokenizer.get_vocab()))
 
@@ -50,9 +60,27 @@ class Encoder:
         return tokenizer.encode_batch_fast([prompt], add_special_tokens=not continues)[0].ids
 
     def chat(
-        self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None, tools: list[Any] | None = None
+        self,
+        messages: list[dict[str, Any]],
+        variables: dict[str, Any] | None = None,
+        tools: list[Any] | None = None,
+        think: bool | None = None,
     ) -> list[int]:
-        return encode_chat(self.template, self.tokenizer, messages, tools, variables, check=self._check_length)
+        """`think` turns reasoning on or off. None leaves that to the template."""
+        check_choice("think", think, (None, True, False))
+        variables = ({} if think is None else dict.fromkeys(THINK_VARIABLES, think)) | (variables or {})
+        ids = encode_chat(self.template, self.tokenizer, messages, tools, variables, check=self._check_length)
+        if think is False and (closing := self.turn_format.without_reasoning(prompt_end(self.tokenizer, ids))):
+            return [*ids, *self.encode(closing, continues=True)]
+        return ids
+
+    def fill_in_the_middle(self, prefix: str, suffix: str) -> list[int]:
+        for spelling in MIDDLE_TOKENS:
+            names = (spelling.format(part) for part in ("prefix", "suffix", "middle"))
+            if len(marks := [each for each in map(self.tokenizer.token_to_id, names) if each is not None]) == 3:
+                before, after = (self.encode(text, continues=True) for text in (prefix, suffix))
+                return [*start_ids(self.tokenizer), marks[0], *before, marks[1], *after, marks[2]]
+        raise UsageError("This model has no tokens for filling in the middle. Leave out suffix.")
 
     def turn_end_ids(self) -> set[int]:
         """The control token that the template writes after a user's message, if there is one."""

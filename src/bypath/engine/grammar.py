@@ -27,8 +27,9 @@ class Grammar(NamedTuple):
     lark: str
     schemas: list[Schema]  # all that it holds
     answer: Schema | None = None  # that of a turn which calls no tool
-    json_after: bytes = b""  # if the text is free up to a tool call, what opens that
-    asides: Sequence[int] = ()  # special tokens that the free text may hold, and that the matcher never sees
+    free_until: bytes = b""  # if the text is free up to a tool call, what opens that
+    is_json: bool = True  # all that follows the free text
+    holds_reasoning: bool = False  # otherwise it is paused while the model reasons
 
 
 class Constrained:
@@ -37,7 +38,8 @@ class Constrained:
     def __init__(self, sample: Sample, grammar: Grammar, matcher: LLMatcher, spellings: Sequence[bytes]) -> None:
         self.grammar, self._sample, self._matcher, self._spellings = grammar, sample, matcher.deep_copy(), spellings
         self.is_paused = False  # while the model reasons
-        self._place = None if grammar.json_after else JsonPlace()
+        self.asides: Sequence[int] = ()  # tokens that may come next, and that the matcher never sees
+        self._place = None if grammar.free_until else JsonPlace()
         self._free_text = b""  # its end
 
     def __call__(self, logits: np.ndarray) -> int:
@@ -46,9 +48,9 @@ class Constrained:
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)]
         _check(self._matcher)
         logits, unmasked = np.where(allowed, logits, np.float32(-np.inf)), logits
-        asides = [token for token in self.grammar.asides if self._place is None and token < len(logits)]
+        asides = [token for token in self.asides if token < len(logits)]
         logits[asides] = unmasked[asides]
-        while not self._takes(self._spellings[token := self._sample(logits)]):
+        while (token := self._sample(logits)) not in asides and not self._takes(self._spellings[token]):
             logits[token] = -np.inf
             if logits.max() == -np.inf:
                 raise SchemaError("The schema cannot be enforced: it leaves the answer no way on but to repeat a key.")
@@ -61,14 +63,19 @@ class Constrained:
     def is_complete(self) -> bool:
         return self._matcher.is_stopped()
 
+    @property
+    def is_free(self) -> bool:
+        """Whether its text is, as no call has begun."""
+        return self._place is None
+
     def _takes(self, text: bytes) -> bool:
         place = self._place
         if place is None:
-            before, opener, text = (self._free_text + text).partition(self.grammar.json_after)
+            before, opener, text = (self._free_text + text).partition(self.grammar.free_until)
             if not opener:
-                self._free_text = before[-len(self.grammar.json_after) :]
+                self._free_text = before[-len(self.grammar.free_until) :]
                 return True
-        after = (place or JsonPlace()).after(text)
+        after = (place or JsonPlace()).after(text if self.grammar.is_json else b"")
         self._place = after or place
         return after is not None
 

@@ -24,6 +24,7 @@ class Completion:
     # If asked for: beside each of `token_ids`, its logprob and those of the likeliest tokens, by id.
     logprobs: list[dict[int, float]] | None = None
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's form, as a message takes them back
+    reasoning: str = ""  # of a chat's turn, whose `text` is the answer alone
 
 
 @dataclass(frozen=True)
@@ -98,13 +99,17 @@ class Generation(Request):
     def take(self, logits: np.ndarray) -> str | None:
         _check_finite(logits.max())
         logprobs = None if self.top_logprobs is None else log_softmax(logits[0])
-        if self.suppressed:
-            logits[0, self.suppressed] = -np.inf
+        self._restrict(logits[0])
         token = self.sample(logits[0])
         if logprobs is not None and self.top_logprobs is not None:
             self.logprobs.append(TokenLogprob(token, float(logprobs[token]), _likeliest(logprobs, self.top_logprobs)))
         self.tokens.append(token)
         return "stop" if token in self.stop_ids else "length" if len(self.tokens) > self.longest else None
+
+    def _restrict(self, logits: np.ndarray) -> None:
+        """Rule tokens out, in place."""
+        if self.suppressed:
+            logits[self.suppressed] = -np.inf
 
 
 class Scoring(Request):

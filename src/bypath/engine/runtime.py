@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from bypath.checkpoint.snapshot import Snapshot
 from bypath.checkpoint.source import Found, Source, find_source, stop_ids, suppressed_ids
 from bypath.engine.backend import open_backend
+from bypath.engine.chat import ChatGeneration
 from bypath.engine.config import EngineConfig
 from bypath.engine.drafts import Drafter
 from bypath.engine.encoder import Encoder
@@ -18,7 +19,6 @@ from bypath.engine.sampling import Sample, SamplingParams
 from bypath.engine.scheduler import Scheduler
 from bypath.engine.schema import Schema
 from bypath.engine.text import Delta, TextGeneration
-from bypath.engine.tool_calls import ToolGeneration
 from bypath.engine.tools import Toolset
 from bypath.engine.turns import Turns
 from bypath.errors import UsageError, check_integer
@@ -40,7 +40,7 @@ class Runtime:
         cost = self.backend.cache_cost
         self.longest_request = cost.tokens_within(self.backend.cache_bytes, self.context)
         self._suppressed = suppressed_ids(self.folder, self.spec.vocab)
-        if config.cached_prefixes and cost.snapshot_bytes:
+        if config.cached_prefixes and cost.snapshot_bytes:  # which reads the tokenizer
             self.scheduler.prefix_cache.snapshots.turn_end_ids = self.stop_ids | self.encoder.turn_end_ids()
         self._turns, self._closed = Turns(self.scheduler), False
 
@@ -64,14 +64,14 @@ class Runtime:
         ]
 
     def text_generations(
-        self, prompt: Iterable[int], params: SamplingParams, tools: Toolset | None = None
+        self, prompt: Iterable[int], params: SamplingParams, tools: Toolset | None = None, is_chat: bool = False
     ) -> list[TextGeneration]:
-        """With `tools`, the calls in the text are taken out of it."""
+        """In a chat's turn, the reasoning and the calls to `tools` are taken out of the text."""
         ids, params, stops = self._checked_generation(prompt, params)
         samplers = [params.sampler(choice) for choice in range(params.n)]
-        if grammar := self._grammar(params, tools):
+        if grammar := self._grammar(params, tools, is_chat):
             samplers = [*map(self.grammars.compile(grammar), samplers)]
-        kind = partial(ToolGeneration, tools) if tools else TextGeneration
+        kind = partial(ChatGeneration, self.encoder.turn_format, tools) if is_chat else TextGeneration
         return [self._admissible(kind(ids, params, each, stops, self.encoder.tokenizer)) for each in samplers]
 
     def generation(self, prompt: Iterable[int], most: int, sample: Sample, stops: Collection[int] = ()) -> Generation:
@@ -121,6 +121,11 @@ class Runtime:
     def run_until(self, done: Callable[[], object]) -> None:
         self._turns.run_until(done, self._step)
 
+    def exclusively(self, work: Callable[[], object]) -> None:
+        """Do something to the scheduler, between two steps."""
+        done: list[object] = []
+        self._turns.run_until(lambda: done, lambda: done.append(work()))
+
     def close(self) -> None:
         self._turns.run_until(lambda: self._closed, self._close)
 
@@ -138,10 +143,10 @@ class Runtime:
             "expert_bytes_read": usage.expert_bytes_read,
         }
 
-    def _grammar(self, params: SamplingParams, tools: Toolset | None) -> Grammar | None:
+    def _grammar(self, params: SamplingParams, tools: Toolset | None, is_chat: bool) -> Grammar | None:
         answer = None if params.json_schema is None else Schema(params.json_schema)
-        if tools:
-            return tools.grammar(self.encoder.tokenizer, answer)
+        if is_chat:
+            return self.encoder.turn_format.grammar(self.encoder.tokenizer, tools, answer)
         return Grammar(f"start: {answer.rule}", [answer], answer) if answer else None
 
     def _step(self) -> None:

@@ -17,6 +17,7 @@ from bypath.engine.backend import Backend, Chunk
 from bypath.engine.drafts import DraftCost
 from bypath.engine.prefix_cache import PrefixCache
 from bypath.engine.request import Request
+from bypath.engine.snapshots import CACHED_SHARE
 
 MOST_RUNNING = 64  # well below any backend's step, so that a step always has room for prefill
 LEAST_PREFILL_TOKENS = 8
@@ -24,7 +25,6 @@ MOST_PACED_TOKENS = 4096  # in a step, since a request that arrives during it mu
 OLDEST_FIRST_PERIOD = 4  # at every such step the oldest prompt goes first, so that short ones cannot starve it
 CALLERS_SHARE = 0.25  # of the pace, that one caller may take in a step for its copying, and again for its sampling
 
-CACHED_SHARE = 0.25  # of the budget: for the prefix cache's older entries, and for one request's snapshots
 
 Result = tuple[Request, np.ndarray, list[int]]  # with its rows of logits, and the draft that they check
 
@@ -69,7 +69,7 @@ class Scheduler:
             self._preempt()
         if self.waiting:
             self._admit()
-        self._plan_snapshots()
+            self._plan_snapshots()
         self.prefix_cache.trim(min(int(CACHED_SHARE * self.backend.cache_bytes), free := self._free_bytes()), free)
         self._copy_prefixes()
         scheduled, room, predictions = [], self._step_tokens, self.backend.step_predictions
@@ -84,12 +84,19 @@ class Scheduler:
 
     def _plan_snapshots(self) -> None:
         """They get what memory the running requests leave, and give it back before anyone is preempted."""
-        planner = self.prefix_cache.snapshots
+        if not self.prefix_cache.most_entries or not self._cost.snapshot_bytes:
+            return
+        planner, free = self.prefix_cache.snapshots, self._free_bytes()
         share = max(int(CACHED_SHARE * self.backend.cache_bytes), self._cost.snapshot_bytes)
-        for request in reversed(self.running) if self.prefix_cache.most_entries and self._cost.snapshot_bytes else ():
-            if (state := request.state) and (planner.is_due(request) or (state.snapshots and self._free_bytes() < 0)):
-                own = self._cost.of_snapshots(state.snapshots, len(request.tokens))
-                planner.plan(request, min(share, own + self._free_bytes()))
+        for least in (self._cost.snapshot_bytes, 0):  # every request keeps one, for as long as that is possible
+            for request in reversed(self.running):
+                if request.state and (planner.is_due(request) or (request.state.snapshots and free < 0)):
+                    before = self._snapshot_bytes(request)
+                    planner.plan(request, min(share, max(before + free, least)))
+                    free += before - self._snapshot_bytes(request)
+
+    def _snapshot_bytes(self, request: Request) -> int:
+        return self._cost.of_snapshots(request.state.snapshots, len(request.tokens)) if request.state else 0
 
     def _copy_prefixes(self) -> None:
         """A long prefix takes seconds to copy into new memory."""
@@ -122,7 +129,9 @@ class Scheduler:
         return backlog
 
     def _admit(self) -> None:
-        free = self._free_bytes()
+        # A request's snapshots make way for another request, but for its last one.
+        spare = (max(0, self._snapshot_bytes(request) - self._cost.snapshot_bytes) for request in self.running)
+        free = self._free_bytes() + sum(spare)
         # A prompt that this step cannot start would only hold memory.
         room = self._step_tokens - sum(map(_pending, self.running))
         # A cached prefix takes none of that room, but finding it takes time.

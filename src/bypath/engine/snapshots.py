@@ -12,6 +12,7 @@ from bypath.engine.backend import CacheCost
 from bypath.engine.drafts import MOST_DRAFT_TOKENS
 from bypath.engine.request import Request
 
+CACHED_SHARE = 0.25  # of the budget: for the prefix cache's entries, and for one request's snapshots
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 64, 512  # in tokens, while there is memory to spare
 GENERATION_PROMPT_TOKENS = 32  # a turn that ends this near a prompt's end is followed only by the assistant's opening
 TURN_WEIGHT = 4  # prompts part at a turn's end far more often than elsewhere
@@ -24,6 +25,11 @@ class SnapshotPlanner:
         # Snapshots should not outweigh the KV cache by more than they must.
         while self.interval < LONGEST_INTERVAL and cost.state_bytes > self.interval * cost.per_token:
             self.interval *= 2
+
+    def most_bytes(self, tokens: int, cache_bytes: int) -> int:
+        """Of the snapshots of one sequence with no turns."""
+        wanted = self.cost.of_snapshots([*range(self.interval, tokens, self.interval), tokens - 1], tokens)
+        return min(wanted, max(int(CACHED_SHARE * cache_bytes), self.cost.snapshot_bytes))
 
     def is_due(self, request: Request) -> bool:
         """At its start, and whenever its next step may pass the end of an interval."""
@@ -51,7 +57,7 @@ class SnapshotPlanner:
             kept, weights = np.delete(kept, weakest), np.delete(weights, weakest)
         return kept.tolist()
 
-    def next_turns_start(self, prompt: list[int]) -> int:
+    def next_turns_start(self, prompt: list[int] | np.ndarray) -> int:
         """Just before a chat's generation prompt; otherwise before the last token, which a repeat must run again."""
         ends = range(len(prompt) - 1, max(0, len(prompt) - GENERATION_PROMPT_TOKENS), -1)
         return next((end for end in ends if prompt[end - 1] in self.turn_end_ids), len(prompt) - 1)

@@ -16,6 +16,7 @@ class StopFilter:
 
     def __init__(self, stop_strings: Sequence[str]) -> None:
         self.stop_strings, self.has_stopped = stop_strings, False
+        self.found: str | None = None
         self._spelled = ""  # what is held back
         self._shown_at: list[int] = []  # the places in it of the characters that show
 
@@ -28,10 +29,12 @@ class StopFilter:
         self._spelled += text
         shown = self._shown(len(self._spelled))
         views = [(self._spelled, range(len(self._spelled))), (shown, self._shown_at)]
-        found = [places[at] for view, places in views for each in self.stop_strings if (at := view.find(each)) >= 0]
+        found = [
+            (places[at], each) for view, places in views for each in self.stop_strings if (at := view.find(each)) >= 0
+        ]
         if found:
-            self.has_stopped = True
-            return self._shown(min(found))
+            self.has_stopped, (place, self.found) = True, min(found)
+            return self._shown(place)
         begun = [places[start] for view, places in views if (start := self._first_begun(view)) is not None]
         return self._release(min(begun, default=len(self._spelled)))
 

@@ -20,6 +20,7 @@ class Delta(NamedTuple):
     text: str
     logprobs: list[tuple[int, TokenLogprob]]  # each with the number of generated characters before its token
     tool_calls: Sequence[dict[str, Any]] = ()
+    reasoning: str = ""
 
 
 class TextGeneration(Generation):
@@ -39,6 +40,11 @@ class TextGeneration(Generation):
     @property
     def has_deltas(self) -> bool:
         return bool(self._deltas)
+
+    @property
+    def stop_string(self) -> str | None:
+        """That ended it."""
+        return self._stops.found
 
     def pop_deltas(self) -> list[Delta]:
         return [self._deltas.popleft() for _ in range(len(self._deltas))]

@@ -1,20 +1,16 @@
-"""The tools that a chat offers, and the grammar that holds a call to its tool's schema."""
+"""The tools that a chat offers, and the types that their schemas give to arguments."""
 
-import json
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tokenizers import Tokenizer
-
-from bypath.checkpoint import reasoning
-from bypath.checkpoint.messages import GRANITE_CALL, HERMES_CLOSE, HERMES_OPEN
-from bypath.engine.grammar import Grammar
+from bypath.engine.literals import Number, as_value
 from bypath.engine.schema import Schema, check_size
-from bypath.engine.stops import special_spellings
 from bypath.errors import UsageError, check_text
 
-MOST_TOOLS = 1024
+MOST_TOOLS, MOST_BRANCH_DEPTH = 1024, 8
+JSON_TYPES = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
+JSON_TYPES[type(None)] = "null"
 PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
 
@@ -39,41 +35,38 @@ class Toolset:
                 check_size(size := size + held[name].size)
         return held
 
-    def grammar(self, tokenizer: Tokenizer, answer: Schema | None) -> Grammar | None:
-        """`answer` is the schema for a turn that calls nothing, if that is constrained too."""
-        if not (schemas := [*self.schemas.values(), *filter(None, [answer])]):
-            return None
-        check_size(sum(schema.size for schema in schemas))
-        specials = {text: f"<[{token}]>" for token, text in special_spellings(tokenizer).items()}
-        is_granite = tokenizer.token_to_id(GRANITE_CALL) is not None
-        opener = GRANITE_CALL if is_granite else HERMES_OPEN
-        rules = {"open": specials.get(opener, _literal(opener)), **self._call_rules()}
-        if is_granite:
-            rules["calls"] = '"[" call (", " call)* "]"' if self.parallel else '"[" call "]"'
-        else:
-            rules["body"] = rf'"\n" call "\n" {specials.get(HERMES_CLOSE, _literal(HERMES_CLOSE))}'
-            rules["calls"] = r'body ("\n" open body)*' if self.parallel else "body"
-        if self.must_call:
-            rules["start"] = "open calls"
-        elif answer:
-            rules |= {"start": "open calls | answer", "answer": answer.rule}
-        else:
-            # A lazy rule ends at its first match, so the text cannot run past an opener.
-            rules |= {"TEXT": "/(?s:.*)/", "text_and_open[lazy]": f"TEXT {_literal(opener)}"}
-            rules["start"] = "TEXT | text_and_open calls" + (" | TEXT? open calls" if opener in specials else "")
-        lark = "\n".join(f"{name}: {body}" for name, body in rules.items())
-        if self.must_call or answer:
-            return Grammar(lark, schemas, answer)
-        thinking = [token for token, text in special_spellings(tokenizer).items() if text == reasoning.OPEN]
-        return Grammar(lark, schemas, json_after=opener.encode(), asides=thinking)
+    def arguments_schema(self, name: str) -> dict[str, Any]:
+        return _arguments_schema(self.functions[name])
 
-    def _call_rules(self) -> dict[str, str]:
-        rules, calls = {"free": Schema({"type": "object"}).rule}, []
-        for index, name in enumerate(self.functions):
-            rules[f"arguments_{index}"] = self.schemas[name].rule if name in self.schemas else "free"
-            head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
-            calls.append(f'{_literal(head)} arguments_{index} "}}"')
-        return rules | {"call": " | ".join(calls)}
+    def parameter(self, name: str, key: str) -> Any:
+        """The schema of one argument, if the tool lists it."""
+        root = self.functions.get(name, {}).get("parameters") or {}
+        return root["properties"].get(key) if isinstance(root.get("properties"), dict) else None
+
+
+def typed(value: Any, schema: Any, is_bare: bool = False) -> Any:
+    """A value in the type that its schema asks for, if it can be read so. A bare one could have no quotes."""
+    kinds = _types(schema)
+    if isinstance(value, Number):
+        return str(value) if kinds == {"string"} else value
+    if type(value) is not str or (not is_bare and (not kinds or "string" in kinds)):
+        return value
+    if type(read := as_value(value)) is str:
+        return value
+    kind = "number" if isinstance(read, Number) else JSON_TYPES[type(read)]
+    return read if not kinds or kind in kinds else value
+
+
+def _types(schema: Any, depth: int = 0) -> set[str]:
+    """Those that it may allow, with integers as numbers; none if it does not say."""
+    if not isinstance(schema, dict) or depth > MOST_BRANCH_DEPTH:
+        return set()
+    stated, lists = schema.get("type"), {key: each for key, each in schema.items() if isinstance(each, list)}
+    kinds = {each for each in (stated if isinstance(stated, list) else [stated]) if isinstance(each, str)}
+    kinds |= {JSON_TYPES[type(each)] for each in lists.get("enum", ()) if type(each) in JSON_TYPES}
+    for branch in (*lists.get("anyOf", ()), *lists.get("oneOf", ())):
+        kinds |= _types(branch, depth + 1) or set(JSON_TYPES.values())
+    return {"number" if each == "integer" else each for each in kinds}
 
 
 def toolset(tools: Any, choice: Any = "auto", parallel: bool = True) -> Toolset | None:
@@ -125,7 +118,3 @@ def _arguments_schema(function: dict[str, Any]) -> dict[str, Any]:
     if is_plain and isinstance(listed, dict) and all(str(name) in listed for name in required):
         schema = schema | {"additionalProperties": False}
     return schema | {"type": "object"}
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

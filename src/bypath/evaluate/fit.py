@@ -21,6 +21,7 @@ from bypath.cache import cache_folder
 from bypath.checkpoint.arch import folder_architecture
 from bypath.checkpoint.source import Found, find_source
 from bypath.engine.config import EngineConfig
+from bypath.engine.snapshots import SnapshotPlanner
 from bypath.errors import UsageError
 from bypath.evaluate.speed import read_bandwidth
 from bypath.machine import free_memory, in_units
@@ -66,6 +67,7 @@ def estimate(source: str, config: EngineConfig) -> dict[str, Any]:
 def _peak(layout: Layout, start: Start, tokens: int) -> int:
     budget, token_work = start.budget, step_costs(layout, start.threads)[0]
     state = cache_cost(layout).most(tokens) + record_bytes(layout) * tokens
+    state += SnapshotPlanner(cache_cost(layout)).most_bytes(tokens, budget.cache_bytes)
     running = budget.fixed_bytes + budget.most_expert_bytes + state + token_work * min(tokens, budget.step_tokens)
     return max(start.peak_bytes, min(running, max(budget.limit, budget.least)) - MARGIN_BYTES)
 

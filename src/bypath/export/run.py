@@ -75,6 +75,9 @@ def _export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, p
             "and may be several times the size. For the best quality, export the model that it was made from."
         )
 
+    if (folds or kind == "gguf") and (context := config.windowless_context()) < config.max_position_embeddings:
+        log.warning(f"The export has no sliding window, so its context is cut to the window's {context:,} tokens.")
+
     if folds:
         check_foldable(config)
         exported = _folded(checkpoint, _prompt_ids(folder, config, prompt, chat), dtype)

@@ -15,34 +15,40 @@ from starlette.exceptions import HTTPException
 import bypath
 from bypath.checkpoint.tokenizer import template_texts, token_spellings
 from bypath.engine.runtime import Runtime
+from bypath.engine.saved_prefixes import SavedPrefixes
 from bypath.errors import UsageError
-from bypath.serve.answer import Answer
+from bypath.serve.answer import Services
+from bypath.serve.completions import CompletionsAnswer
 from bypath.serve.forms import ChatForm, CompletionForm
 from bypath.serve.guard import MOST_BODY_BYTES, Guard
 from bypath.serve.intake import Intake
 from bypath.serve.jobs import Jobs
+from bypath.serve.messages import MessagesAnswer, MessagesRequest
 from bypath.serve.metrics import Metrics
 from bypath.serve.origins import Sites
 from bypath.serve.page import page_response
 from bypath.serve.protocol import MOST_CHOICES, ChatRequest, CompletionRequest
-from bypath.serve.refusals import Refusal, refuse
+from bypath.serve.refusals import ANTHROPIC_PATH, refuse
+from bypath.serve.responses import ResponsesAnswer, ResponsesRequest
 
-REFUSALS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "An error in OpenAI's form."}}
+REFUSALS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "An error in that API's form."}}
 
 
 def build_app(
     runtime: Runtime,
-    names: Sequence[str],
+    name: str,
     api_key: str | None,
     most_queued: int,
     origins: Sequence[str] = (),
     is_loopback: bool = True,
+    saved: SavedPrefixes | None = None,
 ) -> FastAPI:
-    """The model answers to all of `names`, and shows the first. The pages of `origins` may call it from a browser."""
-    intake, jobs = Intake(runtime, most_queued), Jobs(runtime, most_queued)
+    """The model answers to any name, and shows this one. The pages of `origins` may call it from a browser."""
+    intake, jobs = Intake(runtime, most_queued), Jobs(runtime, most_queued, saved)
     metrics, spellings = Metrics(runtime.scheduler), token_spellings(intake.tokenizer)
+    services = Services(name, runtime, jobs, metrics)
     limits = {"context": intake.context, "body_bytes": MOST_BODY_BYTES, "n": MOST_CHOICES, "queue": most_queued}
-    card = {"id": names[0], "object": "model", "created": int(time.time()), "owned_by": "bypath", "limits": limits}
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "bypath", "limits": limits}
     card["has_chat_template"] = "default" in template_texts(runtime.folder)
 
     @asynccontextmanager
@@ -60,22 +66,31 @@ def build_app(
     for kind in (HTTPException, RequestValidationError, UsageError):
         app.add_exception_handler(kind, refuse)
 
-    def check_model(name: str | None) -> None:
-        if name and name not in names:
-            raise Refusal(404, f"The only model here is {names[0]!r}. Ask for that.", "model", "model_not_found")
-
     @app.post("/v1/chat/completions")
     async def chat(body: ChatRequest) -> Response:
-        check_model(body.model)
         choices = await run_in_threadpool(intake.chat, body)
-        return Answer(body, choices, ChatForm(names[0], spellings, body.logprobs), runtime, jobs, metrics)
+        return CompletionsAnswer(ChatForm(name, spellings, body), services, body, choices)
 
     @app.post("/v1/completions")
     async def complete(body: CompletionRequest) -> Response:
-        check_model(body.model)
         choices, prompts = await run_in_threadpool(intake.completion, body)
-        form = CompletionForm(names[0], spellings, body, prompts)
-        return Answer(body, choices, form, runtime, jobs, metrics, [each.scoring for each in prompts if each.scoring])
+        scorings = [each.scoring for each in prompts if each.scoring]
+        return CompletionsAnswer(CompletionForm(name, spellings, body, prompts), services, body, choices, scorings)
+
+    @app.post("/v1/responses")
+    async def responses(body: ResponsesRequest) -> Response:
+        request = await run_in_threadpool(body.as_chat)
+        return ResponsesAnswer(body, services, request, await run_in_threadpool(intake.chat, request))
+
+    @app.post(ANTHROPIC_PATH)
+    async def messages(body: MessagesRequest) -> Response:
+        body.check_ends_with_the_user()
+        request = await run_in_threadpool(body.as_chat)
+        return MessagesAnswer(services, request, await run_in_threadpool(intake.chat, request))
+
+    @app.post(f"{ANTHROPIC_PATH}/count_tokens")
+    def count_tokens(body: MessagesRequest) -> dict[str, int]:
+        return {"input_tokens": len(intake.chat_prompt(body.as_chat())[0])}
 
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
@@ -85,9 +100,8 @@ def build_app(
     async def models() -> dict[str, Any]:
         return {"object": "list", "data": [card]}
 
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
-        check_model(name)
+    @app.get("/v1/models/{asked:path}")
+    async def model(asked: str) -> dict[str, Any]:
         return card
 
     @app.get("/health")

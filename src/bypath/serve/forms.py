@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from bypath.engine.request import Scoring, TokenLogprob
 from bypath.engine.text import Delta
-from bypath.serve.protocol import CompletionRequest
+from bypath.serve.protocol import ChatRequest, CompletionRequest
 
 Json = dict[str, Any]
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
@@ -23,6 +23,12 @@ class PromptText(NamedTuple):
     ids: list[int]
     offsets: list[int]  # where each token starts in the text, if their logprobs were asked for
     scoring: Scoring | None  # of all tokens but the first
+
+
+def joined(deltas: list[Delta]) -> Delta:
+    """Without their logprobs."""
+    calls = [call for delta in deltas for call in delta.tool_calls]
+    return Delta("".join(each.text for each in deltas), [], calls, "".join(each.reasoning for each in deltas))
 
 
 class Form:
@@ -37,12 +43,11 @@ class Form:
 
     def choice(self, index: int, deltas: list[Delta], reason: str | None, streams: bool, first: bool) -> Json:
         scored = [each for delta in deltas for each in delta.logprobs]
-        calls = [call for delta in deltas for call in delta.tool_calls]
-        text = self.text(index, "".join(delta.text for delta in deltas), calls, streams, first)
+        text = self.text(index, joined(deltas), streams, first)
         logprobs = self.logprobs(index, scored, first) if self.wants_logprobs else None
         return {"index": index, **text, "logprobs": logprobs, "finish_reason": reason}
 
-    def text(self, index: int, text: str, calls: list[Json], streams: bool, first: bool) -> Json:
+    def text(self, index: int, whole: Delta, streams: bool, first: bool) -> Json:
         raise NotImplementedError
 
     def logprobs(self, index: int, scored: list[tuple[int, TokenLogprob]], first: bool) -> Json:
@@ -58,18 +63,32 @@ class Form:
 class ChatForm(Form):
     prefix, whole, chunk = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str, spellings: Sequence[bytes], logprobs: bool) -> None:
-        super().__init__(model, spellings, logprobs)
+    def __init__(self, model: str, spellings: Sequence[bytes], request: ChatRequest) -> None:
+        super().__init__(model, spellings, request.logprobs)
+        self._has_functions = bool(request.functions)  # the older spelling of tools, whose answer has its own too
         self._calls_sent = Counter[int]()  # by choice
 
-    def text(self, index: int, text: str, calls: list[Json], streams: bool, first: bool) -> Json:
+    def text(self, index: int, whole: Delta, streams: bool, first: bool) -> Json:
+        text, calls = whole.text, [*whole.tool_calls]
+        fields: Json = {"reasoning_content": whole.reasoning} if whole.reasoning else {}
+        if calls and self._has_functions:
+            fields["function_call"] = calls[0]["function"]
+        elif calls and streams:
+            fields["tool_calls"] = [{"index": at} | call for at, call in enumerate(calls, self._calls_sent[index])]
+            self._calls_sent[index] += len(calls)
+        elif calls:
+            fields["tool_calls"] = calls
         if not streams:
-            message = {"role": "assistant", "content": text, "refusal": None}
-            return {"message": message | {"content": text or None, "tool_calls": calls} if calls else message}
-        delta: Json = ({"role": "assistant"} if first else {}) | ({"content": text} if text or first else {})
-        numbered = [{"index": number} | call for number, call in enumerate(calls, self._calls_sent[index])]
-        self._calls_sent[index] += len(calls)
-        return {"delta": delta | {"tool_calls": numbered} if calls else delta}
+            return {
+                "message": {"role": "assistant", "content": text or (None if calls else ""), "refusal": None} | fields
+            }
+        return {
+            "delta": ({"role": "assistant"} if first else {}) | ({"content": text} if text or first else {}) | fields
+        }
+
+    def choice(self, index: int, deltas: list[Delta], reason: str | None, streams: bool, first: bool) -> Json:
+        reason = "function_call" if reason == "tool_calls" and self._has_functions else reason
+        return super().choice(index, deltas, reason, streams, first)
 
     def logprobs(self, index: int, scored: list[tuple[int, TokenLogprob]], first: bool) -> Json:
         content = (
@@ -91,8 +110,8 @@ class CompletionForm(Form):
         super().__init__(model, spellings, request.logprobs is not None)
         self.echoes, self.prompts = request.echo, [prompt for prompt in prompts for _ in range(request.n)]
 
-    def text(self, index: int, text: str, calls: list[Json], streams: bool, first: bool) -> Json:
-        return {"text": self.prompts[index].text + text if first and self.echoes else text}
+    def text(self, index: int, whole: Delta, streams: bool, first: bool) -> Json:
+        return {"text": self.prompts[index].text * (first and self.echoes) + whole.text}
 
     def logprobs(self, index: int, scored: list[tuple[int, TokenLogprob]], first: bool) -> Json:
         prompt = self.prompts[index]

@@ -1,12 +1,14 @@
-"""What every request passes first: the API key or the check on its site, and the limit on its body."""
+"""What every request passes first: the API key or the check on its site, the limit on its body, and the log."""
 
 import asyncio
 import hmac
+import time
 from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from bypath.errors import log
 from bypath.serve.origins import Sites
 from bypath.serve.refusals import Refusal, failure, log_failure
 
@@ -24,7 +26,8 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        headers, received, has_more, started = Headers(scope=scope), 0, True, False
+        headers, received, has_more, status = Headers(scope=scope), 0, True, 0
+        path, began = scope["path"], time.perf_counter()
 
         async def limited() -> Message:
             nonlocal received, has_more
@@ -39,31 +42,42 @@ class Guard:
             return message
 
         async def counted(message: Message) -> None:
-            nonlocal started
+            nonlocal status
             if message["type"] == "http.response.start":
-                started = True
-                self.count(message["status"])
+                self.count(status := message["status"])
             await send(message)
 
-        if refusal := self._refusal(scope["path"], headers):
-            return await refusal.response()(scope, receive, counted)
         try:
-            await self.app(scope, limited, counted)
+            refusal = self._refusal(path, headers)
+            await (refusal.response(path)(scope, receive, counted) if refusal else self.app(scope, limited, counted))
         except Exception as error:  # uvicorn would log its message
             log_failure(error)
-            if not started:
-                await failure().response()(scope, receive, counted)
+            if not status:
+                await failure().response(path)(scope, receive, counted)
+        finally:
+            _log_request(scope, status, time.perf_counter() - began)
 
     def _refusal(self, path: str, headers: Headers) -> Refusal | None:
         if self.key is None:
             return self.sites.refusal(headers)
-        if path not in KEYLESS_PATHS and not self._is_allowed(headers.get("authorization", "")):
-            return Refusal(401, "Send this server's API key as Authorization: Bearer KEY.", code="invalid_api_key")
+        if path not in KEYLESS_PATHS and not self._is_allowed(headers):
+            return Refusal(
+                401, "Send this server's API key as Authorization: Bearer KEY, or as x-api-key.", code="invalid_api_key"
+            )
         return None
 
-    def _is_allowed(self, authorization: str) -> bool:
-        scheme, _, key = authorization.encode("latin-1").partition(b" ")
-        return hmac.compare_digest(key.strip(), self.key or b"") and scheme.lower() == b"bearer"
+    def _is_allowed(self, headers: Headers) -> bool:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        keys = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        return any(hmac.compare_digest(each.encode("latin-1").strip(), self.key or b"") for each in keys)
+
+
+def _log_request(scope: Scope, status: int, seconds: float) -> None:
+    """A client's own words may be a prompt, so the path is that of the route, and an unknown one is left out."""
+    line = f"{scope['method'][:8]} {getattr(scope.get('route'), 'path', '-')} {status or 'closed'} {seconds:.2f} s"
+    if "counts" in scope:
+        line += ", {0.prompt:,} tokens in ({0.cached:,} cached), {0.generated:,} out".format(scope["counts"]())
+    log.info(line)
 
 
 def _check_size(size: int) -> None:

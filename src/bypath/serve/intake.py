@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, cast
 
 from bypath.checkpoint.source import generation_settings
+from bypath.engine.chat import ChatGeneration
 from bypath.engine.detokenizer import Detokenizer
 from bypath.engine.encoder import ContextError, Encoder, Prompt
 from bypath.engine.prefix_cache import chat_keys
@@ -20,6 +22,7 @@ from bypath.serve.protocol import ChatRequest, CompletionRequest, SamplingReques
 from bypath.serve.refusals import Refusal
 
 COMPLETION_TOKENS = 16  # OpenAI's default
+LEAST_EFFORTS, NO_LEVELS = ("none", "minimal"), (None, "default")  # which no template knows as levels
 
 
 class Intake:
@@ -40,18 +43,30 @@ class Intake:
         if "messages" in body.chat_template_kwargs:
             raise Refusal(400, "chat_template_kwargs cannot replace the messages.", "chat_template_kwargs")
         self._check_count(body.n)
-        with self._blamed_on("tools"):
-            tools = toolset(body.tools, body.tool_choice, body.parallel_tool_calls)
+        ids, tools = self.chat_prompt(body)
         with self._blamed_on("messages", "tools" if tools and not body.response_format else "response_format"):
-            messages = [each.for_template() for each in body.messages]
-            effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-            ids = self.encoder.chat(messages, effort | body.chat_template_kwargs, tools.described if tools else None)
             most = self.defaults.get("max_new_tokens") or self.context
-            params = self._params(body, most, body.top_logprobs if body.logprobs else None)
-            choices, keys = self._choices(body, ids, params, tools), chat_keys(messages)
-        for choice in choices:
-            choice.chat_keys = keys
+            choices = self._choices(
+                body, ids, self._params(body, most, body.top_logprobs if body.logprobs else None), tools
+            )
+        keys = chat_keys(each.for_template() for each in body.messages)
+        for choice in cast(list[ChatGeneration], choices):
+            choice.chat_keys, choice.reasoning_budget = keys, body.thinking_token_budget
         return choices
+
+    def chat_prompt(self, body: ChatRequest) -> tuple[list[int], Toolset | None]:
+        with self._blamed_on("messages"):
+            form = self.runtime.encoder.turn_format
+        with self._blamed_on("tools"):
+            form.check(tools := _tools(body))
+        effort = body.reasoning_effort
+        variables = (
+            {"reasoning_effort": "low" if effort in LEAST_EFFORTS else effort} if effort not in NO_LEVELS else {}
+        )
+        with self._blamed_on("messages"):
+            messages, described = [each.for_template() for each in body.messages], tools.described if tools else None
+            think = None if effort is None else effort != "none"
+            return self.encoder.chat(messages, variables | body.chat_template_kwargs, described, think), tools
 
     def completion(self, body: CompletionRequest) -> tuple[list[TextGeneration], list[PromptText]]:
         if body.best_of not in (None, body.n):
@@ -60,8 +75,13 @@ class Intake:
             message = "echo cannot go with logprobs on this model: its plan reads the prompt that they would score."
             raise Refusal(400, message, "echo")
         self._check_count(body.n * len(body.prompts()))
-        with self._blamed_on("prompt"):
-            prompts = [self.encoder.encode(prompt) for prompt in body.prompts()]
+        if body.suffix and (body.echo or not all(isinstance(prompt, str) for prompt in body.prompts())):
+            raise Refusal(400, "suffix needs a prompt of text, and cannot go with echo.", "suffix")
+        with self._blamed_on("suffix" if body.suffix else "prompt"):
+            encode = (
+                partial(self.encoder.fill_in_the_middle, suffix=body.suffix) if body.suffix else self.encoder.encode
+            )
+            prompts = [encode(prompt) for prompt in body.prompts()]
             params = self._params(body, COMPLETION_TOKENS, body.logprobs)
             choices = [choice for ids in prompts for choice in self._choices(body, ids, params)]
             return choices, [self._prompt_text(body, given, list(ids)) for given, ids in zip(body.prompts(), prompts)]
@@ -87,14 +107,13 @@ class Intake:
     def _choices(
         self, body: SamplingRequest, prompt: Sequence[int], params: SamplingParams, tools: Toolset | None = None
     ) -> list[TextGeneration]:
-        limit = max(body.token_limit or 1, 1)
-        if len(prompt) + limit > self.context:
-            name = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
+        if len(prompt) >= self.context:
             raise ContextError(
-                f"A prompt of {len(prompt):,} tokens and {name} of {limit:,} do not fit the context of "
-                f"{self.context:,} tokens. Shorten one of them."
+                f"The prompt is too long: {len(prompt):,} tokens do not fit the context of {self.context:,}."
             )
-        choices = self.runtime.text_generations(prompt, params.cut_to(self.context - len(prompt)), tools)
+        choices = self.runtime.text_generations(
+            prompt, params.cut_to(self.context - len(prompt)), tools, isinstance(body, ChatRequest)
+        )
         for choice in choices:
             choice.wants_routes, choice.cache_scope = body.routing, body.cache_scope
             choice.scores_end_token = isinstance(body, CompletionRequest)
@@ -138,6 +157,15 @@ class Intake:
             code = "context_length_exceeded" if isinstance(error, ContextError) else None
             blamed = {SchemaError: schema_param, ToolChoiceError: "tool_choice"}.get(type(error), param)
             raise Refusal(400, message, blamed, code) from error
+
+
+def _tools(body: ChatRequest) -> Toolset | None:
+    if not body.functions:
+        return toolset(body.tools, body.tool_choice, body.parallel_tool_calls)
+    if body.tools:
+        raise UsageError("Give either tools or their older spelling, functions, and not both.")
+    choice = body.function_call if isinstance(body.function_call, str) else {"function": body.function_call}
+    return toolset([{"type": "function", "function": each} for each in body.functions], choice, parallel=False)
 
 
 def _schema(body: SamplingRequest) -> dict[str, Any] | None:

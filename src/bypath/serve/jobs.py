@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from bypath.engine.background import Background
 from bypath.engine.request import Request
 from bypath.engine.runtime import Runtime
+from bypath.engine.saved_prefixes import SavedPrefixes
 from bypath.engine.text import TextGeneration
 from bypath.serve.refusals import Refusal, failure_of
 
@@ -34,8 +35,8 @@ class Job:
 
 
 class Jobs:
-    def __init__(self, runtime: Runtime, most_queued: int) -> None:
-        self.engine, self.most_queued = Background(runtime), most_queued
+    def __init__(self, runtime: Runtime, most_queued: int, saved: SavedPrefixes | None = None) -> None:
+        self.engine, self.most_queued = Background(runtime, saved), most_queued
         self._jobs: set[Job] = set()  # only the event loop changes it
 
     @contextmanager

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from bypath.files import digest_of
+
 MOST_CHOICES, MOST_STOPS, MOST_TOP_LOGPROBS, MOST_MESSAGES = 16, 16, 20, 4096
 
 StopString = Annotated[str, Field(max_length=1024)]
@@ -96,8 +98,9 @@ class SamplingRequest(Strict):
     routing: bool = False  # ours: each choice ends with the routes of its tokens
 
     @property
-    def cache_scope(self) -> tuple[str | None, ...]:
-        return self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt
+    def cache_scope(self) -> str:
+        """A digest, since it may be saved."""
+        return digest_of([self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt])
 
     @property
     def token_limit(self) -> int | None:
@@ -109,7 +112,7 @@ class CompletionRequest(SamplingRequest):
     logprobs: TopLogprobs | None = None
     echo: bool = False
     best_of: int | None = None
-    suffix: Literal[""] = ""
+    suffix: str = ""
 
     def prompts(self) -> list[Any]:
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
@@ -145,11 +148,13 @@ class ChatRequest(SamplingRequest):
     tools: list[Any] = []
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None  # a variable of the chat template, which most ignore
+    reasoning_effort: str | None = None  # "none" turns reasoning off. Any other turns it on, and goes to the template
+    thinking_token_budget: Annotated[int, Field(ge=0)] | None = None
+    # The older spelling of tools and tool_choice.
+    functions: list[Any] = []
+    function_call: Literal["auto", "none"] | dict[str, Any] = "auto"
 
     # These change nothing.
-    functions: list[Any] = []
-    function_call: Literal["auto", "none"] = "auto"
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] = []
     verbosity: str | None = None
     prediction: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""Every error leaves in OpenAI's form. None is logged with its message, which may quote a prompt."""
+"""Every error leaves in the form of its API. None is logged with its message, which may quote a prompt."""
 
 import json
 import traceback
@@ -9,9 +9,11 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from bypath.engine.sampling import SchemaError
-from bypath.errors import UsageError, log
+from bypath.errors import log
 
 KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+ANTHROPIC_PATH = "/v1/messages"
+ANTHROPIC_KINDS = KINDS | {404: "not_found_error", 413: "request_too_large", 500: "api_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -24,9 +26,14 @@ class Refusal(HTTPException):
         kind = KINDS.get(self.status_code, "invalid_request_error")
         return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = ANTHROPIC_KINDS.get(self.status_code, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.detail}}
+
+    def response(self, path: str) -> Response:
+        body = self.anthropic_body() if path.startswith(ANTHROPIC_PATH) else self.body()
         # ASCII only, since a client can send half a surrogate pair, and UTF-8 cannot send it back.
-        return Response(json.dumps(self.body()), self.status_code, self.headers, "application/json")
+        return Response(json.dumps(body), self.status_code, self.headers, "application/json")
 
 
 def failure() -> Refusal:
@@ -47,16 +54,13 @@ def log_failure(error: BaseException) -> None:
 
 async def refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, Refusal):
-        return error.response()
-    if isinstance(error, HTTPException):
-        message = _no_route(request) if error.status_code in (404, 405) else error.detail
-        refusal = Refusal(error.status_code, message)
+        refusal = error
+    elif isinstance(error, HTTPException):
+        refusal = Refusal(error.status_code, _no_route(request) if error.status_code in (404, 405) else error.detail)
         refusal.headers = error.headers
-        return refusal.response()
-    if isinstance(error, RequestValidationError):
-        return _invalid(error).response()
-    assert isinstance(error, UsageError)
-    return Refusal(400, str(error)).response()
+    else:
+        refusal = _invalid(error) if isinstance(error, RequestValidationError) else Refusal(400, str(error))
+    return refusal.response(request.scope["path"])
 
 
 def _no_route(request: Request) -> str:

@@ -7,12 +7,14 @@ import os
 import signal
 import socket
 import sys
+from pathlib import Path
 from types import FrameType
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from bypath.engine.runtime import Runtime
+from bypath.engine.saved_prefixes import SavedPrefixes
 from bypath.errors import UsageError, check_integer, log, printable
 from bypath.serve import guard
 from bypath.serve.app import build_app
@@ -42,7 +44,9 @@ class Connection(H11Protocol):
 class Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit and sig == signal.SIGINT:
-            os._exit(128 + sig)  # nothing needs saving, and cancelling each task would print its traceback
+            os._exit(
+                128 + sig
+            )  # a file that is half saved is never read, and cancelling each task would print its traceback
         super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -64,14 +68,17 @@ def listen(host: str, port: int) -> socket.socket:
 def serve(
     listener: socket.socket,
     runtime: Runtime,
-    names: list[str],
+    name: str,
     api_key: str | None,
     most_queued: int,
     origins: list[str],
+    prefixes: Path | None,
 ) -> None:
     host, port, *_ = listener.getsockname()
     is_loopback = ipaddress.ip_address(host).is_loopback
-    app = build_app(runtime, names, api_key, most_queued, origins, is_loopback)
+    if saved := SavedPrefixes(runtime, prefixes) if prefixes else None:
+        saved.load()
+    app = build_app(runtime, name, api_key, most_queued, origins, is_loopback, saved)
     if api_key is None and not is_loopback:
         log.warning("Anyone who can reach this machine can use the server. Set BYPATH_API_KEY.")
     log.info(
@@ -84,6 +91,6 @@ def serve(
     # After shutting down, uvicorn raises the signal again for the handler that it found. The default would kill.
     signal.signal(signal.SIGTERM, server.handle_exit)
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    print(f"Serving {printable(names[0])} at {address}/v1", flush=True)
+    print(f"Serving {printable(name)} at {address}/v1", flush=True)
     log.info(f"Its chat page is {address}/")
     server.run([listener])

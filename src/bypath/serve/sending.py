@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -10,6 +12,13 @@ from starlette.types import Send
 
 BLOCK_CHARACTERS = 2**15
 JSON_HEADERS = [(b"content-type", b"application/json")]
+
+
+@dataclass
+class Verbatim:
+    """JSON that is sent as it is, so that its numbers keep their digits."""
+
+    text: str
 
 
 async def send_json(send: Send, value: Any) -> None:
@@ -22,8 +31,8 @@ async def send_json(send: Send, value: Any) -> None:
     await send({"type": "http.response.body"})
 
 
-async def send_event(send: Send, value: Any) -> None:
-    await _send_blocks(send, _blocks(chain(["data: "], _pieces(value), ["\n\n"])))
+async def send_event(send: Send, value: Any, name: str = "") -> None:
+    await _send_blocks(send, _blocks(chain([f"event: {name}\n" * bool(name), "data: "], _pieces(value), ["\n\n"])))
 
 
 async def _send_blocks(send: Send, blocks: Iterable[bytes]) -> None:
@@ -45,6 +54,9 @@ def _blocks(pieces: Iterable[str]) -> Iterator[bytes]:
 
 def _pieces(value: Any) -> Iterator[str]:
     """JSON, in which an iterator is an array. It is ASCII, since UTF-8 cannot hold half a surrogate pair."""
+    if isinstance(value, Verbatim):
+        yield re.sub(r"[^\x00-\x7f]+", lambda found: json.dumps(found[0])[1:-1], value.text)
+        return
     try:
         yield json.dumps(value)
         return

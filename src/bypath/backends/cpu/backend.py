@@ -7,23 +7,28 @@ import numpy as np
 from bypath.backends.cpu.budget import state_slack
 from bypath.backends.cpu.expert_cache import ExpertCache
 from bypath.backends.cpu.governor import Governor
+from bypath.backends.cpu.kernels.compiled import kernels_key
 from bypath.backends.cpu.packed import PackedModel
 from bypath.backends.cpu.runner import Runner
 from bypath.backends.cpu.sequence import Sequence, cache_cost, record_bytes
 from bypath.backends.cpu.start import Start, checked, expected_layout, plan_start, start_model, weight_names
+from bypath.backends.cpu.store import model_key
+from bypath.cache import code_digest
 from bypath.checkpoint.snapshot import Snapshot
 from bypath.engine.backend import Backend, Chunk, Routes, Usage, WeightBytes
 from bypath.engine.config import EngineConfig
 from bypath.errors import UsageError
+from bypath.files import digest_of
 from bypath.spec import threshold_for_share
 
 MOST_STEP_TOKENS = 32768
+STATE_CODE = tuple(f"backends/cpu/{each}.py" for each in ("sequence", "mixer/*", "ffn/*"))  # which lays a state out
 
 
 class NativeBackend:
     is_batch_invariant = True
 
-    def __init__(self, model: PackedModel, start: Start, config: EngineConfig, weights: str) -> None:
+    def __init__(self, model: PackedModel, start: Start, config: EngineConfig, weights: str, model_key: object) -> None:
         self.spec, layout, self.budget = model.spec, model.layout, start.budget
         self.weights, self.threads, self.context = weights, start.threads, start.budget.context
         blocks, bypasses = zip(*((layer.decode_bytes, layer.bypass.size) for layer in layout.layers))
@@ -36,6 +41,13 @@ class NativeBackend:
         # A default budget follows the machine, and tokens must not.
         slots = config.expert_bytes and min(config.expert_bytes // max(layout.expert_bytes, 1), layout.expert_count)
         self._plan_size, self._thresholds = self.spec.plan_size(slots), _thresholds(model, config.share)
+        choices = [
+            weights,
+            self._thresholds.tobytes().hex(),
+            config.stickiness,
+            self._plan_size * bool(config.stickiness),
+        ]
+        self.state_key: str | None = digest_of([model_key, kernels_key(), code_digest(*STATE_CODE), choices])
         is_bounded = bool(model.files) and self.budget.least_expert_bytes < layout.all_expert_bytes
         self._longest_step = max(self.step_tokens, min(self.context, MOST_STEP_TOKENS) * is_bounded)
         experts = ExpertCache(model, self.budget.most_expert_bytes if model.files else layout.all_expert_bytes)
@@ -62,10 +74,11 @@ class NativeBackend:
     def truncate(self, state: Sequence, tokens: int) -> None:
         state.truncate(tokens)
 
-    def copy_prefix(self, source: Sequence, target: Sequence, tokens: int) -> int:
-        if self._governor:
+    def copy_prefix(self, source: Sequence, target: Sequence, tokens: int, is_last_use: bool = False) -> int:
+        takes_over = is_last_use and target.can_take_over(source)
+        if self._governor and not takes_over:
             self._governor.before_copies(source, target, tokens)
-        copied = target.copy_prefix(source, tokens)
+        copied = target.copy_prefix(source, tokens, takes_over)
         self._fit_steps()
         return copied
 
@@ -110,7 +123,7 @@ def check_before_download(folder: Snapshot, config: EngineConfig) -> None:
 def open_backend(folder: Snapshot, config: EngineConfig) -> Backend:
     if config.device != "cpu":
         raise UsageError(f'The native backend runs on the CPU only. For {config.device}, use backend="torch".')
-    return NativeBackend(*start_model(folder, config), config, weight_names(folder, config)[0])
+    return NativeBackend(*start_model(folder, config), config, weight_names(folder, config)[0], model_key(folder))
 
 
 def _thresholds(model: PackedModel, share: float | None) -> np.ndarray:

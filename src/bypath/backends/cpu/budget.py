@@ -4,6 +4,7 @@ The KV cache and a step's working memory are taken only as they are used. Until 
 """
 
 import mmap
+from bisect import bisect_right
 from typing import NamedTuple
 
 from bypath.backends.cpu.expert_cache import READERS, STAGING_BYTES, least_bytes
@@ -26,7 +27,6 @@ PACKING_BYTES = 14  # for each weight of the matrix that is being packed
 PAGED_KV_SHARE = 1 / 8  # of the free memory, when the weights alone would take all
 EXPERTS_SHARE = 1 / 4  # of the room, which neither a context that was not set nor a long step takes from the experts
 LEAST_CONTEXT, LEAST_STEP_TOKENS, LEAST_PREDICTIONS, MOST_PREDICTIONS = 512, 128, 8, 128
-LEAST_SNAPSHOTS = 2  # that a full context leaves room for, if the experts can spare it
 # A step reads every expert that any of its tokens needs. So longer steps share a read from memory between more tokens.
 MOE_STEP_TOKENS, STEP_SHARE = 1024, 1 / 8  # the second is of the room
 
@@ -77,6 +77,11 @@ def divide_memory(layout: Layout, config: EngineConfig, threads: int, process: i
     def state_bytes(tokens: int) -> int:
         return cost.most(tokens) + records * tokens + slack
 
+    def with_snapshots(tokens: int) -> int:
+        """A full context leaves the prefix cache room for two."""
+        positions = [tokens // 2, tokens - 1] if config.cached_prefixes else []
+        return state_bytes(tokens) + cost.of_snapshots(positions, tokens)
+
     least_work = LEAST_STEP_TOKENS * token_work + LEAST_PREDICTIONS * prediction_work
     least_state = state_bytes(config.context or min(LEAST_CONTEXT, spec.context))
     least_state = min(least_state, config.cache_bytes or least_state)
@@ -101,11 +106,9 @@ def divide_memory(layout: Layout, config: EngineConfig, threads: int, process: i
 
     most_experts = min(all_experts, config.expert_bytes or all_experts, room - slack)
     kept = max(least_experts, min(most_experts, int(EXPERTS_SHARE * room)))
-    snapshots = LEAST_SNAPSHOTS * cost.snapshot_bytes
-    wanted = min(state_bytes(config.context or spec.context) + snapshots, room - kept)
+    wanted = min(with_snapshots(config.context or spec.context), room - kept)
     cache_bytes = min(config.cache_bytes or max(least_state, wanted, room - most_experts), room - least_experts)
-    for_tokens = max(cache_bytes - snapshots, min(cache_bytes, least_state), cache_bytes // 2) - slack
-    fitting = spec.context if config.cache_bytes else cost.tokens_within(for_tokens, spec.context, records)
+    fitting = max(LEAST_CONTEXT, bisect_right(range(1, spec.context + 1), cache_bytes, key=with_snapshots))
     return Budget(
         limit=limit,
         is_short=limit > (process + free if config.memory_bytes else usable),
@@ -115,7 +118,7 @@ def divide_memory(layout: Layout, config: EngineConfig, threads: int, process: i
         cache_bytes=cache_bytes,
         least_expert_bytes=min(most_experts, room - cache_bytes),
         most_expert_bytes=most_experts,
-        context=config.context or fitting,
+        context=config.context or min(spec.context, spec.context if config.cache_bytes else fitting),
         step_tokens=tokens,
         step_predictions=predictions,
     )

@@ -23,6 +23,7 @@ from bypath.engine.backend import CacheCost
 from bypath.engine.drafts import MOST_DRAFT_TOKENS
 
 SLIDE_TOKENS = 64
+ROOM_FACTOR = 4  # its KV cache has room for longer sequences, so that later turns can take it over
 
 
 def cache_cost(layout: Layout) -> CacheCost:
@@ -67,16 +68,17 @@ class Sequence:
         self._slid = 0  # its length when the windows last let go
         self._settled = 0  # see structs.Sequence
         self._readers = weakref.WeakSet[Sequence]()  # that have yet to copy their prefix from here
-        self._mixers = {layer: mixer.state(mixer, self.capacity) for layer, mixer in layout.mixers.items()}
-        addresses = np.zeros(len(spec.layers), np.int64)
-        addresses[list(self._mixers)] = [state.memory.ctypes.data for state in self._mixers.values()]
+        self._room = max(self.capacity, min(ROOM_FACTOR * self.capacity, round_up(spec.context, LANES)))
+        self._mixers = {layer: mixer.state(mixer, self._room) for layer, mixer in layout.mixers.items()}
+        self._addresses = np.zeros(len(spec.layers), np.int64)
+        self._point_to_states()
         kinds = {kind for layer in layout.layers for kind in layer.ffns}
         kinds |= {"sequence_moe"} if spec.whole_experts else set()  # for its plan
         tables = {name: model.floats(place) for name, place in layout.tables.items()}
         self.ffns = {kind: ffn_module(kind).STATE(spec, tables, prompt, self.capacity, stickiness) for kind in kinds}
         self.expert = int(self.ffns["sequence_moe"].experts[0]) if spec.whole_experts else None
 
-        fields: dict[str, Any] = {"states": addresses, "capacity": self.capacity, "ran": self.ran}
+        fields: dict[str, Any] = {"states": self._addresses, "ran": self.ran}
         fields |= {"prompt_length": len(prompt), "depth_scores": self.depth_scores}
         for state in self.ffns.values():
             fields |= state.fields()
@@ -119,7 +121,10 @@ class Sequence:
         earlier = sorted((at for at in self.snapshots if at < tokens), reverse=True)
         return next(filter(self._can_resume, (tokens, *earlier)), 0)
 
-    def copy_prefix(self, source: Self, tokens: int) -> int:
+    def can_take_over(self, source: Self) -> bool:
+        return source._room >= self.capacity and not source._readers
+
+    def copy_prefix(self, source: Self, tokens: int, takes_over: bool = False) -> int:
         for kind, state in self.ffns.items():
             tokens = state.reusable(source.ffns[kind], tokens)
         if tokens := source.reachable(tokens):
@@ -129,8 +134,13 @@ class Sequence:
             self.depth_scores[:tokens] = source.depth_scores[:tokens]
             self._stand_at(source, tokens)
             for layer, mixer in self._mixers.items():
-                self.copies += mixer.copy(source._mixers[layer], int(self.ran[layer]))
-            if self._cost.window_token_bytes:
+                self.copies += (mixer.take_over if takes_over else mixer.copy)(
+                    source._mixers[layer], int(self.ran[layer])
+                )
+            if takes_over:
+                self._room = source._room
+                self._point_to_states()
+            else:
                 source._readers.add(self)
                 self.copies.append(partial(_stop_reading, weakref.ref(source), weakref.ref(self)))
         return tokens
@@ -148,6 +158,31 @@ class Sequence:
         self.snapshots = planned
         if tokens < self._slid:
             self._slide()
+
+    def description(self) -> dict[str, Any]:
+        return {
+            **{"computed": self.computed, "ran": self.ran.tolist(), "snapshots": sorted(self.snapshots)},
+            **{"settled": self._settled, "log_half": self.struct["log_half"].item()},
+            "gone": [sorted(state.gone) for state in self._mixers.values()],
+        }
+
+    def restore(self, description: dict[str, Any]) -> None:
+        self.computed, self.ran[:] = description["computed"], description["ran"]
+        self._settled, self.struct["log_half"] = description["settled"], description["log_half"]
+        self.snapshots, self._slid = frozenset(description["snapshots"]), self.computed
+        for at in self.snapshots if self._cost.state_bytes else ():
+            self._recurrent_states[at] = lazy_zeros(self._cost.state_bytes, np.uint8, huge_pages=True)
+        for state, gone in zip(self._mixers.values(), description["gone"], strict=True):
+            state.gone = set(gone)
+
+    def arrays(self) -> list[np.ndarray]:
+        found = [each for layer, state in self._mixers.items() for each in state.arrays(int(self.ran[layer]))]
+        found += [each for kind in sorted(self.ffns) for each in self.ffns[kind].arrays(self.computed)]
+        found += [self._recurrent_states[at] for at in sorted(self._recurrent_states)]
+        return [each for each in (*found, self.depth_scores[: self.computed]) if each.size]
+
+    def _point_to_states(self) -> None:
+        self._addresses[list(self._mixers)] = [state.memory.ctypes.data for state in self._mixers.values()]
 
     def _can_resume(self, tokens: int) -> bool:
         """A layer that lets go of anything is not routed, so every token ran it."""

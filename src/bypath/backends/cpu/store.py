@@ -34,16 +34,20 @@ FOOTER = struct.Struct("<QI")
 SEALED_NS = 10**18
 
 
+def model_key(folder: Snapshot) -> list[object]:
+    """All that its packed bytes depend on, but for their format."""
+    shards, spec = [file_identity(shard.state) for shard in folder.shards], folder_architecture(folder).config.spec()
+    return [shards, (folder / "config.json").read_bytes().hex(), repr(spec), LAYOUT_VERSION]
+
+
 class Store:
     """It knows the layout at once, and reads no weight until `open`."""
 
     def __init__(self, folder: Snapshot, weights: str) -> None:
-        shards, spec = (
-            [file_identity(shard.state) for shard in folder.shards],
+        self._path, spec = (
+            entry_path("weights", model_key(folder), f".{weights}"),
             folder_architecture(folder).config.spec(),
         )
-        key = [shards, (folder / "config.json").read_bytes().hex(), repr(spec), LAYOUT_VERSION]
-        self._path = entry_path("weights", key, f".{weights}")
         self._packed = _open(self._path, spec)
         self._packer = cast(Packer, None if self._packed else Packer(open_tensors(folder), weights))
         self.layout = (self._packed or self._packer).layout

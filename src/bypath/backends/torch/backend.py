@@ -42,6 +42,7 @@ STEP_TOKENS, STEP_PREDICTIONS = 2048, 256
 class TorchBackend:
     step_tokens, step_predictions = STEP_TOKENS, STEP_PREDICTIONS
     is_batch_invariant = False
+    state_key: str | None = None
 
     def __init__(self, model: BypathForCausalLM, config: EngineConfig) -> None:
         self.model, self.spec, self.device = model, model.config.spec(), model.device
@@ -118,7 +119,7 @@ class TorchBackend:
     def truncate(self, state: Sequence, tokens: int) -> None:
         state.truncate(tokens)
 
-    def copy_prefix(self, source: Sequence, target: Sequence, tokens: int) -> int:
+    def copy_prefix(self, source: Sequence, target: Sequence, tokens: int, is_last_use: bool = False) -> int:
         return target.copy_prefix(source, tokens)
 
     def free(self, state: Sequence) -> None:

@@ -93,7 +93,9 @@ class Sequence:
         return tokens
 
     def truncate(self, tokens: int) -> None:
+        planned = self.snapshots
         self._stand_at(self, self.reachable(min(tokens, self.computed)))
+        self.keep_snapshots(planned)
         for pool, table in self.tables.items():
             pool.resize(table, self.ran(min(pool.stored), self.computed))
         self._replay_sticky_plans()

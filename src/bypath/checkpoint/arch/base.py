@@ -1,5 +1,6 @@
 """What an architecture must say: its settings as ours, and where it stores each of our tensors."""
 
+import math
 import re
 from collections.abc import Container
 from typing import Any, NamedTuple, Protocol
@@ -223,7 +224,9 @@ def refuse_missing_features(settings: dict[str, Any], layer_types: tuple[str, ..
         if settings.get(name) not in (None, *off):
             raise UsageError(f"This model sets {name} to {settings[name]!r}, which Bypath does not support.")
     kinds, layers = settings.get("layer_types") or [], settings["num_hidden_layers"]
-    if unknown := set(kinds) - {*layer_types}:
+    # A window as long as the context hides nothing.
+    is_idle = (settings.get("sliding_window") or 0) >= settings.get("max_position_embeddings", math.inf)
+    if unknown := set(kinds) - {*layer_types, *[SLIDING] * is_idle}:
         raise UsageError(
             f"This model has layers of type {', '.join(sorted(map(str, unknown)))}, which Bypath does not support."
         )

@@ -69,6 +69,10 @@ class Gemma4(Gemma3, TokenMoeArchitecture):
         kv_heads = dict(zip(kinds, file.per_layer("attention.head_count_kv")))
         # Pairs that stand still are divided by a huge factor.
         share = 0.25 if file.rope_factors is None else float(np.mean(file.rope_factors == 1))
+        check_choice("rope.scaling.type", usual["rope_parameters"]["rope_type"], ["default"])
+        check_choice(
+            "rope.dimension_count", file.setting("rope.dimension_count", int, usual["head_dim"]), [usual["head_dim"]]
+        )
         settings["rope_parameters"][FULL] |= {"rope_type": "proportional", "partial_rotary_factor": share}
         size = file.setting("attention.key_length_swa")
         check_choice("rope.dimension_count_swa", file.setting("rope.dimension_count_swa", int, size), [size])

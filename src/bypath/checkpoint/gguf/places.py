@@ -1,6 +1,7 @@
 """Where each of our tensors lies in a GGUF file."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import gguf
@@ -36,7 +37,7 @@ def find_tensors(file: GgufFile, architecture: Architecture) -> dict[str, Place]
     """By our names. The file must hold exactly what the config implies."""
     config, places = architecture.config, {}
     tensors = model_tensors(config.spec())
-    parts = gguf_parts(file, architecture, tensors)
+    parts = gguf_parts(architecture, tensors, file.tensors)
     counts = {part.name: part.stored_rows or tensors[name].shape[tensors[name].is_bank] for name, part in parts.items()}
     used = {ROPE_FACTORS}
     for name, part in parts.items():
@@ -62,9 +63,9 @@ def find_tensors(file: GgufFile, architecture: Architecture) -> dict[str, Place]
     return places
 
 
-def gguf_parts(file: GgufFile | None, architecture: Architecture, tensors: Tensors) -> dict[str, GgufPart]:
+def gguf_parts(architecture: Architecture, tensors: Tensors, in_file: Iterable[str] = ()) -> dict[str, GgufPart]:
     """By our names, with their whole names in the file."""
-    stored, parts = {THEIR_LAYER.sub("", name) for name in file.tensors} if file else set(), {}
+    stored, parts = {THEIR_LAYER.sub("", name) for name in in_file}, {}
     for name, usual in gguf_names([*tensors], architecture.config.num_hidden_layers).items():
         part, layer = architecture.gguf_part(OUR_LAYER.sub("", name), stored), OUR_LAYER.match(name)
         parts[name] = part._replace(name=f"blk.{layer[1]}.{part.name}") if part and layer else part or GgufPart(usual)

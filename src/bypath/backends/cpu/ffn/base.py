@@ -50,6 +50,10 @@ class FfnState:
     def truncate(self, tokens: int) -> None:
         """Forget all later tokens."""
 
+    def arrays(self, tokens: int) -> list[np.ndarray]:
+        """What it holds after so many, and does not follow from the prompt."""
+        return []
+
 
 class ExpertFfn(Ffn):
     """A bank of experts, which lie in the expert cache's part of the file."""

@@ -100,5 +100,8 @@ class Choices(FfnState):
     def truncate(self, tokens: int) -> None:
         self._clock[self._clock > tokens] = 0  # the kernel then makes the plan again
 
+    def arrays(self, tokens: int) -> list[np.ndarray]:
+        return [self.experts[:tokens], self.weights[:tokens]]
+
 
 FFN, STATE = TokenMoe, Choices

@@ -34,7 +34,7 @@ SLOT_WORK, ANGLE_WORK = 8, 256  # for `run_job`: of a query's number against one
 # Layers with the same frequencies share one, so that a step works out its tokens' rotations once.
 Rope = Struct("Rope", frequencies=FloatPointer, magnitudes=FloatPointer, rotations=FloatPointer, step_number=int64)
 
-# A layer's state is [kv_head, chunk], with room for the sequence's `capacity`.
+# A layer's state is [chunk, kv_head].
 Attention = Struct(
     "Attention",
     **dict.fromkeys(("find_rotations", "rotate", "attend"), int64),  # the addresses of the jobs below
@@ -109,8 +109,7 @@ def attend(step: Address, first: int, last: int, thread: int) -> None:
 
 @kernel
 def _chunk(step: Address, own: Address, sequence: Address, head: int, slot: int) -> Address:
-    chunks = (sequence.capacity + CHUNK - 1) // CHUNK
-    return bytes_at(sequence.states[own.cache_layer]) + (head * chunks + slot // CHUNK) * own.chunk_bytes
+    return bytes_at(sequence.states[own.cache_layer]) + (slot // CHUNK * own.kv_heads + head) * own.chunk_bytes
 
 
 @kernel

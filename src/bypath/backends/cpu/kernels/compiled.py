@@ -110,8 +110,13 @@ def compile_listed() -> None:
         compile_(item)
 
 
+def kernels_key() -> list[object]:
+    """All that the compiled code depends on."""
+    return [code_digest(*KERNEL_CODE), TARGET, numba.__version__]
+
+
 def _folder() -> Path:
-    return entry_path("kernels", [code_digest(*KERNEL_CODE), TARGET, numba.__version__], f".{ISA.name}")
+    return entry_path("kernels", kernels_key(), f".{ISA.name}")
 
 
 @cache

@@ -83,7 +83,6 @@ Layer = Struct(
 Sequence = Struct(
     "Sequence",
     states=IntPointer,  # [layer] the address of what its mixer keeps
-    capacity=int64,  # the most tokens that each has room for
     ran=IntPointer,  # [layer] how many tokens have run it
     prompt_length=int64,
     # How many tokens its recurrent states have taken in, before this step and after it. See recurrent.py.

@@ -27,31 +27,38 @@ class KvCache(MixerState):
 
     def __init__(self, mixer: "Attention", capacity: int) -> None:
         super().__init__(mixer, capacity)
-        self._chunks = self.memory.reshape(mixer.spec.kv_heads, -1, mixer.chunk_bytes)
-        self._gone = set[int]()
+        self._chunks = self.memory.reshape(-1, mixer.spec.kv_heads, mixer.chunk_bytes)
 
     def can_resume(self, tokens: int) -> bool:
-        return self._gone.isdisjoint(self._window_chunks(tokens)) if self._gone else True
+        return self.gone.isdisjoint(self._window_chunks(tokens)) if self.gone else True
 
     def keep(self, lengths: Collection[int], ran: int) -> None:
         if self.mixer.most_tokens == UNBOUNDED:
             return
         needed = {chunk for tokens in lengths for chunk in self._window_chunks(tokens)}
-        gone, size = {*range(ran // CHUNK)} - needed, self.mixer.chunk_bytes
+        gone, size = {*range(ran // CHUNK)} - needed, self._chunks[0].nbytes
         for first, end in _runs(gone):
-            for head in range(len(self._chunks)) if not self._gone.issuperset(range(first, end)) else ():
-                start = (head * self._chunks.shape[1] + first) * size
-                release(self.memory, start, end=start + (end - first) * size)
-        self._gone = gone | {chunk for chunk in self._gone if chunk < ran // CHUNK}
+            if not self.gone.issuperset(range(first, end)):
+                release(self.memory, first * size, end=end * size)
+        self.gone = gone | {chunk for chunk in self.gone if chunk < ran // CHUNK}
 
     def copy(self, source: Self, tokens: int) -> Copies:
         chunks, slots = divmod(tokens, CHUNK)
-        self._gone = {chunk for chunk in source._gone if chunk < chunks}
+        self.gone = {chunk for chunk in source.gone if chunk < chunks}
         ours, theirs = self._chunks, source._chunks
-        pairs = [(ours[:, first:end], theirs[:, first:end]) for first, end in _runs({*range(chunks)} - self._gone)]
+        pairs = [(ours[first:end], theirs[first:end]) for first, end in _runs({*range(chunks)} - self.gone)]
         if slots:
-            pairs += zip(*(self._first_slots(each[:, chunks], round_up(slots, LANES)) for each in (ours, theirs)))
+            pairs += zip(*(self._first_slots(each[chunks], round_up(slots, LANES)) for each in (ours, theirs)))
         return [partial(np.copyto, *pair) for pair in pairs]
+
+    def take_over(self, source: Self, tokens: int) -> Copies:
+        self.memory, self._chunks = source.memory, source._chunks
+        self.gone = {chunk for chunk in source.gone if chunk < tokens // CHUNK}
+        release(self.memory, -(-tokens // CHUNK) * self._chunks[0].nbytes)
+        return ()
+
+    def arrays(self, tokens: int) -> list[np.ndarray]:
+        return [self._chunks[first:end] for first, end in _runs({*range(-(-tokens // CHUNK))} - self.gone)]
 
     def _window_chunks(self, tokens: int) -> range:
         """Those that the token after so many reads or writes."""

@@ -21,6 +21,7 @@ class MixerState:
 
     def __init__(self, mixer: Any, capacity: int) -> None:
         self.mixer, self.memory = mixer, lazy_zeros(mixer.state_room(capacity), np.uint8)
+        self.gone = set[int]()  # the chunks of it that a window has let go
 
     def can_resume(self, tokens: int) -> bool:
         """Whether it still has what the token after so many reads. The sequence answers for recurrent states."""
@@ -32,6 +33,14 @@ class MixerState:
     def copy(self, source: Self, tokens: int) -> Copies:
         """Start from where `source` can resume. Return the work, which can wait while `source` runs on."""
         return ()
+
+    def take_over(self, source: Self, tokens: int) -> Copies:
+        """As `copy`, from a source that has room enough, and that nobody will use again."""
+        return self.copy(source, tokens)
+
+    def arrays(self, tokens: int) -> list[np.ndarray]:
+        """All that it holds after so many."""
+        return [self.memory]
 
 
 class Mixer:
