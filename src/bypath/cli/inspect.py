@@ -34,7 +34,7 @@ def inspect(
     from bypath.evaluate.trace import trace
     from bypath.outputs import claimed_file
     from bypath.report.pages import is_our_page
-    from bypath.report.routing import costs, page
+    from bypath.report.routing import page, summary, twin_costs
 
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UsageError(f"--out must name a file that ends in .html, not {out}.")
@@ -52,5 +52,5 @@ def inspect(
         figures = trace(runtime, [*map(ids, prompt), *added], max_new_tokens)
         text = page(figures, runtime.spec, token_spellings(encoder.tokenizer), model_name(model), prompt + samples)
         temp_path.write_text(text, encoding="utf-8", errors="backslashreplace")
-    lines = [f"{label}: {used / dense:.0%} of the dense twin's" for label, (used, dense) in costs(figures).items()]
-    options.report(figures, as_json, [*lines, f"Wrote {out}."])
+    lines = [f"{label}: {used / twin:.0%} of the dense twin's" for label, (used, twin) in twin_costs(figures).items()]
+    options.report(figures, as_json, [summary(figures, runtime.spec), *lines, f"Wrote {out}."])

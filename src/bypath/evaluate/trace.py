@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain
-from typing import Any
+from itertools import chain, compress
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from bypath.engine.runtime import Runtime
 from bypath.engine.sampling import Sampler
 from bypath.errors import UsageError, check_integer
 from bypath.spec import ModelSpec
+
+if TYPE_CHECKING:  # it cannot be imported on Windows, where the torch backend runs
+    from bypath.backends.cpu.backend import NativeBackend
 
 MOST_TOKENS = 2048  # a page has a cell for each of them in every layer
 
@@ -28,17 +31,27 @@ def trace(runtime: Runtime, prompts: Sequence[Sequence[int]], new_tokens: int) -
     requests = [runtime.generation(each, most, Sampler(), runtime.stop_ids) for each, most in zip(prompts, lengths)]
     for request in requests:
         request.wants_routes = True
-        runtime.finish([request])  # one at a time, so that the first is charged for no other's loads
-
+    # The first runs alone, so that neither its reads nor its memory include another prompt's.
     first, spec = requests[0], runtime.spec
+    runtime.finish([first])
+    saved = savings(runtime, first)
+    for request in requests[1:]:
+        runtime.finish([request])
+
+    assert first.routes is not None
     return {
         "token_ids": first.tokens[:-1],
         "prompt_tokens": len(first.prompt),
         "layers": list(layer_routes(spec, first)),
         "plans": [_plan(spec, request) for request in requests],
-        **_parameters(spec, first),
-        **runtime.usage(first),
+        "first_loads": len({(layer, expert) for _, layer, expert in first.routes.loads}),
+        **saved,
     }
+
+
+def savings(runtime: Runtime, request: Generation) -> dict[str, Any]:
+    """What a request that has just finished ran and read, and what the model now holds in memory."""
+    return {**_parameters(runtime.spec, request), **runtime.usage(request), **_memory(runtime)}
 
 
 def layer_routes(spec: ModelSpec, request: Request, span: slice = slice(None)) -> Iterator[dict[str, Any]]:
@@ -76,11 +89,37 @@ def _plan(spec: ModelSpec, request: Request) -> dict[str, Any]:
 
 
 def _parameters(spec: ModelSpec, request: Generation) -> dict[str, float]:
-    """Of the matrices that a token is multiplied by: on average, with nothing skipped, and in the dense twin."""
+    """Of the matrices that a token is multiplied by: on average, with nothing skipped, in the twin, and stored."""
     assert request.usage is not None
     head, tokens = spec.hidden * spec.vocab, len(request.tokens) - 1
     return {
         "parameters": head + spec.weights_used(tokens, request.usage.ran, request.usage.prompt_ran) / tokens,
         "dense_parameters": head + sum(spec.block_weights(layer, whole=True) for layer in range(len(spec.layers))),
         "twin_parameters": head + spec.twin_weights(),
+        "stored_parameters": (head + _stored_in_layers(spec)) * (spec.whole_experts or 1),
+    }
+
+
+def _stored_in_layers(spec: ModelSpec) -> float:
+    """The parameters of a token that runs every layer which is stored, and those of the experts that it leaves idle."""
+    ran = [not layer.dropped for layer in spec.layers]
+    idle = sum(3 * ffn.width * (ffn.experts - ffn.top_k) for layer in compress(spec.layers, ran) for ffn in layer.ffns)
+    bypasses = sum(2 * layer.bypass_rank for layer in compress(spec.layers, ran))
+    return spec.weights_used(1, ran) + spec.hidden * (idle + bypasses)
+
+
+def _memory(runtime: Runtime) -> dict[str, int | None]:
+    """In bytes. Only the native backend has a budget; the other holds every weight."""
+    total = runtime.backend.weight_bytes.total
+    if not hasattr(runtime.backend, "budget"):
+        unbounded = dict.fromkeys(("memory_limit_bytes", "expert_budget_bytes", "all_expert_bytes"))
+        return {"weight_bytes": total, "held_weight_bytes": total, **unbounded}
+    backend = cast("NativeBackend", runtime.backend)
+    all_experts = backend.runner.model.layout.all_expert_bytes
+    return {
+        "weight_bytes": total,
+        "held_weight_bytes": total - max(0, all_experts - backend.runner.experts.nbytes),
+        "memory_limit_bytes": backend.budget.limit,
+        "expert_budget_bytes": backend.budget.most_expert_bytes,
+        "all_expert_bytes": all_experts,
     }
