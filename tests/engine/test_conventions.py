@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scripted import script, text_model
 from support import edit_json
 from transformers import AutoTokenizer
-from turn_styles import ANSWER, ARGUMENTS, REASONERS, REASONING, STYLES, TOOL, chatml, styled_model
+from turn_styles import ANSWER, ARGUMENTS, PRICE, REASONERS, REASONING, STYLES, TOOL, chatml, styled_model
 
 import bypath
 from bypath.engine.literals import as_value, to_json
@@ -166,6 +166,14 @@ def test_a_call_that_is_broken_or_to_another_tool_stays_text(name, monkeypatch):
         script(engine._runtime, monkeypatch, style.thought + call, style.ends[1])
         answer = engine.chat(ASKED, [TOOL])
         assert (answer.tool_calls, answer.finish_reason, "007" in answer.text) == ([], "stop", True)
+
+
+def test_a_template_that_writes_no_calls_gets_the_form_that_its_tokenizer_has(monkeypatch):
+    style = STYLES["lfm2"]
+    engine = bypath.Engine(text_model("byte level", *style.special), threads=1)
+    script(engine._runtime, monkeypatch, call := style.call.replace(PRICE, "2.5").replace("True", "true"))
+    turn = {"role": "assistant", "tool_calls": engine.chat(ASKED, [TOOL]).tool_calls}
+    assert call in engine._encoder.tokenizer.decode(engine.chat_prompt([*ASKED, turn]), skip_special_tokens=False)
 
 
 def test_tools_are_refused_if_the_template_writes_calls_that_we_cannot_read(tmp_path):

@@ -17,6 +17,8 @@ from tokenizers import Tokenizer
 from bypath.checkpoint.controls import GUARD, ControlTokens, GuardedTokenizer, unguarded
 from bypath.checkpoint.messages import (
     GRANITE_CALL,
+    HERMES_OPEN,
+    LFM2_OPEN,
     Message,
     as_user_messages,
     standard_message,
@@ -78,13 +80,14 @@ class ChatTemplate:
                 return template.render({**own, **self.special_tokens, **given, "messages": turns, "tools": tools})
 
             turns = [_guarded(standard_message(each), controls, names) for each in messages]
-            granite = GRANITE_CALL in source or GRANITE_CALL in controls.spellings
+            openers = (each for each in (GRANITE_CALL, LFM2_OPEN) if each in source or each in controls.spellings)
+            opener = next(openers, HERMES_OPEN)
             if "tool_calls" not in names:
-                turns = [with_calls_as_text(turn, granite) for turn in turns]
+                turns = [with_calls_as_text(turn, opener) for turn in turns]
             if given["tools"] and "tools" not in names:
                 turns = with_tools_as_text(turns, given["tools"])
             shown_tools = given["tools"] if "tools" in names else None
-            return _in_some_form(turns, lambda each: render(_with_nothing_dropped(each, shown_tools, granite, render)))
+            return _in_some_form(turns, lambda each: render(_with_nothing_dropped(each, shown_tools, opener, render)))
         except UsageError:
             raise
         except Exception as error:  # a template is a program, and its variables may be of any type
@@ -155,7 +158,7 @@ def _in_some_form(turns: list[Message], render: Callable[[list[Message]], str]) 
 
 
 def _with_nothing_dropped(
-    turns: list[Message], tools: list[Any] | None, granite: bool, render: Callable[[list[Message], Any], str]
+    turns: list[Message], tools: list[Any] | None, opener: str, render: Callable[[list[Message], Any], str]
 ) -> list[Message]:
     """Some templates have no place for words beside a call. That is their model's convention, and it stands."""
     marked_tools = _last_marked(tools, TOOLS_MARK) if isinstance(tools, list) and tools else tools
@@ -165,7 +168,7 @@ def _with_nothing_dropped(
         dropped = {at for at in spoken if MARK(2 * at) not in found}
         lacks_calls = any("tool_calls" in turn and MARK(2 * at + 1) not in found for at, turn in enumerate(turns))
         if lacks_calls:
-            turns = [with_calls_as_text(turn, granite) for turn in turns]
+            turns = [with_calls_as_text(turn, opener) for turn in turns]
         elif dropped:
             if odd := next((turns[at]["role"] for at in dropped if turns[at]["role"] not in ("system", "tool")), None):
                 raise UsageError(f"The model's chat template drops a message with the role {unguarded(odd)[:40]!r}.")

@@ -12,6 +12,7 @@ from bypath.errors import UsageError
 
 Message = dict[str, Any]
 GRANITE_CALL, HERMES_OPEN, HERMES_CLOSE = "<|tool_call|>", "<tool_call>", "</tool_call>"
+LFM2_OPEN, LFM2_CLOSE = "<|tool_call_start|>", "<|tool_call_end|>"
 RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
 SHORT_ID = 9
 OLDER_ROLES = {"developer": "system", "function": "tool"}
@@ -55,13 +56,15 @@ def content_text(content: Any) -> str:
     return "\n".join(part["text"] for part in parts)
 
 
-def with_calls_as_text(message: Message, granite: bool) -> Message:
-    """For a template that ignores tool_calls. They are written in Granite's convention, or else in Hermes's."""
+def with_calls_as_text(message: Message, opener: str) -> Message:
+    """For a template that ignores tool_calls. They are written in the convention that has this opener."""
     if "tool_calls" not in message:
         return message
     calls = [{key: call["function"][key] for key in ("name", "arguments")} for call in message["tool_calls"]]
-    if granite:
+    if opener == GRANITE_CALL:
         text = message["content"] + GRANITE_CALL + _json(calls)
+    elif opener == LFM2_OPEN:
+        text = f"{message['content']}{LFM2_OPEN}[{', '.join(_python_call(**call) for call in calls)}]{LFM2_CLOSE}"
     else:
         lines = [message["content"], *(f"{HERMES_OPEN}\n{_json(call)}\n{HERMES_CLOSE}" for call in calls)]
         text = "\n".join(filter(None, lines))
@@ -129,6 +132,12 @@ def _standard_call(call: dict[str, Any]) -> dict[str, Any]:
         with suppress(ValueError, RecursionError):  # a model's own broken call stays as it wrote it
             arguments = json.loads(arguments)
     return {"type": "function"} | call | {"function": {"name": function.get("name") or "", "arguments": arguments}}
+
+
+def _python_call(name: str, arguments: Any) -> str:
+    if not isinstance(arguments, dict):
+        return f"{name}({arguments})"
+    return f"{name}({', '.join(f'{key}={_json(value)}' for key, value in arguments.items())})"
 
 
 def _json(value: Any) -> str:

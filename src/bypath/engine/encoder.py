@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from bypath.checkpoint.chat import MARK, ChatTemplate, chat_template, encode_chat
+from bypath.checkpoint.chat import MARK, ChatTemplate, chat_template, encode_chat, guarded_tokenizer
 from bypath.checkpoint.reasoning import tags_of
 from bypath.checkpoint.snapshot import Folder
 from bypath.checkpoint.tokenizer import continuing, read_tokenizer, start_ids
@@ -42,8 +42,9 @@ class Encoder:
 
     @cached_property
     def turn_format(self) -> TurnFormat:
+        convention = convention_of(self.template, guarded_tokenizer(self.tokenizer, self.template).controls)
         tags = tags_of(text := self.template.text)
-        return TurnFormat(convention_of(self.template), tags, THINK_VARIABLES[0] in text, tags.close in text)
+        return TurnFormat(convention, tags, THINK_VARIABLES[0] in text, tags.close in text)
 
     @cached_property
     def _longest_token(self) -> int:

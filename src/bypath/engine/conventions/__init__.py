@@ -6,10 +6,10 @@ A model's is found by having its template write a call, and seeing which convent
 from contextlib import suppress
 
 from bypath.checkpoint.chat import ChatTemplate
+from bypath.checkpoint.controls import ControlTokens, unguarded
 from bypath.checkpoint.messages import Message
 from bypath.engine.conventions.base import Call, Convention
 from bypath.engine.conventions.hermes import Hermes
-from bypath.engine.conventions.lfm2 import Lfm2
 from bypath.engine.tools import toolset
 from bypath.errors import UsageError
 from bypath.plugins import load_plugin, plugin_names
@@ -24,14 +24,12 @@ SAMPLE_CHAT: list[Message] = [
 ]
 
 
-def convention_of(template: ChatTemplate) -> Convention | None:
+def convention_of(template: ChatTemplate, controls: ControlTokens) -> Convention | None:
     """None if the template writes calls in a way that we cannot read."""
-    if "<|tool_list_start|>" in template.text:  # the first LFM2's template lists tools, and writes no call
-        return Lfm2()
     tools, text = toolset([{"type": "function", "function": SAMPLE_TOOL}]), ""
     assert tools
     with suppress(UsageError):
-        text = template.render(SAMPLE_CHAT, tools=tools.described)
+        text = unguarded(template.render_guarded(controls, SAMPLE_CHAT, tools.described))
     conventions = [each for name in plugin_names(__name__) for each in load_plugin(__name__, name, "").CONVENTIONS]
     # Bare JSON would also be found within the others' tags.
     for convention in sorted(conventions, key=lambda each: each.only_at_start):

@@ -3,16 +3,15 @@
 import re
 from typing import Any
 
+from bypath.checkpoint.messages import LFM2_CLOSE, LFM2_OPEN
 from bypath.engine.call_rules import Json, Rules, literal, plain_arguments, plain_form
 from bypath.engine.conventions.base import Call, Convention, Found, json_arguments_rule, json_call, past
 from bypath.engine.literals import read_json, read_pairs
 from bypath.engine.tools import Toolset
 
-OPENER, CLOSER = "<|tool_call_start|>", "<|tool_call_end|>"
-
 
 class Lfm2(Convention):
-    openers, tags, hidden, is_json = (OPENER,), (CLOSER,), (OPENER,), False
+    openers, tags, hidden, is_json = (LFM2_OPEN,), (LFM2_CLOSE,), (LFM2_OPEN,), False
 
     def read(self, text: str, start: int, tools: Toolset, is_last: bool) -> Found:
         calls, at = [], past(r"\[", text, self.past_opener(text, start)).end()
@@ -28,13 +27,13 @@ class Lfm2(Convention):
                 arguments, at = read_pairs(text, head.end(), "=", ")")
                 calls.append(Call(head[1], arguments))
             at = past(r",|(?=\])", text, at).end()
-        return calls, past(rf"\](?:\s*{re.escape(CLOSER)})" + "?" * is_last, text, at).end()
+        return calls, past(rf"\](?:\s*{re.escape(LFM2_CLOSE)})" + "?" * is_last, text, at).end()
 
     def calls_rule(self, rules: Rules, tools: Toolset) -> str:
         call = rules.add(
             " | ".join(f'{literal(name + "(")} {_arguments(rules, tools, name)} ")"' for name in tools.functions)
         )
-        return f'"[" {call} ' + f'(", " {call})* ' * tools.parallel + f'"]" {rules.marker(CLOSER)}'
+        return f'"[" {call} ' + f'(", " {call})* ' * tools.parallel + f'"]" {rules.marker(LFM2_CLOSE)}'
 
 
 def _arguments(rules: Rules, tools: Toolset, name: str) -> str:
