@@ -1,6 +1,5 @@
 """`bypath chat`, through a pseudo-terminal and a pipe, and the conversation behind it."""
 
-import io
 import os
 import re
 import signal
@@ -104,7 +103,7 @@ def test_a_turn_reads_only_what_is_new_and_old_turns_leave_in_large_steps(monkey
     script(runtime, monkeypatch, "The miller mends.")
     for number in range(40):
         request = conversation.request(question := prose(1, number))
-        assert "".join(conversation.answer(question, request)) == "The miller mends."
+        assert "".join(delta.text for delta in conversation.answer(question, request)) == "The miller mends."
         assert runtime.encoder.tokenizer.decode(request.prompt).startswith("system\nBe brief.")
         read.append(len(request.prompt) - request.cached_tokens)
         kept.append(len(conversation.turns))
@@ -116,16 +115,18 @@ def test_a_turn_reads_only_what_is_new_and_old_turns_leave_in_large_steps(monkey
     assert len(conversation.turns) == kept[-1]
 
 
-def test_reasoning_goes_to_standard_error_and_can_be_turned_off(command, monkeypatch):
+def test_reasoning_goes_to_standard_error_and_can_be_turned_off(command, monkeypatch, tmp_path):
     def answer(*flags):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Book a trip.")))
-        return command("chat", styled_model("qwen xml"), "--threads=1", *flags)
+        with (tmp_path / "asked.txt").open() as asked:
+            monkeypatch.setattr(sys, "stdin", asked)
+            return command("chat", styled_model("qwen xml"), "--threads=1", *flags)
 
     def scripted_start(runtime, *arguments, **options):
         start(runtime, *arguments, **options)
         script(runtime, monkeypatch, "Hm.\x1b[2J</think>Booked.")
 
     start = Runtime.__init__
+    (tmp_path / "asked.txt").write_text("Book a trip.")
     monkeypatch.setattr(Runtime, "__init__", scripted_start)
     printed = answer()
     assert (printed.out, "Thinking: Hm." in printed.err, "\x1b[2J" in printed.err) == ("Booked.\n", True, False)

@@ -56,7 +56,9 @@ def test_a_second_call_reports_its_cached_tokens_and_gives_those_of_a_cold_one(r
         engine.generate([shared], 4)
     (second,), (expected,) = (engine.generate([[*shared, 0, 5, 6]], 12) for engine in (warm, cold))
     assert second.token_ids == expected.token_ids
-    assert (second.stats["cached_tokens"], expected.stats["cached_tokens"]) == (150, 0)
+    # A recurrent layer's snapshot is taken before the prompt's last token.
+    assert 150 - (routing in ("recurrent", "delta")) <= second.stats["cached_tokens"] <= 150
+    assert expected.stats["cached_tokens"] == 0
 
 
 def test_a_long_chat_does_not_push_others_out():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bypath.engine.backend import CacheCost, Usage
+from bypath.engine.backend import UNBOUNDED, CacheCost, Usage
 from bypath.engine.request import Generation, Scoring
 from bypath.engine.scheduler import MOST_RUNNING, Scheduler
 
@@ -15,10 +15,17 @@ class State:
         self.tokens, self.copies = [], []
 
     computed = nbytes = property(lambda self: len(self.tokens))
+    snapshots = ()
+
+    def keep_snapshots(self, positions):
+        assert not positions
+
+    def reachable(self, tokens):
+        return tokens
 
 
 class FakeBackend:
-    cache_cost = CacheCost(np.ones(1, int))
+    cache_cost = CacheCost(np.ones(1, int), np.full(1, UNBOUNDED))
 
     def __init__(self, cache_bytes=10**6, step_tokens=16, step_predictions=16):
         self.cache_bytes, self.step_tokens, self.step_predictions = cache_bytes, step_tokens, step_predictions

@@ -134,7 +134,7 @@ def test_every_routing_runs_as_stored_and_loads_as_floats(routing, tmp_path, wei
         assert runtime.backend.weights == weights and {"int4": "int4n"}.get(weights, weights) in formats.values()
     model.save_pretrained(tmp_path / "again")
     assert "quantised" not in (tmp_path / "again" / "config.json").read_text()
-    assert model.config.format_version in (1, 2, 3, 5, 7)
+    assert model.config.format_version in (1, 2, 3, 5, 7, 8)
 
 
 def test_a_model_whose_planner_reads_ids_keeps_its_plans(tmp_path):

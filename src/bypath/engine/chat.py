@@ -11,7 +11,7 @@ from bypath.engine.call_rules import Rules
 from bypath.engine.conventions.base import Convention
 from bypath.engine.conventions.harmony import NO_REASONING, Harmony
 from bypath.engine.conventions.hermes import Hermes
-from bypath.engine.grammar import Grammar
+from bypath.engine.grammar import Constrained, Grammar
 from bypath.engine.sampling import SchemaError
 from bypath.engine.schema import Schema
 from bypath.engine.text import BROKEN_ANSWER, Delta, TextGeneration
@@ -80,12 +80,16 @@ class ChatGeneration(TextGeneration):
         is_reasoning, constrained = self._turn.is_reasoning, self._constrained
         if constrained and not constrained.grammar.holds_reasoning:
             constrained.is_paused = is_reasoning
-            may_open = constrained.is_free or not (self._turn.has_answered or self.reasoning_tokens)
-            may_wait = self.reasoning_tokens and not self._turn.has_answered and self._since_reasoning < MOST_BLANKS
-            constrained.asides = self._openers if may_open else self._blanks if may_wait else ()
+            constrained.asides = self._asides(constrained)
         self._since_reasoning = 0 if is_reasoning else self._since_reasoning + 1
         self.reasoning_tokens += is_reasoning
         return super().take(logits)
+
+    def _asides(self, constrained: Constrained) -> list[int]:
+        """The tokens that may stand outside the grammar now."""
+        if constrained.is_free or not (constrained.has_begun or self.reasoning_tokens):
+            return self._openers
+        return [] if constrained.has_begun or self._since_reasoning >= MOST_BLANKS else self._blanks
 
     def _restrict(self, logits: np.ndarray) -> None:
         super()._restrict(logits)

@@ -38,6 +38,7 @@ class Constrained:
     def __init__(self, sample: Sample, grammar: Grammar, matcher: LLMatcher, spellings: Sequence[bytes]) -> None:
         self.grammar, self._sample, self._matcher, self._spellings = grammar, sample, matcher.deep_copy(), spellings
         self.is_paused = False  # while the model reasons
+        self.has_begun = False
         self.asides: Sequence[int] = ()  # tokens that may come next, and that the matcher never sees
         self._place = None if grammar.free_until else JsonPlace()
         self._free_text = b""  # its end
@@ -55,6 +56,7 @@ class Constrained:
             if logits.max() == -np.inf:
                 raise SchemaError("The schema cannot be enforced: it leaves the answer no way on but to repeat a key.")
         if token not in asides:
+            self.has_begun = True
             self._matcher.consume_token(token)
             _check(self._matcher)
         return token

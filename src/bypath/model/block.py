@@ -3,6 +3,7 @@
 A token that skips the block is neither query nor key here, and skips its experts too.
 """
 
+from collections import UserList
 from typing import Any
 
 import torch
@@ -57,7 +58,8 @@ class Block(GradientCheckpointingLayer):
     def forward(self, hidden: Tensor, *given: Any, context: Context) -> tuple[Tensor | None, ...]:
         """Call it through `run_layer`."""
         (layer_input, keys, values, *plan), segments, choices = given, context.segments, Choices()
-        lent: list[Tensor | None] = [None, None]
+        # Accelerate's hooks would hand the mixer a copy of a plain list.
+        lent: Any = UserList([None, None]) if context.lends else (None, None)
         context = Context(
             *(segments, LayerPlan(*plan), context.rule, context.rotation, context.cache, layer_input),
             lends=context.lends and lent,

@@ -60,8 +60,9 @@ class Attention(nn.Module):
 
         if len(x) and cache is not None:
             mixed = cache.attend(q, new, segments, self)
-        else:
-            mixed = self._attend_uncached(q, *(new or cast(KeysValues, context.borrows)), lengths)
+        else:  # beside a cache nothing is lent, and then there is no token either
+            keys, values = new or cast(KeysValues | None, context.borrows) or (q, q)
+            mixed = self._attend_uncached(q, keys, values, lengths)
         return self.o_proj(mixed.flatten(1) * gate.sigmoid() if self.spec.gated else mixed.flatten(1), *own)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
