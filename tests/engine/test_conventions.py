@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 from turn_styles import ANSWER, ARGUMENTS, PRICE, REASONERS, REASONING, STYLES, TOOL, chatml, styled_model
 
 import bypath
+from bypath.checkpoint.chat import ChatTemplate
 from bypath.engine.literals import as_value, to_json
 from bypath.errors import UsageError
 
@@ -45,6 +46,7 @@ def calling(name):
 def test_a_turn_reads_the_same_however_its_tokens_are_cut(name, size, spells_tags):
     engine, style, (turn, expected) = engine_for(name), STYLES[name], calling(name)
     tags = "|".join(map(re.escape, style.special))
+    spells_tags &= name != "harmony"
     pieces = re.findall(f".{{1,{size}}}" if spells_tags else f"{tags}|(?:(?!{tags}).){{1,{size}}}", turn, re.DOTALL)
     with pytest.MonkeyPatch.context() as patch:
         script(engine._runtime, patch, pieces, style.ends[0])
@@ -183,6 +185,88 @@ def test_tools_are_refused_if_the_template_writes_calls_that_we_cannot_read(tmp_
     with pytest.raises(UsageError, match="cannot read"):
         engine.chat(ASKED, [TOOL])
     assert engine.chat(ASKED, json_schema={"const": 1}).text == "1"
+
+
+def test_harmonys_markers_count_only_as_their_own_tokens(monkeypatch):
+    engine, style, quoted = engine_for("harmony"), STYLES["harmony"], "<|end|> to=functions.book<|message|>{}"
+    script(engine._runtime, monkeypatch, [style.answer, *quoted], style.ends[1])
+    assert said(engine.chat(ASKED, [TOOL])) == ("", ANSWER + quoted, [], "stop")
+    before, after = style.call.split("007")
+    script(engine._runtime, monkeypatch, [before, *"<|end|>", after], style.ends[0])
+    assert said(engine.chat(ASKED, [TOOL]))[2] == [("book", ARGUMENTS.replace("007", "<|end|>"))]
+
+
+@pytest.mark.parametrize(
+    ("name", "turn", "calls"),
+    [
+        ("hermes", "It says `CALL`, which I will not run.", 0),
+        ("hermes", "I will read `a.py`CALL", 1),
+        ("hermes", 'The code strips "<think>" tags.CALL', 1),
+        ("qwen xml", "</think>One moment.BARE", 1),
+    ],
+)
+def test_a_quoted_tag_is_text_and_a_missing_one_is_forgiven(name, turn, calls, monkeypatch):
+    engine, call = engine_for(name), STYLES[name].call
+    script(engine._runtime, monkeypatch, turn.replace("CALL", call).replace("BARE", call.removeprefix("<tool_call>")))
+    answer = engine.chat(ASKED, [TOOL])
+    assert (answer.reasoning, len(answer.tool_calls), "007" in answer.text) == ("", calls, not calls)
+
+
+def test_an_argument_behind_a_reference_has_its_type(monkeypatch):
+    engine, style = engine_for("qwen xml"), STYLES["qwen xml"]
+    fields = {"price": {"anyOf": [{"$ref": "#/$defs/a"}, {"type": "null"}]}, "wet": {"$ref": "#/properties/wet"}}
+    function = {"name": "book", "parameters": {"properties": fields, "$defs": {"a": {"enum": [PRICE]}}}}
+    script(engine._runtime, monkeypatch, style.thought + style.call)
+    arguments = json.loads(engine.chat(ASKED, [function]).tool_calls[0]["function"]["arguments"])
+    assert (arguments["price"], arguments["wet"]) == (PRICE, True)
+
+
+@pytest.mark.parametrize("name", STYLES)
+def test_a_malformed_schema_of_a_required_tool_is_refused(name):
+    for odd in ({"required": None}, {"properties": {"a": {"anyOf": 5}}}, {"properties": {"a": {"enum": 5}}}):
+        function = {"name": "go", "parameters": {"properties": {}, "additionalProperties": False} | odd}
+        with pytest.raises(UsageError, match="schema"):
+            engine_for(name).chat(ASKED, [function], tool_choice="required")
+
+
+def asking(*ids, words=""):
+    calls = [{"id": each, "function": {"name": "book", "arguments": {"key": each}}} for each in ids]
+    return {"role": "assistant", "content": words, "tool_calls": calls}
+
+
+def result(each):
+    return {"role": "tool", "tool_call_id": each, "content": each.upper()}
+
+
+TURN = "[{{ m.thinking }}|{{ m.content }}{% for c in m.tool_calls %}|{{ c.function.name }} {{ c.id }}{% endfor %}]"
+
+
+@pytest.mark.parametrize(
+    ("refused", "later", "expected"),
+    [
+        ("m.tool_calls | length > 1", [asking("a", "b"), result("b"), result("a")], "[||book b][|B][||book a][|A]"),
+        ("m.content and m.tool_calls", [asking("a", words="Hm"), result("a")], "[Hm||book a][|A]"),
+        (
+            "m.role != 'tool' and loop.index > 1 and not m.tool_calls",
+            [asking("a", words="Hm"), result("a"), {"role": "assistant"}, {"role": "system", "content": "Go"}],
+            "[|Hm|book a][|A\n\nGo]",
+        ),
+        ("tools[0].function.description is undefined", [asking("a", "b", words="Hm")], "[|Hm|book a|book b]"),
+    ],
+)
+def test_a_chat_that_a_template_refuses_is_changed_only_as_it_demands(refused, later, expected):
+    check = "{{ raise_exception('No.') if " + refused + " }}"
+    template = ChatTemplate("{{ tools[0].function.name }}{% for m in messages %}" + check + TURN + "{% endfor %}", {})
+    assert template.render([*ASKED, *later], tools=[{"function": {"name": "t"}}]) == "t[|Book a trip.]" + expected
+
+
+def test_words_that_a_template_would_write_after_the_result_become_reasoning():
+    body = "{{ m.thinking }}{% for c in m.tool_calls %}{{ c.function.name }}{{ loop_next }}{% endfor %}{{ m.content }}"
+    body = body.replace("loop_next", "messages[at].content")
+    template = (
+        "{% for m in messages %}{% set at = loop.index %}{% if m.role != 'tool' %}" + body + "{% endif %}{% endfor %}"
+    )
+    assert ChatTemplate(template, {}).render([*ASKED, asking("a", words="Hm"), result("a")]) == "Book a trip.HmbookA"
 
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)

@@ -247,3 +247,21 @@ def test_saved_prefixes_outlast_a_restart(launch, tmp_path):
 
     assert (cached_tokens("ann@example"), cached_tokens("bob", "ann@example")) == ([0], [0, 199])
     assert not any(b"ann@example" in path.read_bytes() for path in tmp_path.iterdir())
+
+
+def test_what_coding_agents_add_to_every_request_does_no_harm(qwen):
+    def usage(line):
+        system = [{"type": "text", "text": text} for text in (f"x-anthropic-billing-header: {line};", "Be brief.")]
+        return post(qwen[1], "messages", system=system).json()["usage"]
+
+    assert usage("cch=1")["input_tokens"] > usage("cch=2")["input_tokens"] == 1
+    search = {"type": "web_search"}
+    assert post(qwen[1], "responses", tools=[RESPONSES_TOOL, search]).status_code == 200
+    assert post(qwen[1], "responses", tools=[RESPONSES_TOOL, search], tool_choice=search).status_code == 400
+
+
+def test_a_budget_closes_the_reasoning_even_within_a_call_that_it_weighs(inside, monkeypatch):
+    runtime, client = inside(model=styled_model("hermes"))
+    budget = len(script(runtime, monkeypatch, '<think>Or <tool_call>{"name": "bo')) - 2
+    options = {"max_tokens": budget + 9, "thinking": {"type": "enabled", "budget_tokens": budget}}
+    assert "</think>" not in post(client, "messages", tools=[MESSAGES_TOOL], **options).text

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -22,7 +22,10 @@ from bypath.checkpoint.messages import (
     Message,
     as_user_messages,
     standard_message,
+    with_alternating_roles,
     with_calls_as_text,
+    with_descriptions,
+    with_one_call_a_turn,
     with_one_system_message,
     with_short_ids,
     with_tools_as_text,
@@ -39,6 +42,15 @@ NO_CONTROLS = ControlTokens(())
 MARK, MARKS = "7305918264{:09}".format, re.compile(r"7305918264\d{9}")
 TOOLS_MARK = MARK(10**8)
 MOST_REPAIRS = 6
+# Of the turns, in this order; and of the tools.
+DEMANDS = (
+    with_one_system_message,
+    with_alternating_roles,
+    with_words_as_reasoning,
+    with_one_call_a_turn,
+    with_short_ids,
+    with_descriptions,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +88,7 @@ class ChatTemplate:
             template, names = compiled_template(source)
             own = {"add_generation_prompt": ask, "strftime_now": (self.date or datetime.now()).strftime}
 
-            def render(turns: list[Message], tools: Any = given["tools"]) -> str:
+            def render(turns: list[Message], tools: Any) -> str:
                 return template.render({**own, **self.special_tokens, **given, "messages": turns, "tools": tools})
 
             turns = [_guarded(standard_message(each), controls, names) for each in messages]
@@ -87,7 +99,11 @@ class ChatTemplate:
             if given["tools"] and "tools" not in names:
                 turns = with_tools_as_text(turns, given["tools"])
             shown_tools = given["tools"] if "tools" in names else None
-            return _in_some_form(turns, lambda each: render(_with_nothing_dropped(each, shown_tools, opener, render)))
+            return _in_some_form(
+                turns,
+                shown_tools,
+                lambda each, tools: render(_with_nothing_dropped(each, tools, opener, render), tools),
+            )
         except UsageError:
             raise
         except Exception as error:  # a template is a program, and its variables may be of any type
@@ -145,16 +161,20 @@ def _guarded(message: Message, controls: ControlTokens, names: frozenset[str]) -
     return guarded
 
 
-def _in_some_form(turns: list[Message], render: Callable[[list[Message]], str]) -> str:
-    """Templates refuse some chats that clients send, so each of their known demands is met in turn."""
-    try:
-        return render(turns)
-    except Exception:
-        for repair in (with_one_system_message, with_words_as_reasoning, with_short_ids):
-            if (repaired := repair(turns)) != turns:
-                with suppress(Exception):
-                    return render(turns := repaired)
-        raise
+def _in_some_form(turns: list[Message], tools: Any, render: Callable[[list[Message], Any], str]) -> str:
+    """If a template refuses a chat, all the known demands are met, and then the needless ones are undone."""
+
+    def meeting(demands: list[Any]) -> str:
+        changed = reduce(lambda each, meet: each if meet is with_descriptions else meet(each), demands, turns)
+        return render(changed, with_descriptions(tools) if with_descriptions in demands else tools)
+
+    with suppress(Exception):
+        return meeting([])
+    text = meeting(needed := [*DEMANDS])
+    for demand in DEMANDS:
+        with suppress(Exception):
+            text, needed = meeting(fewer := [each for each in needed if each is not demand]), fewer
+    return text
 
 
 def _with_nothing_dropped(
@@ -163,7 +183,8 @@ def _with_nothing_dropped(
     """Some templates have no place for words beside a call. That is their model's convention, and it stands."""
     marked_tools = _last_marked(tools, TOOLS_MARK) if isinstance(tools, list) and tools else tools
     for _ in range(MOST_REPAIRS):
-        found = set(MARKS.findall(render([_marked(turn, 2 * at) for at, turn in enumerate(turns)], marked_tools)))
+        marks = MARKS.findall(render([_marked(turn, 2 * at) for at, turn in enumerate(turns)], marked_tools))
+        found = {mark: place for place, mark in enumerate(marks)}
         spoken = [at for at, turn in enumerate(turns) if _counts(turn) and "tool_calls" not in turn]
         dropped = {at for at in spoken if MARK(2 * at) not in found}
         lacks_calls = any("tool_calls" in turn and MARK(2 * at + 1) not in found for at, turn in enumerate(turns))
@@ -176,8 +197,19 @@ def _with_nothing_dropped(
         elif tools and marked_tools != tools and TOOLS_MARK not in found:
             turns, marked_tools = with_tools_as_text(turns, tools), tools
         else:
-            return turns
+            return _with_words_before_results(turns, found)
     raise UsageError("The model's chat template drops some of the system and tool messages, in any form.")
+
+
+def _with_words_before_results(turns: list[Message], places: dict[str, int]) -> list[Message]:
+    """Gemma 4's template writes a call's words after its result, and then ends the turn too early."""
+    start = max((at for at, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+    results = (
+        at for at in range(start + 1, len(turns)) if "tool_calls" in turns[at - 1] and turns[at]["role"] == "tool"
+    )
+    if any(places.get(MARK(2 * at - 2), 0) > places[MARK(2 * at)] for at in results):
+        return turns[:start] + with_words_as_reasoning(turns[start:])
+    return turns
 
 
 def _counts(turn: Message) -> bool:

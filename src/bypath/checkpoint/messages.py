@@ -108,12 +108,55 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
 
 
 def with_words_as_reasoning(messages: list[Message]) -> list[Message]:
-    """For gpt-oss's template, which has one place for all that stands before a call."""
+    """For gpt-oss's and Gemma's templates, which have one place for all that stands before a call."""
     return [
-        message | {"content": "", "thinking": f"{message['thinking']}\n\n{message['content']}"}
-        if "tool_calls" in message and message["content"] and message.get("thinking")
+        message
+        | {"content": ""}
+        | dict.fromkeys(FIELDS, f"{message.get('thinking', '')}\n\n{message['content']}".strip())
+        if "tool_calls" in message and message["content"]
         else message
         for message in messages
+    ]
+
+
+def with_one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """For gpt-oss's and Llama's templates. Each further call gets a turn of its own, just before its result."""
+    turns, waiting = list[Message](), list[Any]()
+    for at, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            ids = [
+                each.get("tool_call_id") for each in takewhile(lambda each: each["role"] == "tool", messages[at + 1 :])
+            ]
+            waiting = sorted(calls, key=lambda call: [*ids, call.get("id")].index(call.get("id")))
+            message, waiting = (
+                (message | {"tool_calls": waiting[:1]}, waiting[1:]) if ids[len(calls) - 1 :] else (message, [])
+            )
+        elif waiting and turns[-1]["role"] == "tool":
+            turns.append({"role": "assistant", "content": "", "tool_calls": [waiting.pop(0)]})
+        turns.append(message)
+    return turns
+
+
+def with_alternating_roles(messages: list[Message]) -> list[Message]:
+    """For Mistral's templates. An empty answer goes, and a user's message joins a message or a result before it."""
+    turns: list[Message] = []
+    for message in messages:
+        if message["role"] == "user" and turns and turns[-1]["role"] in ("user", "tool"):
+            turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}\n\n{message['content']}"}
+        elif message["role"] != "assistant" or message["content"] or "tool_calls" in message:
+            turns.append(message)
+    return turns
+
+
+def with_descriptions(tools: Any) -> Any:
+    """For gpt-oss's template, which needs one for each tool."""
+    if not isinstance(tools, list):
+        return tools
+    return [
+        tool | {"function": tool["function"] | {"description": tool["function"].get("description") or ""}}
+        if isinstance(tool, dict) and isinstance(tool.get("function"), dict)
+        else tool
+        for tool in tools
     ]
 
 

@@ -47,6 +47,10 @@ class ReasoningSplitter:
     def __init__(self, is_open: bool, tags: Tags = THINK) -> None:
         self.is_open, self.tags, self._held = is_open, tags, ""
 
+    def meets_a_tag(self, text: str) -> bool:
+        """If this were pushed next."""
+        return self.tags[self.is_open] in self._held + text
+
     def push(self, text: str, is_last: bool = False, sees_tags: bool = True) -> list[tuple[str, bool]]:
         """Runs of text, each with whether it is reasoning. The tags count as reasoning, and are never cut."""
         rest, runs = self._held + text, []

@@ -69,6 +69,7 @@ class ChatGeneration(TextGeneration):
             if isinstance(convention, Harmony)
             else TaggedTurn(convention, tools, form.tags, opens_reasoning(end, form.tags))
         )
+        self._markers = {tokenizer.token_to_id(text): given for text, given in self._turn.markers.items() if text[1:]}
         self._turn.is_bound = bool(self._constrained and not self._constrained.is_free)
         opener = None if closes_reasoning(end, form.tags) else tokenizer.token_to_id(form.tags.open)
         self._openers = [] if opener is None else [opener]
@@ -100,11 +101,10 @@ class ChatGeneration(TextGeneration):
         if self.reasoning_budget is not None and self.reasoning_tokens > self.reasoning_budget:
             tokenizer = continuing(self._detokenizer.tokenizer)
             self._closing = self._closing or tokenizer.encode(self._turn.closer, add_special_tokens=False).ids
-            logits[:], logits[self._closing.pop(0)] = -np.inf, 0
+            logits[:], logits[self._closing.pop(0)], self._turn.must_close = -np.inf, 0, True
 
     def _text_of(self, token: int) -> str:
-        spelled = self._specials.get(token, "")
-        return spelled if spelled in self._turn.markers else super()._text_of(token)
+        return self._markers.get(token) or super()._text_of(token)
 
     def _show(self, delta: Delta, reason: str | None) -> str | None:
         reasoning, text, calls = self._turn.push(delta.text, is_last=bool(reason))

@@ -1,14 +1,14 @@
 """The tools that a chat offers, and the types that their schemas give to arguments."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 from bypath.engine.literals import Number, as_value
 from bypath.engine.schema import Schema, check_size
 from bypath.errors import UsageError, check_text
 
-MOST_TOOLS, MOST_BRANCH_DEPTH = 1024, 8
+MOST_TOOLS = 1024
 JSON_TYPES = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
 JSON_TYPES[type(None)] = "null"
 PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
@@ -36,17 +36,20 @@ class Toolset:
         return held
 
     def arguments_schema(self, name: str) -> dict[str, Any]:
+        """Of a tool that is held to it. It is checked first, since the caller takes it apart."""
+        self.schemas[name].accepts(None)
         return _arguments_schema(self.functions[name])
 
     def parameter(self, name: str, key: str) -> Any:
         """The schema of one argument, if the tool lists it."""
-        root = self.functions.get(name, {}).get("parameters") or {}
-        return root["properties"].get(key) if isinstance(root.get("properties"), dict) else None
+        return reduce(_member, (name, "parameters", "properties", key), self.functions)
+
+    def types(self, name: str, key: str) -> set[str]:
+        return _types(self.parameter(name, key), reduce(_member, (name, "parameters"), self.functions))
 
 
-def typed(value: Any, schema: Any, is_bare: bool = False) -> Any:
-    """A value in the type that its schema asks for, if it can be read so. A bare one could have no quotes."""
-    kinds = _types(schema)
+def typed(value: Any, kinds: set[str], is_bare: bool = False) -> Any:
+    """A value in one of the types that its schema allows, if it can be read so. A bare one could have no quotes."""
     if isinstance(value, Number):
         return str(value) if kinds == {"string"} else value
     if type(value) is not str or (not is_bare and (not kinds or "string" in kinds)):
@@ -57,16 +60,29 @@ def typed(value: Any, schema: Any, is_bare: bool = False) -> Any:
     return read if not kinds or kind in kinds else value
 
 
-def _types(schema: Any, depth: int = 0) -> set[str]:
+def _types(schema: Any, root: dict[str, Any]) -> set[str]:
     """Those that it may allow, with integers as numbers; none if it does not say."""
-    if not isinstance(schema, dict) or depth > MOST_BRANCH_DEPTH:
-        return set()
-    stated, lists = schema.get("type"), {key: each for key, each in schema.items() if isinstance(each, list)}
-    kinds = {each for each in (stated if isinstance(stated, list) else [stated]) if isinstance(each, str)}
-    kinds |= {JSON_TYPES[type(each)] for each in lists.get("enum", ()) if type(each) in JSON_TYPES}
-    for branch in (*lists.get("anyOf", ()), *lists.get("oneOf", ())):
-        kinds |= _types(branch, depth + 1) or set(JSON_TYPES.values())
+    kinds, seen, unread = set[str](), set[int](), [schema]
+    while unread:
+        if not isinstance(node := unread.pop(), dict):
+            return set()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        stated, lists = node.get("type"), {key: each for key, each in node.items() if isinstance(each, list)}
+        own = {each for each in (stated if isinstance(stated, list) else [stated]) if isinstance(each, str)}
+        own |= {JSON_TYPES[type(each)] for each in lists.get("enum", ()) if type(each) in JSON_TYPES}
+        branches = [each for key in ("anyOf", "oneOf", "allOf") for each in lists.get(key, ())]
+        if "$ref" in node:
+            branches.append(reduce(_member, str(node["$ref"]).split("/")[1:], root))
+        if not own and not branches:
+            return set()
+        kinds, unread = kinds | own, unread if own else unread + branches
     return {"number" if each == "integer" else each for each in kinds}
+
+
+def _member(node: Any, key: str) -> Any:
+    return node.get(key) if isinstance(node, dict) else None
 
 
 def toolset(tools: Any, choice: Any = "auto", parallel: bool = True) -> Toolset | None:

@@ -7,6 +7,7 @@ result does not depend on how the text is cut into pieces.
 import re
 from typing import Any, NamedTuple
 
+from bypath.checkpoint.controls import GUARD, unguarded
 from bypath.checkpoint.reasoning import ReasoningSplitter, Tags, begun_at_end
 from bypath.engine.conventions import harmony
 from bypath.engine.conventions.base import Convention
@@ -15,6 +16,7 @@ from bypath.engine.tools import Toolset, typed
 
 ToolCall = dict[str, Any]
 RECENT_CHARACTERS = 2**14
+QUOTES, OPENING_QUOTE = "`\"'", re.compile(r"""[\s(][`"']""")
 
 
 class Parsed(NamedTuple):
@@ -32,7 +34,7 @@ def read_calls(convention: Convention, tools: Toolset, text: str, start: int, is
         calls, end = convention.read(text, start, tools, is_last)
         found = []
         for name, given in calls if all(call.name in tools.functions for call in calls) else ():
-            arguments = {key: typed(value, tools.parameter(name, key)) for key, value in given.items()}
+            arguments = {key: typed(value, tools.types(name, key)) for key, value in given.items()}
             function = {"name": name, "arguments": to_json(arguments)}
             found.append({"id": convention.new_id(), "type": "function", "function": function})
     except (ValueError, RecursionError):
@@ -47,7 +49,7 @@ class CallParser:
         self._convention, self._tools, self._held = convention, tools, ""
         self._opener = re.compile("|".join(map(re.escape, convention.openers)))
         self._is_after_call = False  # the blanks around a call are not text
-        self._has_text = False
+        self._has_text, self._before = False, " "  # the two characters before what is held
 
     @property
     def is_in_argument(self) -> bool:
@@ -56,21 +58,29 @@ class CallParser:
     def push(self, text: str, is_last: bool) -> Parsed:
         """Return the text that cannot be part of a call, and the calls that are now whole."""
         self._held += text
-        parsed, may_end = Parsed(), is_last or any(each in text for each in self._convention.last_characters)
+        may_end = is_last or any(each in self._held[-len(text + each) :] for each in self._convention.endings)
+        parsed = Parsed()
         while may_end and (opener := self._next_opener()):
             found, end = read_calls(self._convention, self._tools, self._held, opener.start(), is_last)
             if not found.calls and not is_last:
                 break
             before, shown = self._held[: opener.start()], opener[0] * (opener[0] not in self._convention.hidden)
             parsed = parsed.then(self._take(before.rstrip() if found.calls else before + shown)).then(found)
-            self._held, self._is_after_call = self._held[end if found.calls else opener.end() :], bool(found.calls)
-        free = len(self._held) if is_last else self._free_length()
-        text, self._held = self._held[:free], self._held[free:]
-        return parsed.then(self._take(text))
+            self._pop(end if found.calls else opener.end())
+            self._is_after_call = bool(found.calls)
+        return parsed.then(self._take(self._pop(len(self._held) if is_last else self._free_length())))
+
+    def _pop(self, length: int) -> str:
+        text, self._held = self._held[:length], self._held[length:]
+        self._before = (self._before + text)[-2:]
+        return text
+
+    def _is_unquoted(self, opener: re.Match[str]) -> bool:
+        return not OPENING_QUOTE.match((self._before + self._held[: opener.start()])[-2:])
 
     def _next_opener(self) -> re.Match[str] | None:
         if not self._convention.only_at_start:
-            return self._opener.search(self._held)
+            return next(filter(self._is_unquoted, self._opener.finditer(self._held)), None)
         return None if self._has_text else self._opener.match(self._held, len(self._held) - len(self._held.lstrip()))
 
     def _free_length(self) -> int:
@@ -114,23 +124,23 @@ class TaggedTurn:
     def __init__(self, convention: Convention, tools: Toolset | None, tags: Tags, is_open: bool) -> None:
         self._convention, self._calls = convention, CallParser(convention, tools) if tools else None
         self._splitter, self._reasoning = ReasoningSplitter(is_open, tags), Trimmed(tags.label)
-        self.markers = {tags.open, tags.close, *(convention.openers + convention.tags if tools else ())}
+        markers = (tags.open, tags.close, *(convention.openers + convention.tags if tools else ()))
+        self.markers = {each: each for each in markers}  # what it is to be given for a token that spells one
         self.closer, self.has_answered = tags.close, False
         self.is_bound = False  # a grammar holds all of the answer, in which a tag is then only text
-        self._recent, self._sees_tags, self._follows_reasoning, self._blanks = "", True, False, ""
+        self.must_close = False  # the closer is being forced, and counts wherever it stands
+        self._recent, self._follows_reasoning, self._blanks = "", False, ""
 
     @property
     def is_reasoning(self) -> bool:
         return self._splitter.is_open
 
     def push(self, text: str, is_last: bool) -> Parsed:
-        """A tag at a time, since one in a call's argument, or in backticks, is only text."""
+        """A tag at a time, since one in a call's argument, or in quotes, is only text."""
         parsed, first = Parsed(), self.closer[0]
         for part in re.split(f"(?={re.escape(first)})", text):
             if part.startswith(first):
                 parsed = parsed.then(self._split("", is_last=True))  # what was held back is no tag after all
-                self._sees_tags = self._is_place_for_a_tag()
-            self._recent = (self._recent + part)[-RECENT_CHARACTERS:]
             parsed = parsed.then(self._split(part))
         if is_last:
             parsed = parsed.then(self._split("", is_last=True)).then(self._answer(self._take_blanks(), is_last=True))
@@ -138,15 +148,18 @@ class TaggedTurn:
 
     def _is_place_for_a_tag(self) -> bool:
         if self.is_reasoning:
-            return not self._convention.is_weighing_an_argument(self._recent)
+            return self.must_close or not self._convention.is_weighing_an_argument(self._recent)
         if not self.has_answered:
             return True
-        return bool(self._calls and not self.is_bound and not self._calls.is_in_argument and self._recent[-1:] != "`")
+        if not self._calls or self.is_bound:
+            return False
+        return self._recent[-1] not in QUOTES and not self._calls.is_in_argument
 
     def _split(self, text: str, is_last: bool = False) -> Parsed:
-        parsed = Parsed()
-        for run, is_reasoning in self._splitter.push(text, is_last, self._sees_tags):
-            if is_reasoning and run in self._splitter.tags[:2] and self._sees_tags:
+        parsed, sees_tags = Parsed(), not self._splitter.meets_a_tag(text) or self._is_place_for_a_tag()
+        for run, is_reasoning in self._splitter.push(text, is_last, sees_tags):
+            self._recent = (self._recent + run)[-RECENT_CHARACTERS:]
+            if is_reasoning and run in self._splitter.tags[:2] and sees_tags:
                 parsed, self._blanks, self._follows_reasoning = parsed.then(self._answer("", is_last=True)), "", True
                 self._reasoning.end_block()
             elif is_reasoning:
@@ -167,13 +180,15 @@ class TaggedTurn:
 
 
 class HarmonyTurn:
-    """See conventions/harmony.py."""
+    """See conventions/harmony.py. Its markers come with a guard before them, so text that spells one stays text."""
 
-    END = re.compile("|".join(map(re.escape, harmony.ENDS)))
+    ENDS = tuple(GUARD + each for each in harmony.ENDS)
+    END = re.compile("|".join(map(re.escape, ENDS)))
 
     def __init__(self, convention: Convention, tools: Toolset | None) -> None:
         self._convention, self._tools, self._reasoning = convention, tools, Trimmed()
-        self.markers, self.closer, self.has_answered, self.is_bound = {*convention.tags}, harmony.ENDS[0], False, False
+        self.markers, self.closer = {each: GUARD + each for each in convention.tags}, harmony.ENDS[0]
+        self.has_answered = self.is_bound = self.must_close = False
         self._header: str | None = None  # of the message under way, once it is whole
         self._held = ""
 
@@ -189,14 +204,14 @@ class HarmonyTurn:
         parsed, self._held = Parsed(), self._held + text
         while True:
             if self._header is None:
-                header, marker, body = self._held.partition(harmony.MESSAGE)
+                header, marker, body = self._held.partition(GUARD + harmony.MESSAGE)
                 if not marker:  # a turn with no header at all is plain text
-                    is_plain = is_last and "<|" not in header and harmony.RECIPIENT not in header
+                    is_plain = is_last and GUARD not in header and harmony.RECIPIENT not in header
                     return parsed.then(Parsed(text=header * is_plain))
-                self._header, self._held = header, body
+                self._header, self._held = unguarded(header), body
             end = self.END.search(self._held)
             if not end and not is_last:
-                length = 0 if self._is_call else len(self._held) - len(begun_at_end(self._held, harmony.ENDS))
+                length = 0 if self._is_call else len(self._held) - len(begun_at_end(self._held, self.ENDS))
                 body, self._held = self._held[:length], self._held[length:]
                 return parsed.then(self._body(body) if body else Parsed())
             parsed = parsed.then(self._body(self._held[: end.start()] if end else self._held))
@@ -204,6 +219,7 @@ class HarmonyTurn:
             self._reasoning.end_block()
 
     def _body(self, text: str) -> Parsed:
+        text = unguarded(text)
         if self.is_reasoning:
             return Parsed(self._reasoning.push(text))
         self.has_answered, message = True, f"{self._header}{harmony.MESSAGE}{text}"

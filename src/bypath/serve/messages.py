@@ -1,5 +1,6 @@
 """Anthropic's Messages API, over a chat."""
 
+import re
 import uuid
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -26,6 +27,8 @@ TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 DELTAS = {"reasoning": ("thinking_delta", "thinking"), "text": ("text_delta", "text")}
 DELTAS["call"] = ("input_json_delta", "partial_json")
+# Claude Code starts with this. It changes with each request, so no prefix would ever be reused.
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 SIGNATURE = "unsigned"  # clients send reasoning back only if it has one
 
 
@@ -110,7 +113,8 @@ class MessagesRequest(Strict):
         )
 
     def _messages(self) -> list[Json]:
-        messages: list[Json] = [{"role": "system", "content": text_of(self.system, "system")}] if self.system else []
+        system = BILLING_LINE.sub("", text_of(self.system, "system"))
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
         for turn in self.messages:
             for block in [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content:
                 if (kind := block.get("type")) == "tool_result":

@@ -91,7 +91,9 @@ class ResponsesRequest(Strict):
                     f"This server stores nothing, so it cannot follow {name}. Send the whole conversation in input."
                 )
                 raise Refusal(400, message, name, "unsupported_parameter")
-        if other := next((tool for tool in self.tools if tool.get("type") != "function"), None):
+        # Codex always offers a search. A model that may choose its tools is free never to choose that one.
+        tools = [tool for tool in self.tools if not str(tool.get("type")).startswith("web_search")]
+        if other := next((tool for tool in tools if tool.get("type") != "function"), None):
             raise Refusal(400, f"This server has only function tools, not {str(other.get('type'))[:40]}.", "tools")
         choice, wanted = self.tool_choice, self.text.format
         schema = {"schema": wanted.value} if wanted and wanted.value is not None else None
@@ -99,7 +101,7 @@ class ResponsesRequest(Strict):
             **{name: getattr(self, name) for name in (*SAME_FIELDS, *SCOPE_FIELDS)},
             messages=self._messages(),
             max_tokens=self.max_output_tokens,
-            tools=[function_tool(tool, "parameters") for tool in self.tools],
+            tools=[function_tool(tool, "parameters") for tool in tools],
             tool_choice=choice if isinstance(choice, str) else {"type": "function", "function": choice},
             reasoning_effort=self.reasoning.effort,
             response_format=wanted and {"type": wanted.type, "json_schema": schema},

@@ -24,7 +24,7 @@ class Convention:
     openers: tuple[str, ...]  # the first is the one that a grammar writes
     tags: tuple[str, ...] = ()  # its other markers, which the parser must see even if they are special tokens
     hidden: tuple[str, ...] = ()  # openers that are not shown, even if no call follows
-    last_characters = ">"  # one of these, or the end of the turn, ends a call
+    endings: tuple[str, ...]  # one of these, or the end of the turn, ends a call
     only_at_start = False  # of the answer
     is_json = True  # all that follows an opener
     is_parallel = True

@@ -13,6 +13,7 @@ OPENER, CLOSER, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 
 class Gemma4(Convention):
     openers, tags, hidden, is_json = (OPENER,), (CLOSER, QUOTE), (OPENER,), False
+    endings = (CLOSER,)
 
     def read(self, text: str, start: int, tools: Toolset, is_last: bool) -> Found:
         head = past(r"call:([^\s{]+)\{", text, self.past_opener(text, start))

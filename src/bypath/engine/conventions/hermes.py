@@ -22,7 +22,8 @@ IN_ARGUMENT = re.compile(
 
 
 class Hermes(Convention):
-    openers, tags, hidden = (HERMES_OPEN, GRANITE_CALL), (HERMES_CLOSE,), (GRANITE_CALL,)
+    openers, hidden = (HERMES_OPEN, GRANITE_CALL), (GRANITE_CALL,)
+    tags = endings = (HERMES_CLOSE,)
 
     def read(self, text: str, start: int, tools: Toolset, is_last: bool) -> Found:
         value, end = read_json(text, self.past_opener(text, start))

@@ -12,6 +12,7 @@ from bypath.engine.tools import Toolset
 
 class Lfm2(Convention):
     openers, tags, hidden, is_json = (LFM2_OPEN,), (LFM2_CLOSE,), (LFM2_OPEN,), False
+    endings = (LFM2_CLOSE,)
 
     def read(self, text: str, start: int, tools: Toolset, is_last: bool) -> Found:
         calls, at = [], past(r"\[", text, self.past_opener(text, start)).end()

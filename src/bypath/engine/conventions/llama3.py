@@ -9,7 +9,7 @@ PYTHON_TAG = "<|python_tag|>"
 
 
 class Llama3(Convention):
-    openers, hidden, last_characters = ("{", PYTHON_TAG), (PYTHON_TAG,), "}"
+    openers, hidden, endings = ("{", PYTHON_TAG), (PYTHON_TAG,), ("}",)
     only_at_start, is_parallel = True, False  # its template takes back only one call
     is_json = False  # since its opener is a part of the JSON
 

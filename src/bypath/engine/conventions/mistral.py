@@ -12,7 +12,7 @@ OPENER, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 
 
 class MistralList(Convention):
-    openers, hidden, last_characters = (OPENER,), (OPENER,), "]}"
+    openers, hidden, endings = (OPENER,), (OPENER,), ("]", "}")
 
     def read(self, text: str, start: int, tools: Toolset, is_last: bool) -> Found:
         value, end = read_json(text, self.past_opener(text, start))

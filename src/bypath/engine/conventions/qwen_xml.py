@@ -16,16 +16,12 @@ END_OF_VALUE = "\n</parameter>\n"
 
 
 class QwenXml(Convention):
-    openers, tags, is_json = (HERMES_OPEN,), (HERMES_CLOSE,), False
+    openers = (HERMES_OPEN, "<function=")  # Qwen3-Coder often leaves out the first
+    tags, endings, is_json = (HERMES_CLOSE,), (HERMES_CLOSE,), False
 
     def read(self, text: str, start: int, tools: Toolset, is_last: bool) -> Found:
-        if not is_last and HERMES_CLOSE not in text[start:]:
-            raise ValueError("its closer may still come")
-        name, at, arguments = (
-            (head := past(r"<function=([^>\n]+)>\s*", text, self.past_opener(text, start)))[1],
-            head.end(),
-            {},
-        )
+        head = past(rf"(?:{HERMES_OPEN}\s*)?<function=([^>\n]+)>\s*", text, start)
+        name, at, arguments = head[1], head.end(), {}
         if text.startswith("{", at):
             value, at = read_json(text, at)
             arguments = json_call({"name": name, "arguments": value}).arguments
@@ -34,6 +30,9 @@ class QwenXml(Convention):
             arguments[parameter[1]], at = _value(parameter[2], tools, name, parameter[1]), parameter.end()
         closer = rf"</function>(?:\s*{HERMES_CLOSE})" + "?" * is_last
         return [Call(name, arguments)], past(closer, text, at).end()
+
+    def finds(self, call: Call, text: str, tools: Toolset) -> bool:
+        return HERMES_OPEN in text and super().finds(call, text, tools)
 
     def calls_rule(self, rules: Rules, tools: Toolset) -> str:
         heads = {name: literal(f"\n<function={name}>\n") for name in tools.functions}
@@ -45,7 +44,7 @@ class QwenXml(Convention):
 def _value(text: str, tools: Toolset, name: str, key: str) -> Any:
     schema = tools.parameter(name, key)
     is_json = name in tools.schemas and not ((plain := plain_form(schema)) and plain.kind == "string")
-    return as_value(text) if is_json else typed(text, schema, is_bare=True)
+    return as_value(text) if is_json else typed(text, tools.types(name, key), is_bare=True)
 
 
 def _arguments(rules: Rules, tools: Toolset, name: str) -> str:
