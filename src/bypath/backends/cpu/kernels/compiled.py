@@ -3,6 +3,7 @@
 Numba's cache notices changes to one file only, so its folder is named after all the kernels' sources and the target.
 """
 
+import gc
 import hashlib
 import os
 import pickle
@@ -106,6 +107,8 @@ def compiling(tasks: list[Task], processes: int) -> Iterator[Callable[[], None]]
 
 def compile_listed() -> None:
     """One of the processes of `compiling`."""
+    gc.freeze()
+    gc.set_threshold(100_000)  # Numba makes many objects and little garbage, so collecting took a sixth of its time
     for compile_, item in pickle.load(sys.stdin.buffer):
         compile_(item)
 
