@@ -52,3 +52,10 @@ def script(runtime, monkeypatch, text, end="<|im_end|>"):
 
     monkeypatch.setattr(runtime.scheduler, "_deliver", favouring)
     return ids
+
+
+def prompts_of(runtime, monkeypatch):
+    """A list that gets the ids of each prompt from now on."""
+    prompts, make = [], runtime.text_generations
+    monkeypatch.setattr(runtime, "text_generations", lambda ids, *rest: (prompts.append(ids), make(ids, *rest))[1])
+    return prompts

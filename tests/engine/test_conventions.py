@@ -251,6 +251,7 @@ TURN = "[{{ m.thinking }}|{{ m.content }}{% for c in m.tool_calls %}|{{ c.functi
             [asking("a", words="Hm"), result("a"), {"role": "assistant"}, {"role": "system", "content": "Go"}],
             "[|Hm|book a][|A\n\nGo]",
         ),
+        ("m.role == 'tool'", [asking("a"), result("a")], "[||book a][|<tool_response>\nA\n</tool_response>]"),
         ("tools[0].function.description is undefined", [asking("a", "b", words="Hm")], "[|Hm|book a|book b]"),
     ],
 )

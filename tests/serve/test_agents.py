@@ -8,7 +8,7 @@ import openai
 import pytest
 import requests
 from pydantic import BaseModel, Field
-from scripted import script, text_model
+from scripted import prompts_of, script, text_model
 from turn_styles import ANSWER, ARGUMENTS, PRICE, REASONING, STYLES, TOOL, styled_model
 
 from bypath.serve import answer as answering
@@ -89,9 +89,8 @@ def messages_turn(client, messages, streams):
 
 @pytest.mark.parametrize("name", STYLES)
 def test_a_tool_loop_is_the_same_in_every_api_whole_and_streamed(inside, monkeypatch, name):
-    (runtime, client), style, prompts = inside(model=styled_model(name)), STYLES[name], []
-    reasoning, make = REASONING * bool(style.thought), runtime.text_generations
-    monkeypatch.setattr(runtime, "text_generations", lambda ids, *rest: (prompts.append(ids), make(ids, *rest))[1])
+    (runtime, client), style = inside(model=styled_model(name)), STYLES[name]
+    reasoning, prompts = REASONING * bool(style.thought), prompts_of(runtime, monkeypatch)
     for turn in (chat_turn, responses_turn, messages_turn):
         for streams in (False, True):
             history = [*ASKED]
@@ -216,8 +215,7 @@ def test_a_stream_keeps_alive_until_its_first_token(qwen, monkeypatch, held_back
 
 def test_a_suffix_fills_in_the_middle(inside, monkeypatch):
     runtime, client = inside(model=text_model("byte level", "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"))
-    prompts, make = [], runtime.text_generations
-    monkeypatch.setattr(runtime, "text_generations", lambda ids, *rest: (prompts.append(ids), make(ids, *rest))[1])
+    prompts = prompts_of(runtime, monkeypatch)
     script(runtime, monkeypatch, "b")
     assert client.completions.create(model="any", prompt="a", suffix="c").choices[0].text == "b"
     shown = runtime.encoder.tokenizer.decode(prompts[0], skip_special_tokens=False)

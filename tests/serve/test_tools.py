@@ -8,7 +8,7 @@ from typing import Literal
 import openai
 import pytest
 from pydantic import BaseModel, Field
-from scripted import script, text_model
+from scripted import prompts_of, script, text_model
 
 ASKED = {"model": "tiny", "messages": [{"role": "user", "content": "A heron?"}]}
 
@@ -62,8 +62,7 @@ def test_a_tool_loop(inside, monkeypatch, special, streams):
     assert (choice.finish_reason, choice.message.content or None) == ("tool_calls", None)
     assert [json.loads(each.function.arguments)["city"] for each in choice.message.tool_calls] == ["Oslo", "Lima"]
 
-    prompts, make = [], runtime.text_generations
-    monkeypatch.setattr(runtime, "text_generations", lambda ids, *rest: (prompts.append(ids), make(ids, *rest))[1])
+    prompts = prompts_of(runtime, monkeypatch)
     script(runtime, monkeypatch, "It rains.")
     results = [{"role": "tool", "tool_call_id": each.id, "content": "rain"} for each in choice.message.tool_calls]
     (last,) = turn([*ASKED["messages"], choice.message, *results]).choices

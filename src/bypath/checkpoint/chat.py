@@ -27,6 +27,7 @@ from bypath.checkpoint.messages import (
     with_descriptions,
     with_one_call_a_turn,
     with_one_system_message,
+    with_results_from_the_user,
     with_short_ids,
     with_tools_as_text,
     with_words_as_reasoning,
@@ -170,8 +171,11 @@ def _in_some_form(turns: list[Message], tools: Any, render: Callable[[list[Messa
 
     with suppress(Exception):
         return meeting([])
-    text = meeting(needed := [*DEMANDS])
-    for demand in DEMANDS:
+    try:
+        text = meeting(needed := [*DEMANDS])
+    except Exception:  # this comes last, since Mistral's templates refuse what it makes
+        text = meeting(needed := [with_results_from_the_user, *DEMANDS])
+    for demand in [*needed]:
         with suppress(Exception):
             text, needed = meeting(fewer := [each for each in needed if each is not demand]), fewer
     return text

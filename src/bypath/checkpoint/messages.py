@@ -148,6 +148,11 @@ def with_alternating_roles(messages: list[Message]) -> list[Message]:
     return turns
 
 
+def with_results_from_the_user(messages: list[Message]) -> list[Message]:
+    """For Gemma 3's template, which takes only the user and the model, in turns."""
+    return as_user_messages(messages, {at for at, message in enumerate(messages) if message["role"] == "tool"})
+
+
 def with_descriptions(tools: Any) -> Any:
     """For gpt-oss's template, which needs one for each tool."""
     if not isinstance(tools, list):
