@@ -11,6 +11,7 @@ from bypath.backends.cpu.runner import Runner
 from bypath.backends.cpu.sequence import Sequence, cache_cost, record_bytes
 from bypath.backends.cpu.workspace import step_costs
 from bypath.engine.backend import Chunk
+from bypath.engine.snapshots import CACHED_SHARE
 from bypath.machine import resident_memory
 
 SMALL_STEP_TOKENS = 64  # after a longer step, the first one within this gives back the working memory
@@ -33,7 +34,9 @@ class Governor:
         tokens, predictions = sum(len(chunk.ids) for chunk in chunks), sum(chunk.predictions for chunk in chunks)
         if self._is_new:  # what the budget gave the program and it has not taken, a first JSON schema may yet take
             self._is_new, self._unused = False, max(0, self._budget.fixed_bytes - MARGIN_BYTES - resident_memory())
-        if tokens <= SMALL_STEP_TOKENS < self._tokens:
+        # As a long prompt's KV cache grows, its steps shorten, and the first one's working memory no longer fits.
+        is_shorter = max(tokens, SMALL_STEP_TOKENS) < self._tokens
+        if is_shorter and (tokens <= SMALL_STEP_TOKENS or self._tokens > self.step_tokens()):
             self._runner.workspace.release()
             self._tokens = self._predictions = 0
         growth = tokens * self._token_state + len(chunks) * self._slack
@@ -55,6 +58,7 @@ class Governor:
     def step_tokens(self) -> int:
         """The longest step that fits now. A prompt within one step reads each expert once."""
         spare = self._spare() + self._tokens * self._token_work - self._budget.step_predictions * self._prediction_work
+        spare -= int(CACHED_SHARE * self._budget.cache_bytes) * bool(self._cost.state_bytes)  # for the step's snapshots
         return int((1 - EXPERTS_SHARE) * spare) // (self._token_work + self._token_state)
 
     def _leave(self, growth: int) -> None:
