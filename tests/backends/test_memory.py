@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from gguf_files import quantised
@@ -12,8 +13,11 @@ from support import open_packed, run_python, saved_model
 
 import bypath
 from bypath.backends.cpu.budget import divide_memory
+from bypath.backends.cpu.governor import Governor
 from bypath.cli.options import size_in_bytes
+from bypath.engine.backend import Chunk
 from bypath.engine.config import EngineConfig
+from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError
 
 # 113 MB of experts, and 17 kB of KV cache for each token.
@@ -59,6 +63,17 @@ def test_the_limit_holds_the_experts_make_room_and_no_bit_changes(large):
     assert bounded["ids"] == whole["ids"]
     assert bounded["peak"] <= limit < whole["peak"]
     assert min(bounded["held"][1:]) < bounded["held"][0]
+
+
+@pytest.mark.parametrize(("spare", "releases"), [(10**9, 0), (10**6, 1)])
+def test_a_long_steps_working_memory_goes_once_the_kv_cache_needs_its_place(large, monkeypatch, spare, releases):
+    backend = Runtime(large, context=2000, threads=1).backend
+    governor, state = Governor(backend.budget, backend.runner), backend.allocate([1] * 1000, 1000, 0)
+    governor.before_step([Chunk(state, [1] * 600, 0)])
+    monkeypatch.setattr(backend.runner.workspace, "release", release := Mock())
+    monkeypatch.setattr(governor, "_spare", lambda: spare)
+    governor.before_step([Chunk(state, [1] * 300, 0)])
+    assert release.call_count == releases
 
 
 def test_the_least_that_a_refusal_names_is_enough_and_the_context_shrinks_to_fit(large):
