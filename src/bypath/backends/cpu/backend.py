@@ -76,7 +76,9 @@ class NativeBackend:
 
     def copy_prefix(self, source: Sequence, target: Sequence, tokens: int, is_last_use: bool = False) -> int:
         takes_over = is_last_use and target.can_take_over(source)
-        if self._governor and not takes_over:
+        if self._governor and takes_over:
+            self._governor.before_take_over(tokens)
+        elif self._governor:
             self._governor.before_copies(source, target, tokens)
         copied = target.copy_prefix(source, tokens, takes_over)
         self._fit_steps()

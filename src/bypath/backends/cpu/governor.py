@@ -55,6 +55,10 @@ class Governor:
         self._leave(self._cost.most(tokens) + windows + tokens * self._records + self._slack)
         self._copying.add(state)
 
+    def before_take_over(self, tokens: int) -> None:
+        """The KV cache changes hands, but the recurrent states and the tokens' routes are still copied."""
+        self._leave(self._cost.fixed_bytes + tokens * self._records + self._slack)
+
     def step_tokens(self) -> int:
         """The longest step that fits now. A prompt within one step reads each expert once."""
         spare = self._spare() + self._tokens * self._token_work - self._budget.step_predictions * self._prediction_work
