@@ -19,7 +19,9 @@ from safetensors.torch import load_file
 
 from bypath import BypathConfig, BypathForCausalLM, Engine
 from bypath.backends.cpu.store import Store
+from bypath.checkpoint.arch import read_architecture
 from bypath.checkpoint.source import open_source
+from bypath.errors import UsageError
 from bypath.spec import delta_net_spec
 from bypath.train.loop import Run
 from bypath.train.settings import Settings
@@ -226,3 +228,12 @@ def watched_run(runtime, prompt, most=6, scope=None):
     request.cache_scope = scope
     runtime.finish([request])
     return request, seen
+
+
+def check_taken_or_refused(config):
+    try:
+        spec = read_architecture(config).config.spec()
+    except UsageError as refusal:
+        assert str(refusal)
+    else:
+        assert spec.flops_per_token(8, 1) > 0

@@ -9,13 +9,12 @@ import torch
 from checkpoint.test_stock import ODD_VALUES
 from families import FAMILIES, add_outliers, in_mxfp4, new_family, saved_family
 from safetensors.torch import load_file, save_file
-from support import changed_names, close, random_ids
+from support import changed_names, check_taken_or_refused, close, random_ids
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import bypath
 from bypath.checkpoint.arch import read_architecture
 from bypath.checkpoint.tokenizer import copy_tokenizer
-from bypath.errors import UsageError
 from bypath.files import write_json
 
 
@@ -51,12 +50,7 @@ def test_a_setting_that_is_left_out_has_transformers_default(name):
 def test_any_value_in_a_config_is_taken_or_refused_by_a_message(family):
     stored = json.loads((saved_family(family)[1] / "config.json").read_text())
     for name, value in product(stored, ODD_VALUES.elements):
-        try:
-            spec = read_architecture(stored | {name: value}).config.spec()
-        except UsageError as refusal:
-            assert str(refusal)
-        else:
-            assert spec.flops_per_token(8, 1) > 0
+        check_taken_or_refused(stored | {name: value})
 
 
 @pytest.mark.parametrize(

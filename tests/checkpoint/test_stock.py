@@ -6,7 +6,7 @@ from families import YARN
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
-from support import DENSE, TRACKED, changed_names, close, edit_json, new_model, random_ids
+from support import DENSE, TRACKED, changed_names, check_taken_or_refused, close, edit_json, new_model, random_ids
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import bypath
@@ -213,12 +213,7 @@ def test_any_value_in_a_config_is_taken_or_refused_by_a_message(kind):
     @settings(max_examples=80)
     @given(st.sampled_from(sorted(stored)), ODD_VALUES)
     def check(name, value):
-        try:
-            spec = read_architecture(stored | {name: value}).config.spec()
-        except UsageError as refusal:
-            assert str(refusal)
-        else:
-            assert spec.flops_per_token(8, 1) > 0
+        check_taken_or_refused(stored | {name: value})
 
     check()
 
