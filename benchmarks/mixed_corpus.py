@@ -1,6 +1,7 @@
 """Build the study's corpus: novels, an encyclopaedia, maths problems, Python, C and Perl, as a JSON Lines file each.
 
 Training holds out the last 5% of every file, so each file here ends with documents of which no part comes earlier.
+Recipes are chosen on those. `report/` gets other text, which only scores what was chosen.
 """
 
 import argparse
@@ -8,11 +9,13 @@ import json
 import random
 import re
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 
 from bypath.data.corpus import HELD_OUT_SHARE
 
 LONGEST_FILE = 40_000  # characters, so that no generated table of constants fills a source
+REPORT_CHARACTERS = 300_000  # of each source
 NOT_LIBRARY = {"site-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
 
 
@@ -22,16 +25,31 @@ def shuffled(documents: list[str]) -> list[str]:
     return unique
 
 
-def code(folder: Path, pattern: str, characters: int) -> list[str]:
+def code(folder: Path, pattern: str, characters: int) -> tuple[list[str], list[str]]:
+    """The corpus's files, and further ones for the report."""
     paths = sorted(path for path in folder.rglob(pattern) if path.is_file() and NOT_LIBRARY.isdisjoint(path.parts))
     random.Random(0).shuffle(paths)
+    texts = (path.read_text(encoding="utf-8", errors="ignore")[:LONGEST_FILE] for path in paths)
+    corpus = first(texts, characters)
+    return corpus, first((text for text in texts if text.strip() not in corpus), REPORT_CHARACTERS)
+
+
+def first(texts: Iterator[str], characters: int) -> list[str]:
     documents = []
-    for path in paths:
-        documents.append(path.read_text(encoding="utf-8", errors="ignore")[:LONGEST_FILE])
-        characters -= len(documents[-1])
+    for text in texts:
+        documents.append(text)
+        characters -= len(text)
         if characters <= 0:
             break
     return shuffled(documents)
+
+
+def write(folder: Path, sources: dict[str, list[str]]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, documents in sources.items():
+        lines = (json.dumps({"text": document}) + "\n" for document in documents)
+        (folder / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
+        print(f"{folder.name}/{name}: {len(documents):,} documents, {sum(map(len, documents)):,} characters")
 
 
 def held_out_last(documents: list[str]) -> list[str]:
@@ -60,20 +78,20 @@ def main() -> None:
     wiki = "".join(path.read_text(encoding="utf-8") for path in sorted(args.wikitext.glob("*.raw")))
     problems = map(json.loads, args.gsm8k.read_text(encoding="utf-8").splitlines())
     books = sorted((path.read_text(encoding="utf-8") for path in args.books.glob("*.txt")), key=len)
-    sources = {
-        "books": [book[: args.characters // len(books)] for book in books],
-        "encyclopaedia": shuffled(re.split(r"\n \n(?= = [^=].* = \n \n)", wiki)),
-        "maths": shuffled([f"{problem['question']}\n{problem['answer']}" for problem in problems]),
+    programs = {
         "python": code(Path(sysconfig.get_path("stdlib")), "*.py", args.characters),
         "c": code(args.headers, "*.h", args.characters),
         "perl": code(args.perl, "*.p[mo]*", args.characters),
     }
-    args.out.mkdir(parents=True, exist_ok=True)
-    for name, documents in sources.items():
-        ordered = held_out_last(documents)
-        lines = (json.dumps({"text": document}) + "\n" for document in ordered)
-        (args.out / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
-        print(f"{name}: {len(ordered):,} documents, {sum(map(len, ordered)):,} characters")
+    sources = {
+        "books": [book[: args.characters // len(books)] for book in books],
+        "encyclopaedia": shuffled(re.split(r"\n \n(?= = [^=].* = \n \n)", wiki)),
+        "maths": shuffled([f"{problem['question']}\n{problem['answer']}" for problem in problems]),
+    } | {name: corpus for name, (corpus, _) in programs.items()}
+    write(args.out / "corpus", {name: held_out_last(documents) for name, documents in sources.items()})
+    # The first two books are the held-out ones, and the corpus has only their beginnings.
+    endings = [book[-REPORT_CHARACTERS // 2 :] for book in books[:2]]
+    write(args.out / "report", {"books": endings} | {name: further for name, (_, further) in programs.items()})
 
 
 if __name__ == "__main__":

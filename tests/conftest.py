@@ -8,7 +8,11 @@ from hypothesis import settings
 
 # Before any library reads them. Set BYPATH_CACHE to keep compiled kernels between runs.
 _cache = tempfile.TemporaryDirectory(prefix="bypath-tests-")
-os.environ.setdefault("BYPATH_CACHE", _cache.name)
+# Tests count what the cache holds, so each process has its own, and shares only the kernels.
+_kernels = Path(os.environ.get("BYPATH_CACHE", Path(_cache.name, "shared")), "kernels").resolve()
+_kernels.mkdir(parents=True, exist_ok=True)
+Path(_cache.name, "kernels").symlink_to(_kernels)
+os.environ["BYPATH_CACHE"] = _cache.name
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HOME"] = str(Path(_cache.name, "hub"))
 if "PYTEST_XDIST_WORKER" in os.environ:  # two workers whose threads spin on the same cores are ten times slower
