@@ -48,6 +48,13 @@ def rewritten(source, path, metadata=(), encode=lambda name, data: (data, None),
     return path
 
 
+def as_architecture(source, name, more, **options):
+    """A copy of a llama's file, with these further settings."""
+    own = {key.removeprefix("llama."): field.contents() for key, field in gguf.GGUFReader(source).fields.items()}
+    metadata = {f"{name}.{key}": value for key, value in (own | more).items()}
+    return rewritten(source, source.with_name(f"{name}.gguf"), metadata | {"general.architecture": name}, **options)
+
+
 def dequantised(source, path):
     types = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(source).tensors}
     return rewritten(source, path, encode=lambda name, data: (gguf.dequantize(data, types[name]), None))

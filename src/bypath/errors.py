@@ -10,7 +10,10 @@ from numbers import Integral, Real
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # neither data nor a model may steer the terminal
-EXTRAS = {"train": ("torch", "transformers", "accelerate", "datasets"), "eval": ("lm_eval",)}  # what each installs
+EXTRAS = {
+    "train": ("torch", "transformers", "accelerate", "datasets", "peft"),
+    "eval": ("lm_eval",),
+}  # what each installs
 
 
 class UsageError(ValueError):

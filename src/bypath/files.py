@@ -20,6 +20,7 @@ from safetensors import SafetensorError
 from bypath.errors import UsageError
 
 TEMP_PREFIX = ".draft-"
+CONFIGS = ("config.json", "adapter_config.json")
 WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 
 
@@ -76,13 +77,13 @@ def atomic_file(path: Path) -> Iterator[Path]:
 def atomic_model(folder: Path) -> Iterator[Path]:
     """Yield a folder to save a model in, whose files move to `folder` only if the block succeeds.
 
-    config.json moves last, since it is what makes a folder a model.
+    The config moves last, since it is what makes a folder a model or an adapter.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with temp_folder(folder, folder) as temp:
         yield temp
         files = (path for path in temp.rglob("*") if path.is_file())
-        names = sorted((str(path.relative_to(temp)) for path in files), key=lambda name: name == "config.json")
+        names = sorted((str(path.relative_to(temp)) for path in files), key=lambda name: name in CONFIGS)
         for name in names:
             (temp / name).chmod(temp.stat().st_mode & 0o666)  # safetensors would let only the owner read
         _publish(temp, names, folder)

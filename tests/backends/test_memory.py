@@ -9,11 +9,12 @@ import pytest
 from gguf_files import quantised
 from hypothesis import given
 from hypothesis import strategies as st
-from support import open_packed, run_python, saved_model
+from support import open_packed, random_ids, run_python, saved_model, watched_run
 
 import bypath
 from bypath.backends.cpu.budget import divide_memory
 from bypath.backends.cpu.governor import Governor
+from bypath.backends.cpu.sequence import record_bytes
 from bypath.cli.options import size_in_bytes
 from bypath.engine.backend import Chunk
 from bypath.engine.config import EngineConfig
@@ -74,6 +75,17 @@ def test_a_long_steps_working_memory_goes_once_the_kv_cache_needs_its_place(larg
     monkeypatch.setattr(governor, "_spare", lambda: spare)
     governor.before_step([Chunk(state, [1] * 300, 0)])
     assert release.call_count == releases
+
+
+def test_a_next_turn_that_takes_over_a_kv_cache_makes_room_for_what_it_still_copies(monkeypatch):
+    monkeypatch.setattr("bypath.engine.prefix_cache.HANDED_OVER_BYTES", 0)
+    runtime = Runtime(saved_model("delta"), cached_prefixes=4, threads=1)
+    backend, earlier = runtime.backend, watched_run(runtime, random_ids(80).tolist())[0].tokens
+    backend._governor = Governor(backend.budget, backend.runner)
+    monkeypatch.setattr(backend._governor, "_leave", leave := Mock())
+    assert watched_run(runtime, [*earlier, 3, 4, 5])[0].cached_tokens == 85
+    copied = backend.cache_cost.fixed_bytes + 85 * record_bytes(backend.runner.model.layout)
+    assert leave.call_args_list[0].args[0] >= copied
 
 
 def test_the_least_that_a_refusal_names_is_enough_and_the_context_shrinks_to_fit(large):

@@ -9,7 +9,7 @@ import gguf
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
-from gguf_files import MOE, SHAPE, dequantised, exported, rewritten
+from gguf_files import MOE, SHAPE, as_architecture, dequantised, exported, rewritten
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import close, new_model, prose, random_ids, run_python, torch_scores
@@ -66,21 +66,15 @@ def test_granites_multipliers_and_qwen2s_rotation_are_transformers(tmp_path):
     }
     keys = {"embedding_scale": 3.0, "attention.scale": 0.1, "residual_scale": 0.2, "logit_scale": 2.0}
     source = exported(model := new_model("dense", **SHAPE), tmp_path)
-    own = {key.removeprefix("llama."): field.contents() for key, field in gguf.GGUFReader(source).fields.items()}
-
-    def as_architecture(name, more, **options):
-        metadata = {f"{name}.{key}": value for key, value in (own | more).items()}
-        return rewritten(source, tmp_path / f"{name}.gguf", metadata | {"general.architecture": name}, **options)
-
     granite = AutoModelForCausalLM.from_config(AutoConfig.for_model("granite", **fields | scales))
     granite.load_state_dict(model.state_dict())
-    close(bypath.load(as_architecture("granite", keys))(IDS).logits, granite(IDS).logits, 1e-4)
+    close(bypath.load(as_architecture(source, "granite", keys))(IDS).logits, granite(IDS).logits, 1e-4)
 
     def unpermuted(name, data):
         is_rotated = "attn_q" in name or "attn_k" in name
         return data.reshape(-1, 16, 2, 64).swapaxes(1, 2).reshape(data.shape) if is_rotated else data, None
 
-    close(bypath.load(as_architecture("qwen2", {}, encode=unpermuted))(IDS).logits, model(IDS).logits, 1e-4)
+    close(bypath.load(as_architecture(source, "qwen2", {}, encode=unpermuted))(IDS).logits, model(IDS).logits, 1e-4)
 
 
 @pytest.mark.parametrize("kind", [Type.Q4_0, Type.Q5_0, Type.Q8_0, Type.F16, Type.BF16, Type.Q4_1])

@@ -16,7 +16,7 @@ from bypath.checkpoint.reasoning import opens_reasoning, split_reasoning
 from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.data.chat_format import ChatFormat
 from bypath.data.documents import Conversation
-from bypath.data.examples import bounds_of, held_out_conversations, marked, prepare_examples
+from bypath.data.examples import bounds_of, conversations_of, held_out_numbers, marked, prepare_examples
 from bypath.data.sources import find_sources
 from bypath.data.survey import survey
 from bypath.data.turns import TurnEncoder
@@ -151,7 +151,8 @@ def test_conversations_that_are_skipped_take_no_part_of_the_held_out_share(tmp_p
     records.insert(place, exchanges([{"content": "Long. " * 900}]))
     found, corpus = prepared(save_tokenizer("byte level", tmp_path, chat_template=CHATML), records)
     assert (corpus.train["first"].sum(), corpus.held_out["first"].sum()) == (18, 2)
-    held = [piece.text.split("assistant\n")[1][:10] for piece in held_out_conversations(found, tmp_path, 0.1, 200)]
+    answers = [each.messages[-1]["content"] for each, _ in conversations_of(found.sources[0])]
+    held = [answers[number] for number in held_out_numbers(found, tmp_path, 0.1, 200)[0]]
     assert held == ["Answer 28.", "Answer 29."]
 
 

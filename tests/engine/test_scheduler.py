@@ -25,13 +25,14 @@ class State:
 
 
 class FakeBackend:
+    adapter_slots = 0
     cache_cost = CacheCost(np.ones(1, int), np.full(1, UNBOUNDED))
 
     def __init__(self, cache_bytes=10**6, step_tokens=16, step_predictions=16):
         self.cache_bytes, self.step_tokens, self.step_predictions = cache_bytes, step_tokens, step_predictions
         self.live, self.steps, self.peak = set(), [], 0
 
-    def allocate(self, prompt, longest, stickiness):
+    def allocate(self, prompt, longest, stickiness, expert):
         if prompt == [POISON]:
             raise MemoryError
         self.live.add(state := State())

@@ -12,7 +12,7 @@ from bypath.evaluate.held_out import held_out_text
 
 
 def held_out(run, data):
-    return [piece.text for piece in held_out_text(Snapshot(run), [str(data)], [])[0]]
+    return [piece.text for piece in held_out_text(Snapshot(run), [str(data)], []).pieces()]
 
 
 def test_the_runs_own_share_counts_and_a_changed_file_is_refused(tmp_path):

@@ -1,6 +1,7 @@
 """Causal scores against the torch model, and what they count."""
 
 import math
+from itertools import islice
 
 import pytest
 import torch
@@ -13,13 +14,17 @@ from bypath.checkpoint.tokenizer import read_tokenizer, token_bytes
 from bypath.data.sources import Piece
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError
-from bypath.evaluate.scoring import cut_windows, score_text
+from bypath.evaluate.scoring import cut_windows, score_examples, windows_of
 from bypath.evaluate.speed import time_requests
 
 
 @pytest.fixture(scope="module")
 def runtime(trained):
     return Runtime(trained, "f32")
+
+
+def score_text(runtime, pieces, window, prompt=32, most=None):
+    return score_examples(runtime, islice(windows_of(runtime, pieces, window, prompt), most))
 
 
 @pytest.mark.parametrize("prompt", [2, 32])

@@ -190,3 +190,8 @@ def _python_call(name: str, arguments: Any) -> str:
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def opening_of(messages: list[Message]) -> str:
+    """The text of the user's first message."""
+    return next((each["content"] for each in map(standard_message, messages) if each["role"] == "user"), "")

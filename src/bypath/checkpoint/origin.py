@@ -6,6 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import ModelCard
 
+from bypath.checkpoint.adapters.folder import AdapterFolder, first_adapter
 from bypath.checkpoint.hub import HUB_ID, HubName, download
 from bypath.checkpoint.source import Source
 from bypath.errors import UsageError
@@ -16,6 +17,8 @@ NOTICES = ["LICEN[CS]E*", "NOTICE*"]
 
 def read_origin(source: Source, folder: Path) -> Origin:
     """A local model passes on the hub id that its own card names."""
+    if folder.resolve() != (local := Path(source).expanduser()).resolve() and (adapter := first_adapter(local)):
+        source = AdapterFolder(adapter).settings["base_model_name_or_path"]
     on_hub = None if Path(source).expanduser().exists() else HubName.parse(source)
     if folder.is_file():
         from bypath.checkpoint.gguf.importer import read_licence

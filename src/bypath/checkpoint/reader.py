@@ -1,6 +1,8 @@
 """A tensor source as torch sees it: a config, tensors, and the model that they make."""
 
 import copy
+from collections.abc import Container
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -8,20 +10,26 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from bypath.checkpoint.adapters.adapter import Adapter, Fitter
+from bypath.checkpoint.adapters.folder import expert_folders
+from bypath.checkpoint.adapters.merged import MergedSource
 from bypath.checkpoint.arch import folder_architecture
-from bypath.checkpoint.snapshot import Folder
+from bypath.checkpoint.snapshot import Folder, Snapshot
 from bypath.checkpoint.source import generation_settings, open_source, open_tensors, stop_ids
 from bypath.checkpoint.tensor_source import ALL, dense_sources
 from bypath.config import BypathConfig
-from bypath.errors import UsageError, some_names
+from bypath.errors import UsageError
 from bypath.model.causal_lm import BypathForCausalLM
-from bypath.tensors import EMBEDDING, HEAD, Tensors, model_tensors
+from bypath.tensors import EMBEDDING, HEAD, Tensors
 
 
 class Checkpoint:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, merges: bool = True) -> None:
+        """With `merges`, an adapter's folder gives its base with the adapter added in."""
         self._folder = open_source(folder)
         self.source, self.architecture = open_tensors(self._folder), folder_architecture(self._folder)
+        if self._folder.adapter and merges:
+            self.source = MergedSource(self.source, lone_adapter(self._folder, self._folder.adapter))
         fields = self.architecture.fields() | self.architecture.stock_fields()
         self.config = BypathConfig(**fields | {"tie_word_embeddings": self.source.spec.tied})
 
@@ -31,12 +39,6 @@ class Checkpoint:
 
     def configured(self, config: BypathConfig) -> Self:
         """The same weights under another config, which must imply the same tensors."""
-        theirs = model_tensors(config.spec())
-        if changed := {name for name in theirs | self.tensors if theirs.get(name) != self.tensors.get(name)}:
-            raise UsageError(
-                f"These settings add, remove or reshape tensors of {self._folder}: {some_names(changed, 3)}. "
-                "--from keeps a model's shape, so leave out each --set that changes it."
-            )
         other = copy.copy(self)
         other.config = config
         return other
@@ -55,10 +57,15 @@ class Checkpoint:
         with torch.device("meta"):
             return BypathForCausalLM(self.config)
 
-    def model(self, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> BypathForCausalLM:
+    def model(
+        self, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu", narrow: Container[str] = ()
+    ) -> BypathForCausalLM:
+        """The tensors in `narrow` are bfloat16, whatever the others are."""
         model = self.empty_model()
         state = {
-            name: self.read(name).to(device, torch.float32 if tensor.is_exact else dtype)
+            name: self.read(name).to(
+                device, torch.float32 if tensor.is_exact else torch.bfloat16 if name in narrow else dtype
+            )
             for name, tensor in self.tensors.items()
         }
         model.load_state_dict({HEAD: state[EMBEDDING]} | state, assign=True)
@@ -74,3 +81,12 @@ class Checkpoint:
         if values.dtype.name == "bfloat16":
             return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(values)
+
+
+def lone_adapter(folder: Snapshot, path: Path) -> Adapter:
+    if experts := expert_folders(path):
+        raise UsageError(
+            f"{path} holds {len(experts)} experts, and this needs one. Name it, as in {min(experts.values())}. "
+            "To add an expert, train with --lora, --routing experts and --expert-column."
+        )
+    return Fitter(folder).open(path, is_named=False)

@@ -8,9 +8,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from bypath.checkpoint.snapshot import TOKENIZER_FILES, Folder
+from bypath.checkpoint.snapshot import TEMPLATE_FILES, TOKENIZER_FILES, Folder
 from bypath.checkpoint.source import generation_settings, stop_ids
 from bypath.checkpoint.tokenizer import copy_tokenizer
+from bypath.checkpoint.translate import for_older_readers, stored_tensors, to_own_architecture
 from bypath.files import write_json
 from bypath.model.causal_lm import BypathForCausalLM
 from bypath.tensors import HEAD
@@ -23,13 +24,27 @@ MODEL_FILES = [
 
 
 def write_model(model: BypathForCausalLM, weights: dict[str, Tensor], tokenizer: Folder, folder: Path) -> None:
-    """`weights` is the model's whole state, which a sharded model does not hold itself."""
+    """`weights` is the model's whole state, which a sharded model does not hold itself.
+
+    A model that came from a stock architecture, and still fits it, is written as that.
+    """
     stored = {name: tensor for name, tensor in weights.items() if name != HEAD or not model.config.tie_word_embeddings}
-    model.config.architectures = [BypathForCausalLM.__name__]
+    if hasattr(model.config, "stock_config") and not (stock := to_own_architecture(model.config)).obstacles:
+        stored = stored_tensors(stock.architecture, stored)
+        write_json(folder / "config.json", for_older_readers(stock.settings | {"dtype": "float32"}))
+    else:
+        model.config.architectures = [BypathForCausalLM.__name__]
+        model.config.to_json_file(folder / "config.json")
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
-    model.config.to_json_file(folder / "config.json")
     model.generation_config.to_json_file(folder / "generation_config.json")
     copy_tokenizer(tokenizer, folder)
+
+
+def write_chat_settings(model: BypathForCausalLM, tokenizer: Folder, folder: Path) -> None:
+    """What an adapter's base may lack: the ids that end a turn, and the template that it was trained with."""
+    model.generation_config.to_json_file(folder / "generation_config.json")
+    if (template := tokenizer / TEMPLATE_FILES["default"]).is_file():
+        (folder / TEMPLATE_FILES["default"]).write_bytes(template.read_bytes())
 
 
 def write_quantised(

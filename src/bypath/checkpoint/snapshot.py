@@ -4,6 +4,7 @@ Its small files are read at once, and its weights are held open. So a model that
 `train` does, changes nothing, and weights that are overwritten in place are an error.
 """
 
+import copy
 import io
 import os
 import re
@@ -11,7 +12,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from bypath.errors import UsageError
 from bypath.files import file_identity, read_json
@@ -88,6 +89,7 @@ class Shard:
 
 class Snapshot:
     is_gguf = False
+    adapter: Path | None = None  # the adapter, or the folder of experts, that was asked for and names this as its base
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -104,6 +106,14 @@ class Snapshot:
 
     def __str__(self) -> str:
         return str(self.path)
+
+    def under(self, adapter: Path | None, lender: Path) -> Self:
+        """From `lender` come the chat template that training gave a model with none, and the ids that end a turn."""
+        other = copy.copy(self)
+        lent = [lender / name for name in (TEMPLATE_FILES["default"], "generation_config.json")]
+        other.adapter = adapter
+        other._files = self._files | {path.name: SmallFile(path, path.read_bytes()) for path in lent if path.is_file()}
+        return other
 
     def forget(self, *names: str) -> None:
         self._files |= {name: self._files[name]._replace(content=None) for name in names}

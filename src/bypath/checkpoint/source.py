@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from bypath.checkpoint import gguf
+from bypath.checkpoint.adapters.folder import AdapterFolder, first_adapter
 from bypath.checkpoint.arch import folder_architecture
 from bypath.checkpoint.gguf import is_gguf
 from bypath.checkpoint.hub import HubName, download, hub_failures, list_files
@@ -49,7 +50,8 @@ def find_source(
     if is_gguf(path):
         return Found(_open_gguf(path))
     if path.is_dir():
-        return Found(Snapshot(path))
+        first = None if (path / "config.json").is_file() else first_adapter(path)
+        return _find_base(path, AdapterFolder(first), patterns) if first else Found(Snapshot(path))
     if path.exists():
         raise UsageError(f"{source} is a file, and not a GGUF one. Give the folder that holds the model.")
     # Repositories are often called something.GGUF too, but in capitals.
@@ -59,6 +61,22 @@ def find_source(
         raise UsageError(f"There is no folder {source}. Give a model's folder, or a hub id such as owner/name.")
     with hub_failures(source, name.revision):
         return _find_gguf(source, name) if name.tag or name.file else _find_on_hub(source, name, patterns)
+
+
+def _find_base(path: Path, adapter: AdapterFolder, patterns: list[str]) -> Found:
+    """Whoever opens the adapter checks that the base is still the same."""
+    name, revision = (adapter.settings.get(key) for key in ("base_model_name_or_path", "revision"))
+    remedy = f"Name a copy of the base, and give this as its adapter: --adapter NAME={path}"
+    if not name or not isinstance(name, str) or not isinstance(revision, str | None):
+        raise UsageError(f"{path} is an adapter that names no base. {remedy}")
+    if not Path(name, "config.json").is_file() and first_adapter(Path(name)):
+        raise UsageError(f"The base of {path} is itself an adapter. {remedy}")
+    try:
+        base = find_source(name, revision, patterns)
+    except UsageError as error:
+        raise UsageError(f"{path} is an adapter, and its base cannot be opened. {error} {remedy}") from error
+    fetch = base.fetch and (lambda: base.whole().under(path, adapter.path))
+    return Found(base.folder.under(path, adapter.path), base.download_bytes, fetch)
 
 
 def _find_on_hub(source: Source, name: HubName, patterns: list[str]) -> Found:

@@ -36,12 +36,13 @@ def chat(
     """Hold a conversation at the terminal, or answer what is piped in."""
     from bypath.checkpoint.chat import chat_template
     from bypath.checkpoint.source import find_source, generation_settings
+    from bypath.engine.adapters import with_lent_template
     from bypath.engine.conversation import Conversation
     from bypath.engine.runtime import Runtime
     from bypath.engine.sampling import SamplingParams
 
     folder = (found := find_source(model)).folder
-    chat_template(folder)  # a base model is refused before its weights are downloaded or packed
+    chat_template(with_lent_template(folder, engine["adapters"]))  # a base model is refused before any download
     given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     given = {key: each for key, each in given.items() if each is not None}
     params = SamplingParams(max_new_tokens, **_stored_fields(generation_settings(folder)) | given)
@@ -120,5 +121,6 @@ def _summary(request: "TextGeneration") -> str:
         f"[{tokens:,} tokens{', cut short' if request.finish_reason == 'length' else ''}"
         + (f", {(tokens - 1) / seconds:,.0f} a second" if tokens > 1 else "")
         + f"; the first after {request.first_at - request.created_at:.2f} s"
-        + f"; {request.cached_tokens:,} of {len(request.prompt):,} in the prefix cache]"
+        + f"; {request.cached_tokens:,} of {len(request.prompt):,} in the prefix cache"
+        + (f"; the adapter {request.expert.name}]" if request.expert.name else "]")
     )

@@ -25,6 +25,9 @@ def compare(
     seeds: Annotated[int, Option(help="Models of each twin. A verdict needs three.")] = 1,
     twins: Annotated[list[str] | None, Option("--twin", help=TWIN_HELP)] = None,
     sweep: Annotated[str | None, Option(metavar="KEY=A,B,C", help="A twin for each value of a setting.")] = None,
+    start_from: Annotated[
+        str | None, Option("--from", metavar="MODEL", help="Start every twin from this model.")
+    ] = None,
     size: options.Size = None,
     tokenizer: options.Tokenizer = None,
     jobs: Annotated[int, Option(help="Models that train at once, sharing the cores equally.")] = 1,
@@ -42,7 +45,14 @@ def compare(
     from bypath.train.settings import gather_settings
     from bypath.train.twins import swept_twins, twin_settings
 
-    flags = {"data": data, "columns": columns, "size": size, "tokenizer": tokenizer, "device": device}
+    flags = {
+        "data": data,
+        "columns": columns,
+        "size": size,
+        "tokenizer": tokenizer,
+        "device": device,
+        "start_from": start_from,
+    }
     budget = {"minutes": minutes, "steps": steps, "tokens": tokens, "epochs": epochs, "flops": flops}
     shared = gather_settings(config, assignments or [], {**flags, **budget})
     chosen = twin_settings(twins or [], shared) if sweep is None else swept_twins(twins or [], shared, sweep)

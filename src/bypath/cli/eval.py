@@ -1,17 +1,20 @@
 """`bypath eval`"""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from bypath.cli import options
-from bypath.errors import UsageError, log, require_extra
+from bypath.errors import UsageError, check_integer, log, require_extra
 
 if TYPE_CHECKING:
-    from bypath.data.sources import Piece
+    from bypath.engine.runtime import Runtime
+    from bypath.evaluate.scoring import Example
 
 
 PROGRESS_SECONDS = 20
@@ -21,9 +24,11 @@ PROGRESS_SECONDS = 20
 def evaluate(
     model: options.Model,
     engine: options.EngineOptions,
+    after: Annotated[str | None, Argument(metavar="[AFTER]", help="A second model, to show before and after.")] = None,
     data: options.Data = None,
     columns: options.Columns = None,
     held_out: Annotated[bool, Option("--held-out", help="Score only what the model's run held out.")] = False,
+    all_tokens: Annotated[bool, Option("--all-tokens", help="Of conversations too, and not only answers.")] = False,
     prompt_tokens: Annotated[int, Option(help="The unscored tokens that start each window.")] = 32,
     context: Annotated[int | None, Option(help="The tokens in a window. Default: 512, or the model's limit.")] = None,
     windows: Annotated[int | None, Option(help="Stop after this many windows.")] = None,
@@ -46,44 +51,84 @@ def evaluate(
         from bypath.evaluate.adapter import BypathLM
         from bypath.evaluate.tasks import run_tasks, task_lines
 
-        scorer = BypathLM(model, backend=None if engine["device"] == "cpu" else "torch", **engine)
-        figures = run_tasks(scorer, tasks, include_path or [], limit, num_fewshot, chat)
-        return options.report(figures, as_json, task_lines(figures))
+        def run(name: str, own: options.EngineOptions) -> dict[str, Any]:
+            scorer = BypathLM(name, backend=None if own["device"] == "cpu" else "torch", **own)
+            return run_tasks(scorer, tasks, include_path or [], limit, num_fewshot, chat)
+
+        return _report(model, after, engine, run, task_lines, as_json)
     if include_path or chat or limit is not None or num_fewshot is not None:
         raise UsageError("--include-path, --limit, --num-fewshot and --chat are for --tasks. Name a task.")
 
     from bypath.checkpoint.source import open_source
     from bypath.data.sources import find_sources
     from bypath.data.survey import survey
+    from bypath.engine.adapters import with_lent_template
     from bypath.engine.runtime import Runtime
-    from bypath.evaluate.held_out import held_out_text
-    from bypath.evaluate.scoring import WINDOW_TOKENS, score_text
+    from bypath.evaluate.held_out import held_out_text, whole_text
+    from bypath.evaluate.scoring import examples_of, score_examples
 
-    folder = open_source(model)
+    if windows is not None:
+        check_integer("--windows", windows)
+    folders = {name: open_source(name) for name in (model, after or model)}
+    last = with_lent_template(folders[after or model], engine["adapters"])
     if held_out or not data:
-        pieces = _with_progress(*held_out_text(folder, data or [], columns or []))
+        # The run that held text out is the adapter's, if one is given.
+        adapters = [
+            Path(path).expanduser()
+            for name, path in engine["adapters"].items()
+            if f"{engine['expert']}/".startswith(f"{name}/")
+        ]
+        material = held_out_text(last.under(adapters[0], adapters[0]) if adapters else last, data or [], columns or [])
     else:
-        found = survey(find_sources(data, columns or [], folder))
-        pieces = _with_progress(found.pieces(1.0, held_out=True), sum(found.characters))
-    runtime = Runtime(folder, **engine)
-    figures = score_text(runtime, pieces, context or min(WINDOW_TOKENS, runtime.context), prompt_tokens, windows)
-    options.report(figures, as_json, _lines(figures))
+        material = whole_text(survey(find_sources(data, columns or [], last)))
+    material = material._replace(conversations=None) if all_tokens else material
+
+    def score(name: str, own: options.EngineOptions) -> dict[str, Any]:
+        with closing(Runtime(folders[name], **own)) as runtime:
+            examples = islice(examples_of(runtime, material, context, prompt_tokens), windows)
+            figures = score_examples(runtime, _with_progress(examples, material.characters, runtime), prompt_tokens)
+        return figures | {"scored": "answers" if material.conversations else "text"}
+
+    _report(model, after, engine, score, _lines, as_json)
 
 
-def _with_progress(pieces: Iterable["Piece"], characters: float) -> Iterator["Piece"]:
+def _report(
+    model: str,
+    after: str | None,
+    engine: options.EngineOptions,
+    score: Callable[[str, options.EngineOptions], dict[str, Any]],
+    lines: Callable[[dict[str, Any]], list[str]],
+    as_json: bool,
+) -> None:
+    """Of two models, only the second gets --adapter and --expert."""
+    if after is None:
+        return options.report(figures := score(model, engine), as_json, lines(figures))
+    first, second = score(model, engine | {"adapters": {}, "expert": None}), score(after, engine)
+    both, printed = (
+        {"before": first, "after": second},
+        [f"Before: {model}", *lines(first), "", f"After: {after}", *lines(second)],
+    )
+    if "bits_per_byte" not in first:
+        return options.report(both, as_json, printed)
+    change = second["bits_per_byte"] / first["bits_per_byte"] - 1
+    said = f"From {first['bits_per_byte']:.4f} to {second['bits_per_byte']:.4f} bits per byte: {change:+.1%}."
+    options.report(both | {"change": change}, as_json, [*printed, "", said])
+
+
+def _with_progress(examples: Iterable["Example"], characters: float, runtime: "Runtime") -> Iterator["Example"]:
     read, shown = 0, time.monotonic()
-    for piece in pieces:
+    for example in examples:
         if time.monotonic() - shown > PROGRESS_SECONDS:
-            log.info(f"Scored {read / characters:.0%} of the text.")
+            log.info(f"Scored about {min(1, read / characters):.0%} of the text.")
             shown = time.monotonic()
-        read += len(piece.text)
-        yield piece
+        read += len(runtime.encoder.tokenizer.decode(example.prompt + example.continuation, skip_special_tokens=False))
+        yield example
 
 
 def _lines(figures: dict[str, Any]) -> list[str]:
     lines = [
         f"{figures['bits_per_byte']:.4f} bits per byte, perplexity {figures['perplexity']:,.2f}, "
-        f"over {figures['tokens']:,} tokens",
+        f"over {figures['tokens']:,} tokens{' of answers' * (figures['scored'] == 'answers')}",
         "",
         f"{'For each token':<16}{'used':>16}{'dense twin':>16}{'saved':>8}",
     ]
@@ -95,6 +140,8 @@ def _lines(figures: dict[str, Any]) -> list[str]:
         lines.append("Realised share: " + ", ".join(f"layer {layer} {share:.1%}" for layer, share in shares.items()))
     if use := figures["expert_use"]:
         lines.append(f"Experts: {round(sum(use))} of {len(use)} in each plan, {sum(map(bool, use))} used in all")
+    if use := figures["adapter_use"]:
+        lines.append("Adapters: " + ", ".join(f"{name} {share:.0%}" for name, share in sorted(use.items())))
     return lines + (_stickiness_lines(figures) if "kl" in figures else [])
 
 

@@ -46,6 +46,8 @@ def generate(
         stats = completion.stats
         if experts := stats["experts"]:
             log.info(f"The plan: expert{'s' * (len(experts) > 1)} {', '.join(map(str, experts))}.")
+        if stats["adapter"]:
+            log.info(f"The adapter: {stats['adapter']}.")
         if (tokens := stats["new_tokens"]) > 1:
             log.info(f"{tokens} tokens, {(tokens - 1) / stats['decode_seconds']:,.0f} a second.")
         return completion.text

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable
 from functools import wraps
+from importlib import import_module
 from inspect import Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +14,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from bypath.errors import CONTROL_CHARACTERS, UsageError, check_integer, printable
+from bypath.machine import usable_cores
 
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A model's folder, a GGUF file, or a hub id such as owner/repo:Q4_K_M.")
@@ -37,6 +39,7 @@ Size = Annotated[
 Config = Annotated[Path | None, Option(help="A JSON file of settings, such as an earlier run's training/run.json.")]
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; repeatable.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or mps. Default: a GPU if there is one.")]
+Threads = Annotated[int | None, Option(help="Default: the physical cores that this process may use.")]
 Tokenizer = Annotated[str | None, Option(help="Use this folder's or hub id's tokenizer instead of training one.")]
 
 WEIGHTS_HELP = (
@@ -48,20 +51,46 @@ EngineOptions = dict[str, Any]  # fields of `EngineConfig`
 
 def _engine_options(
     weights: Annotated[str | None, Option(help=WEIGHTS_HELP)] = None,
-    threads: Annotated[int | None, Option(help="Default: the physical cores that this process may use.")] = None,
+    threads: Threads = None,
     context: Annotated[int | None, Option(help="The most tokens in a request. Default: as many as fit.")] = None,
     memory: Annotated[str | None, Option(metavar="SIZE", help=MEMORY_HELP)] = None,
     share: Annotated[float | None, Option(help="Have the depth routers run about this share of tokens.")] = None,
     device: Annotated[str, Option(help="cpu; or cuda or mps, which run on the torch backend.")] = "cpu",
     expert_mb: Annotated[int | None, Option(help="The most memory for experts. Default: what --memory leaves.")] = None,
     stickiness: Annotated[float, Option(help="Above 0, a response prefers the experts of its plan. Try 0.2.")] = 0.0,
+    adapters: Annotated[
+        list[str] | None,
+        Option("--adapter", metavar="NAME=DIR", help="A LoRA adapter, or a folder of experts; repeatable."),
+    ] = None,
+    expert: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Run this adapter or expert, in place of the plan. Default: a lone --adapter."),
+    ] = None,
 ) -> EngineOptions:
     placement = {"device": device, "expert_bytes": megabytes("--expert-mb", expert_mb), "stickiness": stickiness}
     return (
         {"weights": weights, "threads": threads, "context": context, "share": share}
         | placement
         | {"memory_bytes": None if memory is None else size_in_bytes("--memory", memory)}
+        | {"adapters": _named_folders(adapters or []), "expert": expert}
     )
+
+
+def _named_folders(assignments: list[str]) -> dict[str, str]:
+    named = dict[str, str]()
+    for name, _, folder in (each.partition("=") for each in assignments):
+        if not name or not folder:
+            raise UsageError(f"--adapter takes NAME=DIR, as in billing=runs/billing, not {name + folder!r}.")
+        if name in named:
+            raise UsageError(f"Two adapters are called {name}. Give each its own name.")
+        named[name] = folder
+    return named
+
+
+def set_torch_threads(threads: int | None) -> None:
+    if threads is not None:
+        check_integer("--threads", threads)
+        import_module("torch").set_num_threads(min(threads, usable_cores()))  # more could only take turns
 
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -71,7 +100,12 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def run(**given: Any) -> None:
-        command(engine=_engine_options(**{name: given[name] for name in shared}), **{name: given[name] for name in own})
+        engine = _engine_options(**{name: given[name] for name in shared})
+        if "expert" not in own and engine["expert"] is None:  # then no request of the command could name an adapter
+            if len(engine["adapters"]) > 1:
+                raise UsageError("Several adapters are given. Choose one with --expert.")
+            engine["expert"] = next(iter(engine["adapters"]), None)
+        command(engine=engine, **{name: given[name] for name in own})
 
     flags = [*own.values(), *(each for name, each in shared.items() if name not in own)]
     vars(run)["__signature__"] = Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])

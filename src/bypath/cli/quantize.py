@@ -17,12 +17,14 @@ def quantize(
     columns: options.Columns = None,
     calibration_tokens: Annotated[int, Option(help="How much of the text to fit the weights to.")] = 16384,
     seed: Annotated[int, Option(help="For the sample of the text.")] = 0,
+    threads: options.Threads = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Store a model in fewer bits, calibrated on text, and show what that cost."""
     require_extra("train", "bypath quantize")
     from bypath.quantize import run
 
+    options.set_torch_threads(threads)
     figures = run.quantize(model, weights, out, data or (), columns or (), calibration_tokens, seed)
     text = "your data" if data else "the model's own text"
     lines = [

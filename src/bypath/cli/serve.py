@@ -21,6 +21,9 @@ def serve(
         list[str] | None, Option(metavar="ORIGIN", help="Let this site's pages use the server; repeatable.")
     ] = None,
     name: Annotated[str | None, Option(help="The model's id. Default: its hub id, or its folder's name.")] = None,
+    expert: Annotated[
+        str | None, Option(metavar="NAME", help="What the model's own id runs. Default: its plan.")
+    ] = None,
     max_queue: Annotated[int, Option(help="The most choices that may be running or waiting.")] = 128,
     keep_chats: Annotated[int, Option(help="How many finished requests the prefix cache keeps.")] = 64,
     cache_mb: Annotated[int | None, Option(help="For the KV cache. Default: what --memory leaves.")] = None,

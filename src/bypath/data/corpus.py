@@ -6,7 +6,7 @@ The last part of every source is held out, and the tokenizer never sees it.
 import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
 
@@ -30,6 +30,7 @@ from bypath.data.sources import Piece
 from bypath.data.survey import Survey
 from bypath.data.survey import survey as survey
 from bypath.data.tally import counted
+from bypath.data.token_ids import as_ids
 from bypath.errors import log
 from bypath.files import digest_of
 
@@ -127,11 +128,14 @@ def encode(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[list
     Plain text starts as a prompt would, with the tokenizer's BOS if it has one.
     """
     start, later = start_ids(tokenizer), continuing(tokenizer)
-    for (template, starts_document), alike in groupby(pieces, lambda piece: (piece.template, piece.starts_document)):
+    vocab = cache(partial(vocab_of, tokenizer))
+    for (template, starts_document, are_ids), alike in groupby(pieces, lambda piece: piece[2:]):
         reader = tokenizer if starts_document else later
         for batch in batched(alike):
             texts = [piece.text for piece in batch]
-            if template:
+            if are_ids:
+                encoded = [as_ids(text, vocab()) for text in texts]
+            elif template:
                 encoded = [guarded_tokenizer(reader, template).encode(text) for text in texts]
             else:
                 encoded = [start * starts_document + ids for ids in _encode_as_text(reader, texts)]

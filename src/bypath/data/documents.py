@@ -4,12 +4,13 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, takewhile
+from itertools import chain, compress, islice, takewhile
 from typing import Any, NamedTuple
 
 from bypath.checkpoint.chat import USUAL_ROLES
 from bypath.checkpoint.messages import Message, standard_message
 from bypath.checkpoint.reasoning import FIELDS
+from bypath.data import token_ids
 from bypath.data.tally import NotDataError, Tally, some
 from bypath.errors import UsageError
 
@@ -35,24 +36,31 @@ class Conversation(NamedTuple):
 Document = str | Conversation
 
 
+class Entry(NamedTuple):
+    place: str
+    document: Document
+    expert: str | None  # its value in the column of experts
+
+
 @dataclass(frozen=True)
 class Columns:
     """Which columns hold a record's document."""
 
     named: Sequence[str] = ()
     prefer_chats: bool = False  # over a `text` column beside them
+    expert: str | None = None  # the column that names each record's expert
 
     def forms(self) -> list[tuple[str, ...]]:
         """Each set of columns that makes a document, best first."""
         if self.named:
             return [(key(column),) for column in self.named]
-        forms: list[tuple[str, ...]] = [*((column,) for column in USUAL_COLUMNS), *PAIRS]
+        forms: list[tuple[str, ...]] = [*((column,) for column in USUAL_COLUMNS), *PAIRS, (token_ids.COLUMN,)]
         return sorted(forms, key=lambda form: self.prefer_chats and form in (("text",), ("content",)))
 
     def readable(self) -> list[str]:
         """Every column that may go into a document."""
         beside = () if self.named else (*CONTEXT_COLUMNS, *TOOL_COLUMNS, "system", "history")
-        return [*chain(*self.forms()), *beside]
+        return [*chain(*self.forms()), *beside, *([key(self.expert)] if self.expert else [])]
 
     def found_in(self, keys: Collection[str]) -> bool:
         return any(all(column in keys for column in form) for form in self.forms())
@@ -65,8 +73,8 @@ def key(column: str) -> str:
     return column.strip().casefold()
 
 
-def documents(name: str, records: Iterator[Record], columns: Columns, tally: Tally) -> Iterator[tuple[str, Document]]:
-    """Each document, with its place. Every record is either given or counted as skipped."""
+def documents(name: str, records: Iterator[Record], columns: Columns, tally: Tally) -> Iterator[Entry]:
+    """Every record is either given or counted as skipped."""
     sample = list(islice(records, SAMPLE_RECORDS))
     forms = columns.forms() + ([] if columns.named else _lone_column([value for _, value in sample]))
     found = False
@@ -86,10 +94,11 @@ def documents(name: str, records: Iterator[Record], columns: Columns, tally: Tal
                 document: Document = _joined(fields, present)
             else:
                 document = _first(fields, present)
+            expert = " ".join(key(_text(fields.take(key(columns.expert)))).split()) if columns.expert else ""
             broken = BROKEN_CHARACTERS.search(document if isinstance(document, str) else "".join(_strings(document)))
         except (UsageError, RecursionError) as error:
             raise UsageError(f"Cannot read {place}. {error}") from error
-        if broken:
+        if broken or BROKEN_CHARACTERS.search(expert):
             tally.skip("with a NUL or half a character", place)
         elif _is_blank(document):
             tally.skip("with no text", place)
@@ -101,14 +110,23 @@ def documents(name: str, records: Iterator[Record], columns: Columns, tally: Tal
                 tally.message_fields |= dict.fromkeys(sorted(message.keys() - {"role", "content", *MESSAGE_FIELDS}))
                 if message["role"] not in USUAL_ROLES:
                     tally.odd_roles.setdefault(message["role"], place)
-            yield place, document
+            yield Entry(place, document, expert or None)
     if sample and not found and not columns.found_in(tally.columns):
         raise NotDataError(f"{name} has no column {columns}. Pick from {some(tally.columns.values())} with --column.")
 
 
+def as_record(document: Document) -> dict[str, Any]:
+    """One that gives it again."""
+    if isinstance(document, token_ids.TokenIds):
+        return {token_ids.COLUMN: token_ids.as_ids(document, token_ids.MOST_IDS)}
+    return {"text": document} if isinstance(document, str) else document._asdict()
+
+
 def check_named_columns(columns: Columns, tally: Tally) -> None:
     """Records may differ in their columns, but one that none of them has is a slip of the keyboard."""
-    if missing := [column for column in columns.named if key(column) not in tally.columns]:
+    if missing := [
+        column for column in (*columns.named, *filter(None, [columns.expert])) if key(column) not in tally.columns
+    ]:
         raise UsageError(f"The data has no column {missing[0]}. Pick from {some(tally.columns.values())}.")
 
 
@@ -146,8 +164,22 @@ def _first(fields: Fields, present: list[tuple[str, ...]]) -> Document:
 
 def _column(fields: Fields, column: str) -> Document:
     value = fields.take(column)
+    if column == token_ids.COLUMN:
+        return _token_ids(value, fields)
     value = _parsed(value) if column in CHAT_COLUMNS else value if column in TEXT_COLUMNS else _parsed_chat(value)
     return _conversation(fields, [*map(_message, value)]) if isinstance(value, list) else _text(value)
+
+
+def _token_ids(value: Any, fields: Fields) -> Document:
+    """A CSV cell holds the list as JSON. Padding is left out."""
+    try:
+        ids, mask = (
+            json.loads(each) if isinstance(each, str) else each for each in (value, fields.take("attention_mask"))
+        )
+    except ValueError as error:
+        raise UsageError(f"Its {token_ids.COLUMN} are no list in JSON ({error}).") from error
+    is_masked = isinstance(ids, list) and isinstance(mask, list)
+    return token_ids.as_text([*compress(ids, mask)] if is_masked else ids or [], f"Its {token_ids.COLUMN}")
 
 
 def _pair(fields: Fields, ask: str, answer: str) -> Document:

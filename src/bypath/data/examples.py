@@ -20,10 +20,9 @@ from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.data.chat_format import ChatFormat
 from bypath.data.corpus import PARTS, Corpus, end_id, mapped, tokenizer_for, tokens_entry, vocab_of
 from bypath.data.documents import Conversation
-from bypath.data.sources import Piece, TextSource, pieces_of
+from bypath.data.sources import TextSource
 from bypath.data.survey import Survey
 from bypath.data.tally import Tally, counted
-from bypath.data.text import chunks_of
 from bypath.data.turns import TOKEN, TurnEncoder
 from bypath.errors import UsageError, log
 from bypath.files import read_json
@@ -35,14 +34,17 @@ PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|changelog)\b", re.IGNORECASE)
 SHOWN_CHARACTERS = 300  # of each part of the example that is shown
 
 
-def trains_on_answers(found: Survey) -> bool:
-    """Whether the data is all conversations. A README or a licence that lies beside them does not count."""
-    plain = [
+def plain_sources(found: Survey) -> list[str]:
+    """Those with more than conversations. A README or a licence that lies beside them does not count."""
+    return [
         source.name
         for source, characters, chats in zip(found.sources, found.characters, found.chat_characters)
         if chats < characters and (source.named or not PAPERWORK.match(source.path.name))
     ]
-    if found.chats and plain:
+
+
+def trains_on_answers(found: Survey) -> bool:
+    if (plain := plain_sources(found)) and found.chats:
         log.warning(
             f"{plain[0]} holds plain text, so every token of the conversations is trained on, questions too. "
             "--set conversations=true trains on their answers alone."
@@ -66,13 +68,9 @@ def prepare_examples(
     return Corpus(train, held_out, folder, vocab_of(tokenizer), end_id(tokenizer, folder))
 
 
-def held_out_conversations(found: Survey, folder: Folder, held_out_share: float, longest: int) -> Iterator[Piece]:
-    """The text of those that `prepare_examples` holds out."""
-    numbers = read_json(_examples(found, folder, held_out_share, longest) / REPORT)["held_out"]
-    for source, held in zip(found.sources, map(set, numbers)):
-        for number, (_, text) in enumerate(_conversations(source) if held else ()):
-            if number in held:
-                yield from pieces_of(chunks_of(text), source.chat_format.template)
+def held_out_numbers(found: Survey, folder: Folder, held_out_share: float, longest: int) -> list[list[int]]:
+    """For each source, which of its conversations `prepare_examples` holds out."""
+    return read_json(_examples(found, folder, held_out_share, longest) / REPORT)["held_out"]
 
 
 def bounds_of(tokens: np.ndarray) -> np.ndarray:
@@ -106,7 +104,7 @@ def _write(found: Survey, encoder: TurnEncoder, share: float, train: BinaryIO, h
     losses, usable, held_numbers, lone_files = Counter[str](), 0, [], 0
     for source, characters in zip(found.sources, found.chat_characters):
         numbers, starts, sizes = [], [], []
-        for number, (conversation, text) in enumerate(_conversations(source) if characters else ()):
+        for number, (conversation, text) in enumerate(conversations_of(source) if characters else ()):
             try:
                 turns = encoder.encode(conversation)
             except UsageError as error:
@@ -134,9 +132,9 @@ def _write(found: Survey, encoder: TurnEncoder, share: float, train: BinaryIO, h
     return {"usable": usable, "held_out": held_numbers, "losses": losses}
 
 
-def _conversations(source: TextSource) -> Iterator[tuple[Conversation, str]]:
+def conversations_of(source: TextSource) -> Iterator[tuple[Conversation, str]]:
     """Each with its whole text."""
-    for _, document in source.documents(Tally()) if source.is_table else ():
+    for _, document, _ in source.documents(Tally()) if source.is_table else ():
         if isinstance(document, Conversation):
             try:
                 text = source.chat_format.render(document)

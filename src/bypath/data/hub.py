@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bypath.cache import derived_folder, held_entry
-from bypath.data.documents import Columns, check_named_columns, documents
+from bypath.data.documents import Columns, as_record, check_named_columns, documents
 from bypath.data.records import numbered, without_nulls
 from bypath.data.tally import Tally, some
 from bypath.errors import UsageError, log, require_extra
@@ -18,7 +18,8 @@ FILE, FILE_VERSION = "records.jsonl", 1
 
 def fetch(name: str, columns: Columns, characters: int) -> Path:
     """`name` is owner/name[:subset[:split]]. Return a JSON Lines file of about `characters` of its text."""
-    entry = held_entry("text", [name, columns.named, columns.prefer_chats, characters, FILE_VERSION])
+    expert = [columns.expert] if columns.expert else []
+    entry = held_entry("text", [name, columns.named, columns.prefer_chats, characters, FILE_VERSION, *expert])
     try:
         return derived_folder(entry, lambda folder: _stream(name, columns, characters, folder / FILE)) / FILE
     except UsageError:
@@ -44,10 +45,10 @@ def _stream(name: str, columns: Columns, characters: int, path: Path) -> None:
     log.info(f"Streaming up to {characters:,} characters of {name}.")
     rows, tally = hub_rows(name), Tally()
     with path.open("w", encoding="utf-8") as file:
-        for _, document in documents(name, numbered(map(without_nulls, rows)), columns, tally):
-            is_text = isinstance(document, str)
-            file.write(json.dumps({"text": document} if is_text else document._asdict(), default=str) + "\n")  # type: ignore[union-attr]
-            characters -= len(document if is_text else str(document[0]))
+        for _, document, expert in documents(name, numbered(map(without_nulls, rows)), columns, tally):
+            record = as_record(document) | ({columns.expert: expert} if columns.expert else {})
+            file.write(json.dumps(record, default=str) + "\n")
+            characters -= len(document if isinstance(document, str) else str(document[0]))
             if characters <= 0:
                 break
     check_named_columns(columns, tally)

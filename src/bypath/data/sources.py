@@ -12,9 +12,9 @@ from typing import NamedTuple, TypeVar
 from bypath.checkpoint.chat import ChatTemplate
 from bypath.checkpoint.hub import HUB_ID
 from bypath.checkpoint.snapshot import Folder
-from bypath.data import text
+from bypath.data import text, token_ids
 from bypath.data.chat_format import ChatFormat, leaves_out
-from bypath.data.documents import Columns, Document, documents
+from bypath.data.documents import Columns, Entry, documents
 from bypath.data.hub import fetch
 from bypath.data.records import READERS
 from bypath.data.tally import NotDataError, Tally
@@ -37,6 +37,7 @@ class Piece(NamedTuple):
     ends_document: bool
     template: ChatTemplate | None = None  # that wrote it, if it is a chat's
     starts_document: bool = True
+    are_ids: bool = False  # see token_ids.py
 
 
 @dataclass(frozen=True)
@@ -62,20 +63,28 @@ class TextSource:
     def is_table(self) -> bool:
         return text.suffix(self.path) in READERS
 
-    def documents(self, tally: Tally) -> Iterator[tuple[str, Document]]:
-        """A table's documents, each with its place."""
+    def documents(self, tally: Tally) -> Iterator[Entry]:
+        """Of a table."""
         with self._reading(tally):
             records = READERS[text.suffix(self.path)](self.path, self.columns, tally)
             yield from self._watched(documents(self.name, records, self.columns, tally))
 
     def pieces(self, tally: Tally | None = None) -> Iterator[Piece]:
         tally = tally or Tally()
+        if self.path.suffix.lower() in token_ids.SUFFIXES:
+            with self._reading(tally):
+                for number, (ids, is_last) in enumerate(self._watched(token_ids.file_pieces(self.path))):
+                    yield Piece(ids, is_last, None, not number, are_ids=True)
+            return
         if not self.is_table:
             with self._reading(tally), text.open_text(self.path) as file:
                 chunks = self._watched(iter(lambda: file.read(text.PIECE_CHARACTERS), ""))
                 yield from pieces_of(map(text.without_nul, chunks))
             return
-        for place, document in self.documents(tally):
+        for place, document, _ in self.documents(tally):
+            if isinstance(document, token_ids.TokenIds):
+                yield Piece(document, ends_document=True, are_ids=True)
+                continue
             if isinstance(document, str):
                 yield from pieces_of(text.chunks_of(document))
                 continue
@@ -123,11 +132,12 @@ def find_sources(
     template_folder: Folder | None = None,
     hub_characters: int = HUB_CHARACTERS,
     prefer_chats: bool = False,
+    expert_column: str | None = None,
 ) -> list[TextSource]:
     """With no `data`, the sources of the running Python's standard library."""
     if not data:
         return [TextSource(str(path), path) for path in standard_library()]
-    wanted, chat_format = Columns(columns, prefer_chats), ChatFormat(template_folder)
+    wanted, chat_format = Columns(columns, prefer_chats, expert_column), ChatFormat(template_folder)
     sources = []
     for name in data:
         path = Path(name).expanduser()
@@ -139,7 +149,9 @@ def find_sources(
             raise UsageError(f"{name} is a pipe or a device, and the data is read more than once. Save it to a file.")
         elif HUB_ID.fullmatch(name.partition(":")[0]) and not is_known(path):
             fetched = fetch(name, wanted, hub_characters)
-            sources.append(TextSource(name, fetched, Columns(), chat_format, named=True, is_from_hub=True))
+            sources.append(
+                TextSource(name, fetched, Columns(expert=expert_column), chat_format, named=True, is_from_hub=True)
+            )
         else:
             raise UsageError(f"There is no file or folder {name}.")
     return sources
@@ -166,10 +178,13 @@ def _files_in(folder: Path) -> list[Path]:
     for parent, folders, names in os.walk(folder, onerror=lambda error: log.warning(f"Skipping a folder: {error}.")):
         folders[:] = [name for name in folders if not name.startswith(".") and _may_hold_data(Path(parent, name))]
         files += [Path(parent, name) for name in names if not name.startswith(".") and Path(parent, name).is_file()]
-    known = sorted(filter(is_known, files))
+    known = sorted(filter(is_known, files)) or sorted(
+        path for path in files if path.suffix.lower() in token_ids.SUFFIXES
+    )
     if not known:
         raise UsageError(f"{folder} holds no file with a known suffix, such as .txt or .jsonl. Name the files instead.")
-    if skipped := [path for path in files if not is_known(path)]:
+    chosen = {*known}
+    if skipped := [path for path in files if path not in chosen]:
         log.info(f"Skipping {len(skipped)} of the files in {folder} for their suffix, such as {min(skipped).name}.")
     return known
 

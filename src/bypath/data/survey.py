@@ -2,8 +2,9 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 from bypath.checkpoint.chat import USUAL_ROLES
 from bypath.checkpoint.controls import unguarded
@@ -24,39 +25,52 @@ class Survey:
     file_hashes: Sequence[str]  # of their bytes
     chat_characters: Sequence[int]  # those of each source that are in conversations
     incomplete_chats: Sequence[int]  # those from whose whole text the template leaves part of an answer out
+    id_counts: Sequence[int]  # of the characters that stand for token ids
+
+    @property
+    def has_ids(self) -> bool:
+        return any(self.id_counts)
 
     @property
     def chats(self) -> bool:
         return any(self.chat_characters)
 
+    def only(self, sources: Collection[TextSource]) -> "Survey":
+        wanted = {*map(id, sources)}
+        kept = [id(source) in wanted for source in self.sources]
+        return Survey(**{name: list(compress(values, kept)) for name, values in vars(self).items()})
+
     def pieces(self, held_out_share: float, held_out: bool) -> Iterator[Piece]:
         """Each source's last `held_out_share`, or all that comes before it."""
         for source, characters in zip(self.sources, self.characters):
             ahead = characters - int(characters * held_out_share)
-            for text, ends_document, template, starts_document in source.pieces():
+            for text, ends_document, template, starts_document, are_ids in source.pieces():
                 cut, opens_held_out = min(max(ahead, 0), len(text)), ahead >= 0
                 ahead -= len(text)
                 if held_out and text[cut:]:
-                    yield Piece(text[cut:], ends_document, template, starts_document or opens_held_out)
+                    yield Piece(text[cut:], ends_document, template, starts_document or opens_held_out, are_ids)
                 elif not held_out and text[:cut]:
-                    yield Piece(text[:cut], ends_document or ahead <= 0, template, starts_document)
+                    yield Piece(text[:cut], ends_document or ahead <= 0, template, starts_document, are_ids)
 
 
 def survey(sources: Sequence[TextSource]) -> Survey:
     rows, total, not_data = [], Tally(), []
     for source in sources:
         tally, count, chat_count, digest = Tally(), 0, 0, hashlib.sha256()
-        has_text = False
-        for text, ends_document, template, _ in source.pieces(tally):
+        has_text, id_count = False, 0
+        for text, ends_document, template, _, are_ids in source.pieces(tally):
             is_chat, has_text = template is not None, has_text or not text.isspace()
             count, chat_count = count + len(text), chat_count + is_chat * len(text)
-            digest.update(unguarded(text).encode() + b"\0" * (ends_document + 2 * is_chat))
+            id_count += are_ids * len(text)
+            digest.update((text if are_ids else unguarded(text)).encode() + b"\0" * (ends_document + 2 * is_chat))
         if source.named and not has_text:
             raise UsageError(f"{source.name} holds no text." + f" {tally.skipped_text()}" * bool(tally.skipped))
         if tally.not_data:
             not_data.append(tally.not_data)
         else:
-            rows.append((source, count, digest.hexdigest(), source.checksum(), chat_count, tally.incomplete_chats))
+            rows.append(
+                (source, count, digest.hexdigest(), source.checksum(), chat_count, tally.incomplete_chats, id_count)
+            )
             total.add(tally)
     if not any(count for _, count, *_ in rows):
         raise UsageError(not_data[0] if not_data else f"Every file of the data is empty. {total.skipped_text()}")
@@ -84,7 +98,7 @@ def _report(found: Survey, total: Tally, not_data: list[str]) -> None:
     tables = sum(source.is_table for source in found.sources)
     parts = [counted(len(found.sources) - tables, "text file")] if len(found.sources) > tables else []
     parts += [f"{counted(total.records, 'record')} of {counted(tables, 'table')}"] if tables else []
-    line = f"Read {' and '.join(parts)}: {sum(found.characters):,} characters."
+    line = f"Read {' and '.join(parts)}: {sum(found.characters):,} {'token ids' if found.has_ids else 'characters'}."
     log.log(logging.WARNING if total.skipped else logging.INFO, f"{line} {total.skipped_text()}" if tables else line)
 
 

@@ -20,8 +20,8 @@ CHAT_TOKENS = 1024  # the 64 of `generate` would cut most answers short
 class Engine:
     """Runs any model that `bypath.load` takes. Threads may share one engine, and their requests are batched.
 
-    `options` are the further fields of `bypath.engine.config.EngineConfig`, such as `context`, `device` and
-    `expert_bytes`. docs/engine.md has the details.
+    `options` are the further fields of `bypath.engine.config.EngineConfig`, such as `context`, `memory_bytes` and
+    `adapters`. docs/engine.md has the details.
     """
 
     def __init__(
@@ -115,10 +115,10 @@ class Engine:
         self._runtime.finish([request])
         return self._completion(request, request.pop_deltas())
 
-    def score(self, context: Prompt, continuation: Prompt) -> list[float]:
+    def score(self, context: Prompt, continuation: Prompt, *, expert: str | int | None = None) -> list[float]:
         """The logprob of each token of `continuation`, with `context` as the prompt."""
         ids = self._encoder.encode(continuation, continues=True)
-        request = self._runtime.scoring(self._encoder.encode(context), ids if len(ids) else [0])
+        request = self._runtime.scoring(self._encoder.encode(context), ids if len(ids) else [0], expert)
         if len(ids):
             self._runtime.finish([request])
         return request.logprobs
@@ -158,6 +158,7 @@ class Engine:
             "decode_seconds": request.finished_at - request.first_at,
             "realised_share": {layer: ran[layer] / tokens for layer in self._runtime.spec.routed_layers},
             "experts": request.usage.experts,
+            "adapter": request.expert.name,
         }
         return Completion(
             token_ids=request.tokens[len(request.prompt) :],

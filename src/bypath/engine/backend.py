@@ -13,11 +13,12 @@ import numpy as np
 from bypath.checkpoint.arch import folder_architecture
 from bypath.checkpoint.snapshot import Snapshot
 from bypath.checkpoint.source import Found
+from bypath.engine.adapters import BASE, Adapters, Expert, with_lent_template
 from bypath.engine.config import EngineConfig
 from bypath.errors import UsageError, check_choice, require_extra
 from bypath.spec import ModelSpec
 
-# Each module has `open_backend(folder, config)`, and is imported only when it is chosen.
+# Each module has `open_backend(folder, config, adapters)`, and is imported only when it is chosen.
 BACKENDS = {"native": "bypath.backends.cpu.backend", "torch": "bypath.backends.torch.backend"}
 UNBOUNDED = 2**40
 
@@ -130,10 +131,14 @@ class Backend(Protocol):
     cache_cost: CacheCost
     step_tokens: int  # the most in the next step
     step_predictions: int  # the most rows of logits in one step
-    state_key: str | None  # see StorableState
+    adapter_slots: int  # how many adapters can run at once
     is_batch_invariant: bool  # a token's logits have the same bits in any step, so drafts cannot change them
 
-    def allocate(self, prompt: list[int], longest: int, stickiness: float) -> SequenceState:
+    @property
+    def state_key(self) -> str | None:
+        """See StorableState."""
+
+    def allocate(self, prompt: list[int], longest: int, stickiness: float, expert: Expert = BASE) -> SequenceState:
         """The state of a sequence that will run at most `longest` tokens."""
 
     def step(self, chunks: Sequence[Chunk]) -> np.ndarray:
@@ -177,7 +182,7 @@ class StorableState(SequenceState, Protocol):
         """Each is contiguous."""
 
 
-def open_backend(found: Found, config: EngineConfig) -> tuple[Snapshot, Backend]:
+def open_backend(found: Found, config: EngineConfig) -> tuple[Snapshot, Adapters, Backend]:
     """Unless the config names it, the backend follows the device and the model. It is asked before any download."""
     if not found.fetch:
         found.folder.check_is_model()
@@ -199,4 +204,5 @@ def open_backend(found: Found, config: EngineConfig) -> tuple[Snapshot, Backend]
         module.check_before_download(found.folder, config)
     folder = found.whole()
     folder.check_is_model()
-    return folder, module.open_backend(folder, config)
+    adapters = Adapters(folder, named := config.adapters or {})
+    return with_lent_template(folder, named), adapters, module.open_backend(folder, config, adapters.all)

@@ -1,5 +1,7 @@
 """The engine's options, which `Engine`, the runtime, the backends and the commands all share."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 
 from bypath.errors import UsageError, check_choice, check_integer, check_number
@@ -17,6 +19,8 @@ class EngineConfig:
     memory_bytes: int | None = None  # bounds the whole process's peak
     cache_bytes: int | None = None  # bounds the KV cache
     expert_bytes: int | None = None  # bounds the experts in memory
+    adapters: Mapping[str, str | os.PathLike[str]] | None = None  # their folders, by the names that requests use
+    expert: str | int | None = None  # for the requests that name none
     share: float | None = None  # sets the depth routers to run about this share of tokens
     stickiness: float = 0.0  # above 0, a response prefers the experts of its plan
     revision: str | None = None  # of a model on the hub
@@ -30,6 +34,11 @@ class EngineConfig:
         for name in ("threads", "context", "memory_bytes", "cache_bytes", "expert_bytes"):
             if (value := getattr(self, name)) is not None:
                 check_integer(name, value)
+        named = {} if self.adapters is None else self.adapters
+        if not isinstance(named, Mapping) or not all(
+            name and isinstance(name, str) and isinstance(path, str | os.PathLike) for name, path in named.items()
+        ):
+            raise UsageError('adapters must map names to folders, as in {"billing": "runs/billing"}.')
         check_number("stickiness", self.stickiness)
         check_choice("draft", self.draft, ("auto", None))
 

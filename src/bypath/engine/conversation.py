@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Generator
+from dataclasses import replace
 from functools import cache, partial
 
 from bypath.checkpoint.messages import Message
@@ -18,6 +19,7 @@ class Conversation:
     ) -> None:
         self.runtime, self.params, self.system, self.think = runtime, params, system, think
         self.turns: list[tuple[str, str]] = []  # each question with its answer
+        self._planned: str | None = None
 
     def request(self, question: str) -> TextGeneration:
         """Old turns may leave to make room for the answer. A question that is refused changes nothing."""
@@ -37,7 +39,10 @@ class Conversation:
             dropped = bisect_left(range(len(self.turns)), True, key=lambda count: fits(count, room // 2))
         if len(ids := prompt(dropped)) >= context:
             raise ContextError(f"The message has {len(ids):,} tokens, and the context holds {context:,}. Shorten it.")
-        (request,) = self.runtime.text_generations(ids, self.params.cut_to(context - len(ids)), None, True)
+        params = replace(self.params, expert=self._planned) if self.turns and self._planned else self.params
+        (request,) = self.runtime.text_generations(ids, params.cut_to(context - len(ids)), None, True)
+        if request.expert.is_planned:  # it stays, even once the first turn is forgotten
+            self._planned = request.expert.name
         if dropped:
             log.info(f"The context is full, so the oldest {dropped} of {len(self.turns)} turns are forgotten.")
             del self.turns[:dropped]

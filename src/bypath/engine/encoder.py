@@ -8,6 +8,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from bypath.checkpoint.chat import MARK, ChatTemplate, chat_template, encode_chat, guarded_tokenizer
+from bypath.checkpoint.messages import opening_of
 from bypath.checkpoint.reasoning import tags_of
 from bypath.checkpoint.snapshot import Folder
 from bypath.checkpoint.tokenizer import continuing, read_tokenizer, start_ids
@@ -22,6 +23,12 @@ Prompt = str | Sequence[int]
 
 class ContextError(UsageError):
     """More tokens than the context holds."""
+
+
+class ChatIds(list[int]):
+    """A chat's prompt. The plan reads only its `opening`, so that every turn gets the same adapter."""
+
+    opening = ""
 
 
 class Encoder:
@@ -70,9 +77,10 @@ class Encoder:
         """`think` turns reasoning on or off. None leaves that to the template."""
         check_choice("think", think, (None, True, False))
         variables = ({} if think is None else dict.fromkeys(THINK_VARIABLES, think)) | (variables or {})
-        ids = encode_chat(self.template, self.tokenizer, messages, tools, variables, check=self._check_length)
+        ids = ChatIds(encode_chat(self.template, self.tokenizer, messages, tools, variables, check=self._check_length))
+        ids.opening = opening_of(messages)
         if think is False and (closing := self.turn_format.without_reasoning(prompt_end(self.tokenizer, ids))):
-            return [*ids, *self.encode(closing, continues=True)]
+            ids += self.encode(closing, continues=True)
         return ids
 
     def fill_in_the_middle(self, prefix: str, suffix: str) -> list[int]:

@@ -40,7 +40,7 @@ class PrefixCache:
             return self.backend.free(state)
         state.keep_snapshots([at for at in state.snapshots if at <= state.computed])
         key = request.chat_keys[-1] if request.chat_keys else None
-        new = Entry(np.array(request.tokens), len(request.prompt), state, request.cache_scope, key)
+        new = Entry(np.array(request.tokens), len(request.prompt), state, request.scope, key)
         earlier_turns = set(request.chat_keys[:-1])
         others = [old for old in self.entries if not _continues(new, old)]
         others.sort(
@@ -66,12 +66,12 @@ class PrefixCache:
         """Copy into its new state what is known of its prompt, here or in a running request. Return how many tokens."""
         if not self.most_entries:
             return 0
-        wanted, scope = np.array(request.prompt[:-1]), request.cache_scope  # the last token always runs, for its logits
+        wanted, scope = np.array(request.prompt[:-1]), request.scope  # the last token always runs, for its logits
         sources = [entry for entry in self.entries if entry.scope == scope]
         sources += [
             Entry(np.array(each.tokens), len(each.prompt), each.state, scope)
             for each in running
-            if each.state and each.state.computed and each.cache_scope == scope
+            if each.state and each.state.computed and each.scope == scope
         ]
         offers = [(self._reusable(source, wanted), source) for source in sources]
         # The longest match may have run under another plan, and then the backend turns it down.

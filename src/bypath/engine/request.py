@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bypath.engine.adapters import BASE
 from bypath.engine.backend import Routes, SequenceState, Usage
 from bypath.engine.drafts import Drafter
 from bypath.engine.sampling import Sample, log_softmax, top_indices
@@ -47,6 +48,7 @@ class Request:
         self.longest = longest  # the most tokens that it will run
         self.caller: object = None  # the same for requests that were submitted together
         self.cache_scope: Hashable = None  # only requests of one scope share a prefix
+        self.expert = BASE
         self.chat_keys: Sequence[int] = ()  # for a chat, a hash of its messages up to each of them
         self.undelivered: tuple[np.ndarray, list[int]] | None = None  # logits, and the draft that they check
         self.stickiness = 0.0
@@ -61,6 +63,14 @@ class Request:
         self.error: Exception | None = None
         self.usage: Usage | None = None
         self.routes: Routes | None = None
+
+    @property
+    def scope(self) -> Hashable:
+        """Its `cache_scope`, narrowed to its expert, which changes every key and value."""
+        _, adapter, number, _ = self.expert
+        return (
+            (self.cache_scope, adapter and adapter.key, number) if adapter or number is not None else self.cache_scope
+        )
 
     @property
     def predicted(self) -> int:

@@ -4,15 +4,18 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from numbers import Integral
+from operator import mul
 from typing import Any, TypeVar
 
+from bypath.checkpoint.adapters.planner import READ_CHARACTERS, read_tokens
 from bypath.checkpoint.snapshot import Snapshot
 from bypath.checkpoint.source import Found, Source, find_source, stop_ids, suppressed_ids
+from bypath.engine.adapters import BASE, Expert, ExpertError, Team
 from bypath.engine.backend import open_backend
 from bypath.engine.chat import ChatGeneration
 from bypath.engine.config import EngineConfig
 from bypath.engine.drafts import Drafter
-from bypath.engine.encoder import Encoder
+from bypath.engine.encoder import ChatIds, Encoder
 from bypath.engine.grammar import Grammar, GrammarCompiler
 from bypath.engine.request import CANCELLED, Generation, Request, Scoring
 from bypath.engine.sampling import Sample, SamplingParams
@@ -21,7 +24,7 @@ from bypath.engine.schema import Schema
 from bypath.engine.text import Delta, TextGeneration
 from bypath.engine.tools import Toolset
 from bypath.engine.turns import Turns
-from bypath.errors import UsageError, check_integer
+from bypath.errors import UsageError, check_choice, check_integer
 
 AnyRequest = TypeVar("AnyRequest", bound=Request)
 CLOSED = "This engine is closed. Make a new one."
@@ -31,7 +34,7 @@ class Runtime:
     def __init__(self, source: Source | Snapshot | Found, *arguments: Any, **options: Any) -> None:
         """The other arguments are those of `EngineConfig`."""
         config = EngineConfig(*arguments, **options)
-        self.folder, self.backend = open_backend(find_source(source, config.revision), config)
+        self.folder, self.adapters, self.backend = open_backend(find_source(source, config.revision), config)
         self.spec, self.stop_ids = self.backend.spec, frozenset(stop_ids(self.folder))
         self.stickiness, self.context = config.stickiness, self.backend.context
         self._drafts = config.draft is not None and self.backend.is_batch_invariant
@@ -42,7 +45,8 @@ class Runtime:
         self._suppressed = suppressed_ids(self.folder, self.spec.vocab)
         if config.cached_prefixes and cost.snapshot_bytes:  # which reads the tokenizer
             self.scheduler.prefix_cache.snapshots.turn_end_ids = self.stop_ids | self.encoder.turn_end_ids()
-        self._turns, self._closed = Turns(self.scheduler), False
+        self._turns, self._closed, self._expert = Turns(self.scheduler), False, config.expert
+        self.find_expert(None)  # so that a wrong name is refused now
 
     @property
     def has_plan(self) -> bool:
@@ -58,9 +62,11 @@ class Runtime:
         if self.encoder.has_tokenizer or params.stop_strings or params.json_schema is not None:
             return list(self.text_generations(prompt, params))
         ids, params, stops = self._checked_generation(prompt, params)
+        expert = self.expert_for(prompt, ids, params.expert)
         samplers = (params.penalised(params.sampler(choice), ids) for choice in range(params.n))
         return [
-            self._admissible(Generation(ids, params.max_new_tokens, each, stops, params.logprobs)) for each in samplers
+            self._admissible(Generation(ids, params.max_new_tokens, each, stops, params.logprobs), expert)
+            for each in samplers
         ]
 
     def text_generations(
@@ -72,20 +78,44 @@ class Runtime:
         if grammar := self._grammar(params, tools, is_chat):
             samplers = [*map(self.grammars.compile(grammar), samplers)]
         kind = partial(ChatGeneration, self.encoder.turn_format, tools) if is_chat else TextGeneration
-        return [self._admissible(kind(ids, params, each, stops, self.encoder.tokenizer)) for each in samplers]
+        expert = self.expert_for(prompt, ids, params.expert)
+        return [self._admissible(kind(ids, params, each, stops, self.encoder.tokenizer), expert) for each in samplers]
 
     def generation(self, prompt: Iterable[int], most: int, sample: Sample, stops: Collection[int] = ()) -> Generation:
         """Up to `most` bare tokens, chosen by any function of the logits."""
         ids, params, _ = self._checked_generation(prompt, SamplingParams(most))
-        return self._admissible(Generation(ids, params.max_new_tokens, sample, stops))
+        return self._admissible(
+            Generation(ids, params.max_new_tokens, sample, stops), self.expert_for(prompt, ids, None)
+        )
 
-    def scoring(self, context: Iterable[int], continuation: Iterable[int]) -> Scoring:
+    def scoring(self, context: Iterable[int], continuation: Iterable[int], expert: str | int | None = None) -> Scoring:
         request = Scoring(self._checked_ids("context", context), self._checked_ids("continuation", continuation))
         if request.longest > self.context:  # the last token does not run
             raise UsageError(
                 f"{request.longest + 1:,} tokens do not fit a context of {self.context:,}. Score fewer at once."
             )
-        return self._admissible(request)
+        return self._admissible(request, self.expert_for(context, request.prompt, expert))
+
+    def expert_for(self, prompt: Iterable[int], ids: list[int], name: str | int | None) -> Expert:
+        """`ids` are the prompt's, once they have been checked."""
+        found = self.find_expert(name)
+        if isinstance(found, Expert):
+            return found
+        tokenizer = self.encoder.tokenizer
+        text = prompt.opening if isinstance(prompt, ChatIds) else tokenizer.decode(ids[:READ_CHARACTERS])
+        return found.plan(read_tokens(tokenizer, text))
+
+    def find_expert(self, name: str | int | None) -> Expert | Team:
+        """An adapter's name wins over the number of one of the model's own experts."""
+        name = self._expert if name is None else name
+        if not self.spec.planned_experts or not str(name).isdecimal() or str(name) in self.adapters.names:
+            return self.adapters.find(None if name is None else str(name))
+        if self.spec.experts_per_plan > 1:
+            raise ExpertError(f"This model's plan mixes {self.spec.experts_per_plan} experts, so one cannot run alone.")
+        check_choice("expert", str(name), [*map(str, range(self.spec.planned_experts))])
+        return (self.adapters.default if isinstance(self.adapters.default, Expert) else BASE)._replace(
+            number=int(str(name))
+        )
 
     def finish(self, requests: Sequence[Request]) -> None:
         with self.submitted(requests):
@@ -133,10 +163,12 @@ class Runtime:
         """What a finished request cost. Beside it: the same model with nothing skipped, and its dense twin."""
         assert request.usage is not None
         tokens, spec, usage = len(request.prompt) + request.predicted - 1, self.spec, request.usage
+        updates = request.expert.adapter.shape.layer_weights if request.expert.adapter else [0]
+        adapted, all_adapted = 2 * sum(map(mul, updates, usage.ran)), 2 * sum(updates) * tokens
         return {
-            "flops": spec.flops(tokens, usage.ran, request.predicted, usage.prompt_ran),
-            "dense_flops": spec.dense_flops(tokens, request.predicted),
-            "twin_flops": spec.twin_flops(tokens, request.predicted),
+            "flops": spec.flops(tokens, usage.ran, request.predicted, usage.prompt_ran) + adapted,
+            "dense_flops": spec.dense_flops(tokens, request.predicted) + all_adapted,
+            "twin_flops": spec.twin_flops(tokens, request.predicted) + all_adapted,
             "cache_bytes": self.backend.cache_cost.of(usage.ran),
             "dense_cache_bytes": self.backend.cache_cost.most(tokens),
             "expert_loads": usage.expert_loads,
@@ -193,12 +225,12 @@ class Runtime:
                 )
         return [int(token) for token in listed]
 
-    def _admissible(self, request: AnyRequest) -> AnyRequest:
+    def _admissible(self, request: AnyRequest, expert: Expert) -> AnyRequest:
         if (needed := self.backend.cache_cost.most(request.longest)) > self.backend.cache_bytes:
             raise UsageError(
                 f"This request may need {needed:,} bytes of KV cache. Ask for fewer tokens, or raise cache_bytes."
             )
-        request.stickiness = self.stickiness
+        request.stickiness, request.expert = self.stickiness, expert
         if isinstance(request, Generation):
             request.drafter, request.suppressed = Drafter() if self._drafts else None, self._suppressed
         return request

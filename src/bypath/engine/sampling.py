@@ -43,6 +43,7 @@ class SamplingParams:
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0  # transformers' divides, and counts the prompt too
     json_schema: dict[str, Any] | None = None
+    expert: str | int | None = None  # an adapter's name, or the number of a model's own expert, in place of the plan
 
     def __post_init__(self) -> None:
         check_integer("max_new_tokens", self.max_new_tokens)
@@ -63,6 +64,8 @@ class SamplingParams:
             _check_penalty("Each value in logit_bias", bias)
         if not isinstance(self.json_schema, dict | None):
             raise SchemaError(f"json_schema must be a dict, not a {type(self.json_schema).__name__}.")
+        if isinstance(self.expert, bool) or not isinstance(self.expert, str | int | None):
+            raise UsageError(f"expert must be a name, not {self.expert!r}.")
         is_list = isinstance(self.stop, Sequence) and all(isinstance(each, str) for each in self.stop)
         if self.stop is not None and not is_list:
             raise UsageError(f"stop must be a string or a list of strings, not {self.stop!r}.")

@@ -49,9 +49,9 @@ def prepare_folder(folder: Path) -> None:
 class SavedPrefixes:
     def __init__(self, runtime: Runtime, folder: Path) -> None:
         self.runtime, self.folder, self.cache = runtime, folder, runtime.scheduler.prefix_cache
-        if runtime.backend.state_key is None or not self.cache.most_entries:
+        if (key := runtime.backend.state_key) is None or not self.cache.most_entries:
             raise UsageError("--save-prefixes needs the native backend, and --keep-chats above 0.")
-        self._key = runtime.backend.state_key
+        self._key = key
         prepare_folder(folder)
 
     def load(self) -> None:
@@ -141,7 +141,8 @@ class SavedPrefixes:
         except struct.error as error:
             Path(file.name).unlink()
             raise ValueError("it is damaged") from error
-        return Entry(np.array(tokens), length, state, header["scope"])
+        scope = header["scope"]
+        return Entry(np.array(tokens), length, state, tuple(scope) if isinstance(scope, list) else scope)
 
 
 def _pieces(state: StorableState) -> list[memoryview]:

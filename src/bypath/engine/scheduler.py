@@ -138,7 +138,7 @@ class Scheduler:
         deadline = time.perf_counter() + self._callers_seconds
         while len(self.running) < MOST_RUNNING and (request := self._next_waiting(has_room=room > 0)):
             if not request.finish_reason:
-                if self.running and self._bytes_needed(request) > free:
+                if self.running and (self._bytes_needed(request) > free or not self._has_slot_for(request)):
                     break
                 self.running.append(request)
                 self._start(request)
@@ -147,6 +147,10 @@ class Scheduler:
             if time.perf_counter() > deadline:
                 break
         self._release_finished()
+
+    def _has_slot_for(self, request: Request) -> bool:
+        adapters = {each.expert.adapter for each in (*self.running, request)} - {None}
+        return len(adapters) <= self.backend.adapter_slots
 
     def _next_waiting(self, has_room: bool) -> Request | None:
         """With a pace, a caller takes at most half of the places, and need not wait for another's prompt."""
@@ -164,7 +168,7 @@ class Scheduler:
         for other in self.running if self.prefix_cache.most_entries else ():
             end = len(other.tokens) - _pending(other) + self._step_tokens
             is_long = end < min(len(request.prompt), len(other.prompt))
-            if is_long and other.cache_scope == request.cache_scope and other.prompt[:end] == request.prompt[:end]:
+            if is_long and other.scope == request.scope and other.prompt[:end] == request.prompt[:end]:
                 return True
         return False
 
@@ -209,7 +213,7 @@ class Scheduler:
 
     def _start(self, request: Request) -> None:
         try:
-            request.state = self.backend.allocate(request.prompt, request.longest, request.stickiness)
+            request.state = self.backend.allocate(request.prompt, request.longest, request.stickiness, request.expert)
             request.planned_intervals = None
             request.cached_tokens = self.prefix_cache.fill(request, self.running)
         except Exception as error:

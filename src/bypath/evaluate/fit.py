@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from bypath.backends.cpu.adapters import needs_of
 from bypath.backends.cpu.budget import MARGIN_BYTES, refusal
 from bypath.backends.cpu.expert_cache import READERS
 from bypath.backends.cpu.layout import Layout
@@ -20,6 +21,7 @@ from bypath.backends.cpu.workspace import step_costs
 from bypath.cache import cache_folder
 from bypath.checkpoint.arch import folder_architecture
 from bypath.checkpoint.source import Found, find_source
+from bypath.engine.adapters import Adapters
 from bypath.engine.config import EngineConfig
 from bypath.engine.snapshots import SnapshotPlanner
 from bypath.errors import UsageError
@@ -42,6 +44,9 @@ def estimate(source: str, config: EngineConfig) -> dict[str, Any]:
     if spec.ffns("neuron_pool"):
         raise UsageError("A model with converted FFNs runs on the torch backend, for which there is no estimate.")
     layout, needs_packing = expected_layout(found.folder, config)
+    # Checking an adapter reads its base's weights, which must then be here.
+    if not found.fetch and (adapters := Adapters(found.folder, config.adapters or {}).all):
+        layout.add_adapters(needs_of(adapters, layout))
     start = plan_start(found.folder, config, layout, needs_packing)
     budget, packed_bytes = start.budget, layout.size * needs_packing
     problems = [refusal(budget, config)] * (budget.limit < budget.least)

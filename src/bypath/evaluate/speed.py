@@ -33,8 +33,12 @@ def time_requests(
     steps: int,
     temperature: float = 0.0,
     sample: Sample | None = None,
+    experts: Sequence[str] = (),
 ) -> Speed:
-    """Prefill every prompt, and then decode them together for `steps` steps. `sample` replaces the sampler."""
+    """Prefill every prompt, and then decode them together for `steps` steps. `sample` replaces the sampler.
+
+    `experts` names one for each prompt.
+    """
     check_integer("The number of requests", len(prompts), most=MOST_RUNNING)
     check_integer("The number of new tokens", steps)
     prompt_tokens = sum(map(len, prompts))
@@ -46,6 +50,8 @@ def time_requests(
         runtime.generation(prompt, head_start + steps + 2, sample or Sampler(temperature, seed=seed))
         for seed, prompt in enumerate(prompts)
     ]
+    for request, name in zip(requests, experts):
+        request.expert = runtime.expert_for(request.prompt, request.prompt, name)
     with runtime.submitted(requests):
         started = time.perf_counter()
         runtime.wait(requests[-1], lambda: requests[-1].predicted)

@@ -28,6 +28,7 @@ def summed_kl(runtime: Runtime, window: list[int], prompt_tokens: int) -> float:
     """In nats, from the exact model to the sticky one, over the tokens after the prompt."""
     exact, sticky = (FullScoring(window[:prompt_tokens], window[prompt_tokens:]) for _ in range(2))
     sticky.stickiness = runtime.stickiness
+    exact.expert = sticky.expert = runtime.expert_for(exact.prompt, exact.prompt, None)
     runtime.finish([exact, sticky])
     return sum(float(np.exp(p) @ (p - q)) for p, q in zip(exact.distributions, sticky.distributions))
 

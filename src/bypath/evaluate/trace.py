@@ -51,7 +51,8 @@ def trace(runtime: Runtime, prompts: Sequence[Sequence[int]], new_tokens: int) -
 
 def savings(runtime: Runtime, request: Generation) -> dict[str, Any]:
     """What a request that has just finished ran and read, and what the model now holds in memory."""
-    return {**_parameters(runtime.spec, request), **runtime.usage(request), **_memory(runtime)}
+    adapter = {"adapter": request.expert.name, "adapter_is_planned": request.expert.is_planned}
+    return {**_parameters(runtime.spec, request), **runtime.usage(request), **_memory(runtime), **adapter}
 
 
 def layer_routes(spec: ModelSpec, request: Request, span: slice = slice(None)) -> Iterator[dict[str, Any]]:
@@ -79,6 +80,7 @@ def _plan(spec: ModelSpec, request: Request) -> dict[str, Any]:
     layers = list(layer_routes(spec, request, slice(len(request.prompt))))
     return {
         "experts": request.usage.experts,
+        "adapter": request.expert.name,
         "weights": request.routes.expert_weights,
         "neurons": neurons,
         # These are of the prompt's own tokens.

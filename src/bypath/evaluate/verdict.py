@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 BASELINES = ("dense", "control")
+CONTROLS = ("control", "other-control")  # with the two nearest numbers of layers. The better one is the baseline
 LEAST_SEEDS = 3
 SHARE_GAP = 0.2  # how far a depth router may be off its capacity, as a share of it
 AVERAGED = ("bits_per_byte", "decode_tokens_per_second", "flops_per_token", "cache_bytes_per_token")
@@ -55,14 +56,18 @@ def router_faults(run: dict[str, Any]) -> list[str]:
 def summarise(results: dict[str, list[dict[str, Any]]]) -> dict[str, dict[str, Any]]:
     """Each twin's means over its runs, its verdicts against the baselines, and the runs themselves."""
     scores = {name: [run["bits_per_byte"] for run in runs] for name, runs in results.items()}
+    best = {
+        "dense": "dense",
+        "control": min(scores.keys() & CONTROLS, key=lambda name: (sum(scores[name]), name), default=""),
+    }
     summaries = {}
     for name, runs in results.items():
         faults = [f"seed {run['seed']}: {fault}" for run in runs for fault in router_faults(run)]
-        baselines = [base for base in BASELINES if base in scores.keys() - {name}]
+        baselines = {base: twin for base, twin in best.items() if twin in scores.keys() - {name}}
         summaries[name] = {
             **_means(runs, AVERAGED),
             "spread": spread(scores[name]) if len(runs) > 1 else None,
-            "against": {base: judge(scores[name], scores[base], not faults) for base in baselines},
+            "against": {base: judge(scores[name], scores[twin], not faults) for base, twin in baselines.items()},
             "sources": _means([run["sources"] for run in runs], list(runs[0]["sources"])),
             "router_faults": faults,
             "training": _means([run["training"] for run in runs], AVERAGED_TRAINING),

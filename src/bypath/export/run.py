@@ -15,6 +15,14 @@ from bypath.checkpoint.save import copy_generation_config
 from bypath.checkpoint.snapshot import Snapshot
 from bypath.checkpoint.source import open_source, start_id
 from bypath.checkpoint.tokenizer import copy_tokenizer
+from bypath.checkpoint.translate import (
+    REFERENCE_CLASSES,
+    for_older_readers,
+    stored_tensors,
+    to_own_architecture,
+    to_reference,
+    without_router_state,
+)
 from bypath.config import BypathConfig
 from bypath.engine.encoder import Encoder
 from bypath.errors import UsageError, check_choice, check_integer, log
@@ -22,18 +30,12 @@ from bypath.export import standalone, token_moe
 from bypath.export.fold import check_foldable, fold
 from bypath.export.gguf_file import FILE_TYPES, check_gguf, write_gguf
 from bypath.export.gguf_vocabulary import Vocabulary
-from bypath.export.translate import (
-    REFERENCE_CLASSES,
-    stored_tensors,
-    to_own_architecture,
-    to_reference,
-    without_router_state,
-)
 from bypath.files import write_json
 from bypath.outputs import claimed_file, claimed_folder, new_model_in
 from bypath.rope import RopeSpec
 
 FORMATS = ("hf", "gguf", "standalone", *REFERENCE_CLASSES)
+FIRST_FAMILY_VERSION = 7  # of the formats that hold more than Llama's block
 PRECISIONS = {"f16": torch.float16, "f32": torch.float32}
 
 
@@ -57,9 +59,10 @@ def _export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, p
     folder, dtype = open_source(source), PRECISIONS.get(precision, torch.float16)
     checkpoint, origin = Checkpoint(folder), read_origin(source, folder.path)
     config = checkpoint.config
-    is_stock = kind == "hf" and hasattr(config, "stock_config")
+    is_of_a_family = hasattr(config, "stock_config") and config.format_version >= FIRST_FAMILY_VERSION
+    is_stock = kind == "hf" and is_of_a_family
     if (lacked := _beyond_llama(config, kind)) and kind != "standalone" and not is_stock:
-        other = "hf" if hasattr(config, "stock_config") else "standalone"
+        other = "hf" if is_of_a_family else "standalone"
         raise UsageError(f"This model has {lacked}, which --format {kind} cannot write. Try --format {other}.")
     folds = kind in ("hf", "gguf") and not config.num_token_experts and not is_stock
     if not folds and (prompt is not None or chat):
@@ -121,6 +124,7 @@ def _beyond_llama(config: BypathConfig, kind: str) -> str | None:
 
 def _as_stock(checkpoint: Checkpoint, dtype: torch.dtype) -> Exported:
     translation = to_own_architecture(checkpoint.config)
+    translation.require(f"a {translation.settings['model_type']} again")
     return Exported(translation.settings, stored_tensors(translation.architecture, _read(checkpoint, dtype)))
 
 
@@ -161,21 +165,11 @@ def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _write_folder(exported: Exported, source: Snapshot, notices: dict[str, bytes], out: Path) -> None:
     with new_model_in(out) as temp:
         save_file(exported.tensors, temp / "model.safetensors", {"format": "pt"})
-        write_json(temp / "config.json", _for_older_readers(exported.settings))
+        write_json(temp / "config.json", for_older_readers(exported.settings))
         copy_generation_config(source, temp)
         copy_tokenizer(source, temp)
         for name, content in (notices | exported.code).items():
             (temp / name).write_bytes(content)
-
-
-def _for_older_readers(settings: dict[str, Any]) -> dict[str, Any]:
-    """transformers 4 and other runtimes know these settings by older names, and would silently take defaults."""
-    settings = {name: value for name, value in settings.items() if name != "_name_or_path"}
-    rope = dict(settings.get("rope_parameters") or {})
-    if "rope_theta" not in rope or settings["model_type"] == "bypath":
-        return settings
-    older = {"rope_theta": rope.pop("rope_theta"), "torch_dtype": settings["dtype"]}
-    return settings | older | ({} if rope.get("rope_type", "default") == "default" else {"rope_scaling": rope})
 
 
 def _prompt_ids(folder: Snapshot, config: BypathConfig, prompt: str | None, chat: bool) -> list[int]:

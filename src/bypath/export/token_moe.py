@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bypath.checkpoint.translate import Translation, translate
 from bypath.config import BypathConfig
 from bypath.errors import UsageError, log
-from bypath.export.translate import Translation, translate
 
 CLASSES = {
     "mixtral": "MixtralForCausalLM",

@@ -44,21 +44,41 @@ class Origin:
 def write_card(
     folder: Path, config: BypathConfig, budget: dict[str, float], origin: Origin, scores: Sequence[str] = ()
 ) -> None:
-    """`scores` are lines of Markdown. A README.md that somebody else wrote stays."""
+    """`scores` are lines of Markdown."""
+    _write(folder, origin, _text(config, budget, origin, scores))
+
+
+def write_adapter_card(folder: Path, rank: int, origin: Origin, scores: Sequence[str]) -> None:
+    sections = [
+        _header("peft", origin),
+        "# A LoRA adapter",
+        f"It has a rank of {rank}, on every matrix within its base's layers. {_provenance(origin)}",
+        " ".join(scores),
+        "`bypath chat` and `bypath serve` take this folder as a model, and so does PEFT's `AutoPeftModelForCausalLM`.",
+    ]
+    _write(folder, origin, "\n\n".join(sections) + "\n")
+
+
+def _header(library: str, origin: Origin) -> str:
+    fields = {"library_name": library, "pipeline_tag": "text-generation", "base_model": origin.hub_id}
+    return f"---\n{ModelCardData(**fields | origin.licence).to_yaml()}\n---\n{MARK}"  # type: ignore[arg-type]
+
+
+def _write(folder: Path, origin: Origin, card_text: str) -> None:
+    """A README.md that somebody else wrote stays."""
     files = {name: text for name, text in origin.notices.items() if not os.path.lexists(folder / name)}
     card = folder / "README.md"
     if not os.path.lexists(card) or (card.is_file() and MARK.encode() in card.read_bytes()):
-        files[card.name] = _text(config, budget, origin, scores).encode()
+        files[card.name] = card_text.encode()
     for name, content in files.items():
         with atomic_file(folder / name) as temp_path:
             temp_path.write_bytes(content)
 
 
 def _text(config: BypathConfig, budget: dict[str, float], origin: Origin, scores: Sequence[str]) -> str:
-    header = {"library_name": "bypath", "pipeline_tag": "text-generation", "base_model": origin.hub_id}
     counts = {"Stored": "total", "Used by a token, at least": "active_min", "At most": "active_max"}
     sections = [
-        f"---\n{ModelCardData(**header | origin.licence).to_yaml()}\n---\n{MARK}",  # type: ignore[arg-type]
+        _header("bypath", origin),
         "# A Bypath language model",
         f"It has {config.num_hidden_layers} layers of width {config.hidden_size}, and a context of "
         f"{config.max_position_embeddings:,} tokens. {_provenance(origin)}",

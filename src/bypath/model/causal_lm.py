@@ -45,6 +45,7 @@ class CausalOutput(ModelOutput):
 
 
 class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
+    model_tags = ["bypath"]  # PEFT writes it into an adapter's card, which tells the engine whose names that has
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
 
     def __init__(self, config: BypathConfig) -> None:
@@ -186,6 +187,10 @@ class BypathForCausalLM(BypathPreTrainedModel, RoutedGenerationMixin):
         weights = ((scored if items is None else counted) / scored.clamp(min=1))[segments.documents()]
         if logits is None:
             flat, total = segments.flatten(hidden), torch.zeros((), device=hidden.device)
+            # A prompt's tokens need no logits. Finding them would hold up any other device.
+            if experts is None and flat.device.type == "cpu" and not torch.compiler.is_compiling() and scored.any():
+                kept = targets != losses.IGNORED
+                flat, targets, weights = flat[kept], targets[kept], weights[kept]
             for head, at in self._heads(experts):
                 total = total + losses.ChunkedCrossEntropy.apply(flat[at], head, targets[at], weights[at])
         else:

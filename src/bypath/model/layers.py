@@ -56,6 +56,10 @@ class Router(ExactBuffers):
     The weight is a bare parameter, so that an adapter for "all linear layers" does not wrap it.
     """
 
+    update: Callable[[Tensor, Tensor], Tensor] | None = (
+        None  # an adapter's: from the inputs and the scores to new scores
+    )
+
     def __init__(self, choices: int, hidden: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(choices, hidden))
@@ -65,7 +69,8 @@ class Router(ExactBuffers):
 
     def score(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            return F.linear(x.float(), self.weight.float())
+            scores = F.linear(x.float(), self.weight.float())
+            return scores if self.update is None else self.update(x, scores)
 
 
 def rotation_at(positions: Tensor, frequencies: Tensor, magnitude: float = 1.0) -> Tensor:

@@ -83,18 +83,20 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         matrix, inputs = head.to(dtype), hidden.to(dtype)
         scored, targets = ((targets != IGNORED) * weights)[:, None], targets.clamp(min=0)[:, None]
         # Transposed, so that no product has to transpose the logits, which are by far the largest operand.
-        hidden_grads, head_grad = [], head.new_zeros(head.shape[::-1], dtype=torch.float32)
+        is_frozen = not ctx.needs_input_grad[1]
+        hidden_grads, head_grad = [], head.new_zeros((0, 0) if is_frozen else head.shape[::-1], dtype=torch.float32)
         for rows, wanted, weight in zip(*(part.split(tokens) for part in (inputs, targets, scored))):
             probabilities = F.linear(rows, matrix).softmax(-1, dtype=torch.float32)
             right = probabilities.gather(1, wanted)
             total -= (right.clamp(min=LEAST_PROBABILITY).log() * weight).sum()
             errors = probabilities.scatter_(1, wanted, right - 1).to(dtype)
             hidden_grads.append(F.linear(errors, matrix.T) * weight)
-            head_grad += F.linear((rows * weight).to(dtype).T, errors.T)
+            if not is_frozen:
+                head_grad += F.linear((rows * weight).to(dtype).T, errors.T)
         ctx.save_for_backward(torch.cat(hidden_grads).to(hidden.dtype), head_grad.T.to(head.dtype).contiguous())
         return total
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden_grad, head_grad = ctx.saved_tensors
-        return hidden_grad * grads[0], head_grad * grads[0], None, None
+        return hidden_grad * grads[0], head_grad * grads[0] if ctx.needs_input_grad[1] else None, None, None

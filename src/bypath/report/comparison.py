@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from bypath.evaluate.verdict import BASELINES, LEAST_SEEDS
+from bypath.evaluate.verdict import BASELINES, CONTROLS, LEAST_SEEDS
 from bypath.report.pages import render
 from bypath.report.plots import Plot, brief
 
@@ -81,6 +81,10 @@ def notes(figures: dict[str, Any]) -> list[str]:
         lines.append(f"{shown}, so a small gap may be luck. Add --seeds {LEAST_SEEDS} --resume to find out.")
     if "control" in figures["twins"]:
         lines.append("The control is a dense model with the FLOPs of depth. Routing pays only if it beats that too.")
+    if CONTROLS[1] in figures["twins"]:
+        lines.append(
+            f"{CONTROLS[1]} has the other nearest number of layers, and the column is against the better of the two."
+        )
     return lines + [line for name, twin in figures["twins"].items() if (line := _routing_note(name, twin))]
 
 

@@ -23,6 +23,7 @@ TERMS = {
     "Depth": "How many layers a token ran. It runs a routed layer if the router's score for it is above the layer's "
     "threshold, and skips the layer otherwise.",
     "Expert": "One of several alternative blocks of weights. Only the chosen ones run, so the rest can stay on disk.",
+    "Adapter": "A small set of further weights, trained for one task, that is added to the model's own as it runs.",
     "Neuron": "The smallest unit of a layer's feed-forward network. A converted model runs only some of them.",
     "Plan": "The experts or neurons that are chosen once, from the prompt, and kept for the whole answer.",
     "Budget": "The memory that experts may fill. It is a part of the limit on the whole process, which --memory sets. "
@@ -82,8 +83,10 @@ def twin_costs(figures: dict[str, Any]) -> dict[str, tuple[float, float]]:
 
 
 def summary(figures: dict[str, Any], spec: ModelSpec) -> str:
-    """Two sentences on what was saved: the parameters that ran, and then memory and reads."""
-    return f"{_parameters_sentence(figures, spec)} {_memory_sentence(figures)}"
+    """Two sentences on what was saved: the parameters that ran, and then memory and reads. Then any adapter."""
+    sentences = f"{_parameters_sentence(figures, spec)} {_memory_sentence(figures)}"
+    reason = ", which the plan chose from the prompt" * figures["adapter_is_planned"]
+    return f"{sentences} The adapter {figures['adapter']} ran beside them{reason}." if figures["adapter"] else sentences
 
 
 def terms(figures: dict[str, Any], spec: ModelSpec) -> dict[str, str]:
@@ -95,7 +98,8 @@ def terms(figures: dict[str, Any], spec: ModelSpec) -> dict[str, str]:
         "Depth": spec.routed_layers,
         "Expert": spec.planned_experts or spec.ffns("token_moe"),
         "Neuron": spec.ffns("neuron_pool"),
-        "Plan": has_plan,
+        "Adapter": figures["adapter"],
+        "Plan": has_plan or figures["adapter_is_planned"],
         **dict.fromkeys(("Budget", "Read"), reads_experts),
         **dict.fromkeys(("First load", "Miss"), reads_experts and "first_loads" in figures),
     }

@@ -41,6 +41,11 @@ class Services(NamedTuple):
     jobs: Jobs
     metrics: Metrics
 
+    def model_of(self, choices: Sequence[TextGeneration]) -> str:
+        """The adapter that runs them, if the server lists it and all have the same."""
+        names = {choice.expert.name for choice in choices}
+        return str(names.pop()) if len(names) == 1 and names <= {*self.runtime.adapters.names} else self.model
+
 
 class Answer(Response):
     """A subclass has one API's bodies and events."""
@@ -57,7 +62,8 @@ class Answer(Response):
     ) -> None:
         """The `scorings` run first, and the choices then find their prompts in the prefix cache."""
         super().__init__()
-        (self.model, self.runtime, self.jobs, self.metrics), self.request = services, request
+        (_, self.runtime, self.jobs, self.metrics), self.request = services, request
+        self.model = services.model_of(choices)
         self.choices, self.scorings, self.job = choices, scorings, Job(choices, request.stream)
 
     def whole(self) -> Json:

@@ -43,13 +43,16 @@ def build_app(
     is_loopback: bool = True,
     saved: SavedPrefixes | None = None,
 ) -> FastAPI:
-    """The model answers to any name, and shows this one. The pages of `origins` may call it from a browser."""
-    intake, jobs = Intake(runtime, most_queued), Jobs(runtime, most_queued, saved)
+    """`name` is the model's own, beside its adapters'. The pages of `origins` may call it from a browser."""
+    if name.casefold() in map(str.casefold, runtime.adapters.names):
+        raise UsageError(f"The model and one of its adapters are both called {name}. Give the model another --name.")
+    intake, jobs = Intake(runtime, most_queued, name), Jobs(runtime, most_queued, saved)
     metrics, spellings = Metrics(runtime.scheduler), token_spellings(intake.tokenizer)
     services = Services(name, runtime, jobs, metrics)
     limits = {"context": intake.context, "body_bytes": MOST_BODY_BYTES, "n": MOST_CHOICES, "queue": most_queued}
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "bypath", "limits": limits}
     card["has_chat_template"] = "default" in template_texts(runtime.folder)
+    cards = {each.casefold(): card | {"id": each, "parent": name} for each in runtime.adapters.names}
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -69,13 +72,15 @@ def build_app(
     @app.post("/v1/chat/completions")
     async def chat(body: ChatRequest) -> Response:
         choices = await run_in_threadpool(intake.chat, body)
-        return CompletionsAnswer(ChatForm(name, spellings, body), services, body, choices)
+        return CompletionsAnswer(ChatForm(services.model_of(choices), spellings, body), services, body, choices)
 
     @app.post("/v1/completions")
     async def complete(body: CompletionRequest) -> Response:
         choices, prompts = await run_in_threadpool(intake.completion, body)
         scorings = [each.scoring for each in prompts if each.scoring]
-        return CompletionsAnswer(CompletionForm(name, spellings, body, prompts), services, body, choices, scorings)
+        return CompletionsAnswer(
+            CompletionForm(services.model_of(choices), spellings, body, prompts), services, body, choices, scorings
+        )
 
     @app.post("/v1/responses")
     async def responses(body: ResponsesRequest) -> Response:
@@ -98,11 +103,11 @@ def build_app(
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [card, *cards.values()]}
 
     @app.get("/v1/models/{asked:path}")
     async def model(asked: str) -> dict[str, Any]:
-        return card
+        return cards[expert.casefold()] if (expert := intake.expert_of(asked)) else card
 
     @app.get("/health")
     async def health() -> dict[str, str]:

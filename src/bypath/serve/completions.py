@@ -45,6 +45,8 @@ class CompletionsAnswer(Answer):
 
     def _choice(self, index: int, deltas: list[Delta], reason: str | None, first: bool) -> Json:
         choice = self.form.choice(index, deltas, reason, self.job.streams, first)
+        if (expert := self.choices[index].expert).is_planned:  # each prompt of a request may get another
+            choice["expert"] = expert.name
         if reason and self.choices[index].routes:
             choice["routing"] = answer_routes(self.runtime, self.choices[index])
         return choice

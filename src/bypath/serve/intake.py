@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 from typing import Any, cast
 
 from bypath.checkpoint.source import generation_settings
+from bypath.engine.adapters import ExpertError, Team
 from bypath.engine.chat import ChatGeneration
 from bypath.engine.detokenizer import Detokenizer
 from bypath.engine.encoder import ContextError, Encoder, Prompt
@@ -16,7 +17,7 @@ from bypath.engine.sampling import SamplingParams, SchemaError
 from bypath.engine.stops import special_spellings
 from bypath.engine.text import TextGeneration
 from bypath.engine.tools import ToolChoiceError, Toolset, toolset
-from bypath.errors import UsageError
+from bypath.errors import UsageError, some_names
 from bypath.serve.forms import PromptText
 from bypath.serve.protocol import ChatRequest, CompletionRequest, SamplingRequest
 from bypath.serve.refusals import Refusal
@@ -26,8 +27,8 @@ LEAST_EFFORTS, NO_LEVELS = ("none", "minimal"), (None, "default")  # which no te
 
 
 class Intake:
-    def __init__(self, runtime: Runtime, most_queued: int) -> None:
-        self.runtime, self.most_queued = runtime, most_queued
+    def __init__(self, runtime: Runtime, most_queued: int, name: str) -> None:
+        self.runtime, self.most_queued, self.name = runtime, most_queued, name
         self.context = runtime.longest_request
         self.encoder = Encoder(runtime.folder, self.context)
         self.tokenizer = self.encoder.tokenizer
@@ -36,6 +37,18 @@ class Intake:
         greedy = {"temperature": 0} if stored.get("do_sample") is False else {}
         self.defaults: dict[str, Any] = {"temperature": 1, "top_p": 1, "top_k": 0, "repetition_penalty": 1}
         self.defaults |= stored | greedy
+
+    def expert_of(self, model: str | None) -> str | None:
+        """With one model, any name reaches it. Beside adapters, a wrong name must not get the base's answer."""
+        names = self.runtime.adapters.names
+        if not names or not model or model.casefold() == self.name.casefold():
+            return None
+        try:
+            self.runtime.adapters.find(model)
+        except ExpertError as error:
+            message = f"This server has no model {model[:80]!r}. It has {some_names([self.name, *names], 20)}."
+            raise Refusal(404, message, "model", "model_not_found") from error
+        return model
 
     def chat(self, body: ChatRequest) -> list[TextGeneration]:
         if body.top_logprobs and not body.logprobs:
@@ -71,7 +84,8 @@ class Intake:
     def completion(self, body: CompletionRequest) -> tuple[list[TextGeneration], list[PromptText]]:
         if body.best_of not in (None, body.n):
             raise Refusal(400, "This server does not support best_of, unless it equals n.", "best_of")
-        if body.echo and body.logprobs is not None and self.runtime.has_plan:
+        has_plan = self.runtime.has_plan or isinstance(self.runtime.find_expert(self.expert_of(body.model)), Team)
+        if body.echo and body.logprobs is not None and has_plan:
             message = "echo cannot go with logprobs on this model: its plan reads the prompt that they would score."
             raise Refusal(400, message, "echo")
         self._check_count(body.n * len(body.prompts()))
@@ -90,7 +104,7 @@ class Intake:
         text = given if isinstance(given, str) else self.tokenizer.decode(ids, skip_special_tokens=False)
         if not body.echo or body.logprobs is None or len(ids) == 1:
             return PromptText(text, ids, [], None)
-        scoring = self.runtime.scoring(ids[:1], ids[1:])
+        scoring = self.runtime.scoring(ids[:1], ids[1:], self.expert_of(body.model))
         scoring.top_logprobs, scoring.cache_scope = body.logprobs, body.cache_scope
         return PromptText(text, ids, self._offsets(given), scoring)
 
@@ -142,6 +156,7 @@ class Intake:
             presence_penalty=body.presence_penalty,
             repetition_penalty=chosen["repetition_penalty"],
             json_schema=_schema(body),
+            expert=self.expert_of(body.model),
         )
 
     def _check_count(self, choices: int) -> None:

@@ -89,7 +89,7 @@ def _train_all(runs: dict[Path, Settings], jobs: int, threads: int, hashes: dict
             figures = processes.submit(_train, runs[folder], folder, threads, jobs == 1, hashes["files"]).result()
         except BrokenProcessPool as error:
             raise UsageError(f"The process for {folder.name} died. If memory ran out, lower --jobs.") from error
-        rows = [row for row in RunFolder(folder).read_metrics() if "bits_per_byte" in row]
+        rows = [row for row in RunFolder(folder).read_metrics() if "bits_per_byte" in row and row["step"]]
         return figures | {"curve": [{key: row[key] for key in ("seconds", "flops", "bits_per_byte")} for row in rows]}
 
     with processes:

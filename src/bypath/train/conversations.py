@@ -23,9 +23,9 @@ from bypath.data.examples import bounds_of, marked
 from bypath.errors import log
 from bypath.model.losses import IGNORED
 from bypath.train.batches import Batch
+from bypath.train.recipes import TUNING_EPOCHS
 from bypath.train.settings import BUDGETS, Settings
 
-EPOCHS = 2
 LEARNING_RATE = 3e-5  # at 1e-4, the second epoch raised the held-out loss
 SHORTEST_ROW, LONGEST_ROW = 64, 2048
 STEP_TOKENS, LEAST_STEPS_PER_EPOCH = 8192, 32
@@ -130,10 +130,10 @@ def tuning_defaults(settings: Settings, config: BypathConfig, corpus: Corpus) ->
         "batch_rows": processes * max(1, step_tokens // (processes * row_length)),
         "compile": False,  # every row has other shapes
     }
-    if settings.start_from:
+    if settings.start_from and not settings.lora:
         defaults["learning_rate"] = LEARNING_RATE
         if all(getattr(settings, name) is None for name in BUDGETS):
-            defaults["epochs"] = EPOCHS
+            defaults["epochs"] = TUNING_EPOCHS
     return replace(settings, **{name: value for name, value in defaults.items() if getattr(settings, name) is None})  # type: ignore[arg-type]
 
 

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch._dynamo.exc import TorchDynamoException
 
+from bypath.checkpoint.snapshot import Snapshot
 from bypath.checkpoint.tokenizer import read_tokenizer, token_bytes
 from bypath.errors import UsageError, log
 from bypath.model.causal_lm import BypathForCausalLM
@@ -37,7 +38,15 @@ COMPILE_MINUTES, COMPILE_FLOPS = 4, 2e13  # a shorter run does not earn back its
 
 
 class Run:
-    def __init__(self, settings: Settings, out: Path, resume: bool = False, accept_data: bool = False) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        out: Path,
+        resume: bool = False,
+        accept_data: bool = False,
+        base: Snapshot | None = None,
+    ) -> None:
+        """`base` is `start_from`, if it is open already."""
         if accept_data and not resume:
             raise UsageError("--accept-data is for --resume. Add that, or leave it out.")
         self.hardware, self.folder = find_hardware(settings), RunFolder(resolved(out))
@@ -45,13 +54,13 @@ class Run:
             if not self.hardware.rank:
                 self.folder.claim(settings, resume)
             self.folder.check_free(resume)
-            self._prepare(settings, accept_data)
+            self._prepare(settings, accept_data, base)
         except BaseException:
             self.folder.release()
             raise
 
-    def _prepare(self, settings: Settings, accept_data: bool) -> None:
-        self.setup = set_up(self.folder.with_stored_recipe(settings), self.folder.own_tokenizer())
+    def _prepare(self, settings: Settings, accept_data: bool, base: Snapshot | None) -> None:
+        self.setup = set_up(self.folder.with_stored_recipe(settings), self.folder.own_tokenizer(), base)
         self.settings, corpus, batches = self.setup.settings, self.setup.corpus, self.setup.batches
         self.clock = self.folder.read_clock(self.setup, accept_data)
         self.resumed_from = self.clock.step
@@ -62,8 +71,9 @@ class Run:
         self.steps = self.setup.steps(self.settings)
         self.first_loss = 0.0
         self.held_out_losses: dict[int, float] = {}  # by step
-        model = self.setup.new_model()
-        if model.config.has_clusters() and not self.settings.start_from and not self.resumed_from:
+        model = self.setup.new_model(self.hardware.dtype)
+        has_new_planner = self.setup.base.has_new_planner if self.setup.base else model.config.has_clusters()
+        if has_new_planner and not self.resumed_from:
             self._fit_planner(model, sets_rate=settings.own_rate is None)
         if self.hardware.device.type == "cpu" and batches.row_length <= EAGER_ROW_LENGTH:
             model.set_attn_implementation("eager")
@@ -88,10 +98,10 @@ class Run:
 
     def _train(self, show_bar: bool) -> dict[str, Any]:
         clock, budget = self.clock, self.stepper.model.parameter_budget()
-        log.info(
-            f"Training {budget['total']:,} parameters ({budget['expected_active_training']:,.0f} active) "
-            f"on {len(self.setup.corpus.train):,} tokens: {self.hardware}."
-        )
+        what = f"{budget['total']:,} parameters ({budget['expected_active_training']:,.0f} active)"
+        if self.settings.lora:
+            what = f"an adapter of {sum(each.numel() for each in self.stepper.parameters):,} parameters"
+        log.info(f"Training {what} on {len(self.setup.corpus.train):,} tokens: {self.hardware}.")
         if self.settings.start_from:
             log.info(describe_optimizer(self.settings, self.resumed_from > 0))
         monitor = Monitor(self.folder, self.settings, self.hardware.rank > 0, show_bar)
@@ -102,12 +112,12 @@ class Run:
 
         saved_at = clock.seconds
         with monitor, _deferred_signals() as signals:
-            if self.settings.conversations and self.settings.start_from and not clock.step:
-                self._check(monitor, save=False)  # the base model's loss, which the later ones should beat
+            if not clock.step:
+                self._check(monitor, save=False)  # the loss that the later ones should beat
             while (before := self._progress(clock)) < 1:
-                loss, interrupted = self._step(before, signals)
+                loss, rate, interrupted = self._step(before, signals)
                 progress = self._progress(clock)
-                monitor.stepped(self._position() | {"loss": loss}, progress)
+                monitor.stepped(self._position() | {"loss": loss}, progress, rate, self.stepper.last)
                 every = self.settings.save_every
                 due = interrupted or (clock.step % every == 0 if every else clock.seconds - saved_at > SAVE_SECONDS)
                 crossed = int(progress * self.settings.validations) > int(before * self.settings.validations)
@@ -133,7 +143,7 @@ class Run:
         seconds = self.hardware.total(torch.tensor(time.perf_counter() - started)).item()
         self.clock.seconds += seconds / self.hardware.world
 
-    def _step(self, progress: float, signals: list[int]) -> tuple[float, bool]:
+    def _step(self, progress: float, signals: list[int]) -> tuple[float, float, bool]:
         clock, started = self.clock, time.perf_counter()
         torch.manual_seed(hash((self.settings.seed, clock.step, self.hardware.rank)))
         ahead = self._progress(Clock(clock.step + 1, clock.seconds * (1 + 1 / max(clock.step, 1))))
@@ -149,7 +159,7 @@ class Run:
         seconds, signalled = self.hardware.total(torch.tensor([time.perf_counter() - started, len(signals)])).tolist()
         clock.step += 1
         clock.seconds += seconds / self.hardware.world
-        return loss, signalled > 0
+        return loss, rate, signalled > 0
 
     def _check(self, monitor: Monitor, save: bool) -> dict[str, Any]:
         """Validate first, so that a broken model never replaces a checkpoint."""
@@ -170,8 +180,7 @@ class Run:
             warnings += overfitting_warning(self.held_out_losses)
         monitor.validated(self._position() | figures, warnings)
         if save:
-            hashes, tokenizer = self.setup.hashes, self.setup.corpus.tokenizer_folder
-            self.folder.save(self.stepper, self.clock, hashes, tokenizer, figures["bits_per_byte"])
+            self.folder.save(self.stepper, self.clock, self.setup, figures["bits_per_byte"])
         return figures
 
     def warm_up(self) -> None:

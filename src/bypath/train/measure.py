@@ -14,7 +14,7 @@ from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.data.corpus import PROMPT_TOKENS, Survey, encode
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError
-from bypath.evaluate.scoring import mean_scores, summed_scores
+from bypath.evaluate.scoring import mean_scores, summed_scores, windows_of
 from bypath.evaluate.speed import time_requests
 
 MOST_WINDOWS = 4096  # two million tokens settle a score far past what seeds do
@@ -31,7 +31,9 @@ def source_groups(text: Survey, data: Sequence[str]) -> dict[str, Survey]:
         names = [next((entry for entry in data if Path(name).is_relative_to(roots[entry])), ALL_DATA) for name in names]
     if len(set(names)) > MOST_SOURCES:
         names = [ALL_DATA] * len(names)
-    return {name: _only(text, [each == name for each in names]) for name in dict.fromkeys(names)}
+    return {
+        name: text.only([*compress(text.sources, (each == name for each in names))]) for name in dict.fromkeys(names)
+    }
 
 
 def score_sources(
@@ -42,7 +44,10 @@ def score_sources(
     total, sources = Counter[str](), {}
     for name, text in groups.items():
         with suppress(UsageError):  # a source whose documents are all shorter than the prompt has no score
-            sums, _ = summed_scores(runtime, text.pieces(held_out_share, held_out=True), window, prompt, MOST_WINDOWS)
+            sums, _ = summed_scores(
+                runtime,
+                islice(windows_of(runtime, text.pieces(held_out_share, held_out=True), window, prompt), MOST_WINDOWS),
+            )
             sources[name] = mean_scores(sums, runtime.spec)["bits_per_byte"]
             total.update(sums)
     if not sources:
@@ -68,7 +73,3 @@ def _prompts(folder: Path, text: Survey, held_out_share: float, length: int) -> 
     pieces = encode(text.pieces(held_out_share, held_out=True), read_tokenizer(folder))
     ids = list(islice(chain.from_iterable(ids for ids, _ in pieces), 2**15))
     return [ids[start : start + length] for start in np.linspace(0, max(0, len(ids) - length), SPEED_ROUNDS, dtype=int)]
-
-
-def _only(text: Survey, kept: list[bool]) -> Survey:
-    return Survey(**{name: list(compress(values, kept)) for name, values in vars(text).items()})

@@ -7,7 +7,13 @@ from bypath.checkpoint.tokenizer import read_tokenizer
 
 STATE_VERSION = 4
 # How the runs went whose settings lack these.
-IMPLIED_SETTINGS = {"conversations": False, "copying_start": False, "planner": "learned", "whole_experts": False}
+IMPLIED_SETTINGS = {
+    "conversations": False,
+    "copying_start": False,
+    "planner": "learned",
+    "whole_experts": False,
+    "lora": None,
+}
 RETIRED_SETTINGS = ("data_version", "template_date")
 
 
@@ -21,7 +27,7 @@ def migrate(run: dict[str, Any]) -> dict[str, Any]:
     Before version 4, a run had no hashes of its files. It had those of their text as it was then read, and tidied.
     """
     if run["version"] >= STATE_VERSION:
-        return run
+        return run | {"settings": migrate_settings(run["settings"])}
     *texts, tokenizer = run["hashes"]
     return {
         "version": STATE_VERSION,

@@ -15,9 +15,11 @@ MIXED_SHARE = 0.1  # of `own_rate`, for whole experts that share their steps
 
 def build_optimizers(model: BypathForCausalLM, settings: Settings, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
     routed_layers = tuple(f"model.layers.{layer}." for layer in model.config.depth_layers or ())
-    branches = model.config.has_clusters() and not model.config.has_whole_experts()
+    branches = model.config.has_clusters() and not model.config.has_whole_experts() and not settings.lora
     matrices, routed, others, differences = [], [], [], []
     for name, value in model.named_parameters():
+        if settings.lora and not value.requires_grad:
+            continue
         if name.endswith("differences"):
             differences.append(value)
         elif "_proj" not in name or value.ndim == 1:

@@ -7,6 +7,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from bypath.checkpoint.reader import Checkpoint
+from bypath.checkpoint.source import open_source
 from bypath.config import BypathConfig
 from bypath.errors import UsageError, check_choice
 from bypath.train.copying import can_copy
@@ -17,11 +19,17 @@ REFERENCE_SIZES = {"qmod-50m": "qmod", "slmoe-25m": "slmoe"}  # and the routing 
 SHORT_SIZES = {"micro": 64, "mini": 96}  # hidden sizes, with two layers and short rows, for a run of minutes on a CPU
 SHORT_CONTEXT, SHORT_ROWS = 128, 16
 ROUTINGS = ("dense", "depth", "experts", "both", "moe", "qmod", "slmoe")
-TOKENS_PER_PARAMETER = 20
+TOKENS_PER_PARAMETER, TUNING_EPOCHS = 20, 2
 ROUTED_TRAINING = {"plan_from_lead": True, "short_prefix_share": 0.25, "routed_rate": 0.5, "routed_period": 4}
 REFERENCE_TRAINING = {"plan_from_lead": False, "short_prefix_share": 0.0, "routed_rate": 1.0, "routed_period": 1}
 CLUSTER_TRAINING = {"short_prefix_share": 0.0, "dense_share": 0.1, "own_rate": 2.0, "own_period": 8}
 WHOLE_TRAINING = {"own_rate": 1.5, "own_period": 4}
+LORA_TRAINING = {"learning_rate": 5e-4, "compile": False}
+DEPTH_GATE = {"depth_gate": "sigmoid", "depth_tracking": True}
+CLUSTERS = {
+    **{"num_experts": 8, "experts_per_plan": 1, "planner": "clusters", "plan_reads": "last"},
+    **{"balance_loss_weight": 0.0, "z_loss_weight": 0.0},
+}
 # These are of experts that are only FFNs.
 FFN_KEYS = {"expert_intermediate_size", "experts_per_plan", "expert_output_scale"}
 # These are of the learned planner, which plans mixtures of narrow experts.
@@ -77,8 +85,8 @@ def routing_fields(routing: str, dense: BypathConfig, given: dict[str, Any]) -> 
     """`given` is the model's fields that the user set, which say what kind of experts is meant."""
     check_choice("routing", routing, ROUTINGS)
     width = dense.intermediate_size
-    qmod = {"depth_layers": list(range(1, dense.num_hidden_layers, 2)), "depth_capacity": 0.125}
-    depth = qmod | {"depth_gate": "sigmoid", "depth_tracking": True}
+    qmod = every_other_layer(dense)
+    depth = qmod | DEPTH_GATE
     expert_width = max(1, width // 6)
     learned = {
         "intermediate_size": width - 2 * expert_width,
@@ -93,14 +101,7 @@ def routing_fields(routing: str, dense: BypathConfig, given: dict[str, Any]) -> 
     if routing in ("experts", "both"):
         _check_recipe_is_named(dense, given)
     ffns: dict[str, Any] = {"intermediate_size": 0, "expert_intermediate_size": max(1, width)}
-    clusters: dict[str, Any] = ({"whole_experts": True} if given.get("whole_experts", True) else ffns) | {
-        "num_experts": 8,
-        "experts_per_plan": 1,
-        "planner": "clusters",
-        "plan_reads": "last",
-        "balance_loss_weight": 0.0,
-        "z_loss_weight": 0.0,
-    }
+    clusters: dict[str, Any] = ({"whole_experts": True} if given.get("whole_experts", True) else ffns) | CLUSTERS
     experts = clusters if given.get("planner", "clusters") == "clusters" else learned
     moe = {
         "num_token_experts": 16,
@@ -136,14 +137,30 @@ def _check_recipe_is_named(dense: BypathConfig, given: dict[str, Any]) -> None:
 
 
 def model_config(settings: Settings, base: BypathConfig | None = None) -> BypathConfig:
-    """`base` is the config of the model that the run starts from."""
-    if base is not None:
+    """`base` is the config of the model that the run starts from, if that is open already."""
+    if settings.start_from:
+        base = base or Checkpoint(open_source(settings.start_from)).config
         stock = {"stock_config": base.stock_config} if hasattr(base, "stock_config") else {}
-        return BypathConfig(**model_fields(base) | stock | settings.model)
+        return BypathConfig(**model_fields(base) | stock | added_routing(settings, base) | settings.model)
     shape = dense_shape(settings.size or "tiny")
     dense = BypathConfig(**shape | {key: value for key, value in settings.model.items() if key in shape})
     routed = routing_fields(_routing(settings), dense, settings.model)
     return BypathConfig(**shape | routed | (as_experts(settings.model) if has_ffn_clusters(routed) else settings.model))
+
+
+def added_routing(settings: Settings, base: BypathConfig) -> dict[str, Any]:
+    """What a routing adds to a trained model: routers on its own layers, and experts that start as copies of it."""
+    check_choice("With --from, routing", routing := settings.routing or "dense", ("dense", "depth", "experts", "both"))
+    if routing == "dense":
+        return {}
+    if base.depth_layers or base.has_plan():
+        raise UsageError(f"--from keeps the routing that {settings.start_from} has. Leave out --routing.")
+    depth = every_other_layer(base) | DEPTH_GATE if routing != "experts" else {}
+    return depth | ({**CLUSTERS, "whole_experts": True, "tie_word_embeddings": False} if routing != "depth" else {})
+
+
+def every_other_layer(dense: BypathConfig) -> dict[str, Any]:
+    return {"depth_layers": list(range(1, dense.num_hidden_layers, 2)), "depth_capacity": 0.125}
 
 
 def has_ffn_clusters(fields: dict[str, Any]) -> bool:
@@ -200,7 +217,8 @@ def resolve(settings: Settings, config: BypathConfig) -> Settings:
         defaults |= {"plan_from_lead": False, "compile": False}
     if not pretrained:
         defaults |= {"routing": _routing(settings), "size": "tiny"}
+    defaults |= LORA_TRAINING if settings.lora else {}
     if all(getattr(settings, name) is None for name in BUDGETS):
-        defaults["tokens"] = TOKENS_PER_PARAMETER * active
+        defaults |= {"epochs": TUNING_EPOCHS} if settings.lora else {"tokens": TOKENS_PER_PARAMETER * active}
     chosen = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
     return replace(settings, **chosen, model=model_fields(config))

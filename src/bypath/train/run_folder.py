@@ -18,13 +18,17 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 import bypath
-from bypath.checkpoint.save import MODEL_FILES, write_model
-from bypath.checkpoint.snapshot import Folder, Snapshot
+from bypath.checkpoint.adapters.folder import RECORD as ADAPTER_RECORD
+from bypath.checkpoint.adapters.folder import expert_folders
+from bypath.checkpoint.save import MODEL_FILES, write_chat_settings, write_model
+from bypath.checkpoint.snapshot import Snapshot
 from bypath.checkpoint.tokenizer import read_tokenizer, start_ids
+from bypath.data.experts import RECORD as EXPERTS_RECORD
 from bypath.data.survey import Survey
 from bypath.errors import UsageError
 from bypath.files import atomic_file, atomic_model, make_writable, read_json, write_json
-from bypath.model.card import write_card
+from bypath.model.card import write_adapter_card, write_card
+from bypath.model.causal_lm import BypathForCausalLM
 from bypath.outputs import claimed_folder, refuse_to_replace
 from bypath.train.migration import STATE_VERSION, migrate, migrate_tokenizer
 from bypath.train.recipes import as_experts, has_ffn_clusters
@@ -53,6 +57,7 @@ class RunFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._claim = ExitStack()
+        self.further_files: dict[str, bytes] = {}  # by name, to save with the model
         self.record = folder / "training" / "run.json"
         self.metrics = folder / "training" / "metrics.jsonl"
         self.state = folder / "training" / "state.safetensors"
@@ -72,12 +77,16 @@ class RunFolder:
                 raise UsageError(
                     f"{self.folder} already holds a run. Add --resume to continue it, or choose another --out."
                 )
+        elif (self.folder / EXPERTS_RECORD).is_file() or expert_folders(self.folder):
+            raise UsageError(
+                f"{self.folder} holds experts. Resume it with the options that began it, or choose another --out."
+            )
         elif any(any(self.folder.glob(name)) for name in ("*config.json", "*.safetensors", "tokenizer.json")):
             raise UsageError(f"{self.folder} already holds a model. Choose another --out; --from continues a model.")
         else:
             # A run that was stopped before its first save leaves its record, which comes before its metrics.
             own = [] if self._holds_record() else [path.name for path in (self.record, self.metrics)]
-            refuse_to_replace(self.folder, [*MODEL_FILES, *(f"training/{name}" for name in own)])
+            refuse_to_replace(self.folder, [*MODEL_FILES, ADAPTER_RECORD, *(f"training/{name}" for name in own)])
 
     def _holds_record(self) -> bool:
         try:
@@ -141,6 +150,10 @@ class RunFolder:
         remedy = (
             "add --accept-data to go on with the data as it is now, and the run's own weights, optimizer and tokenizer"
         )
+        if "base" in then.keys() & now.keys() and then["base"] != now["base"]:
+            raise UsageError(
+                f"{setup.settings.start_from} has changed since this run began. Restore it, or start a new run."
+            )
         if accept_data:
             if not self.own_tokenizer() and then["tokenizer"] != now["tokenizer"]:
                 raise UsageError(f"The run's tokenizer is missing from {self.folder}. Restore it, or start a new run.")
@@ -190,7 +203,7 @@ class RunFolder:
         accepted = self._accepted(files) if clock.step else []
         record = {"versions": versions, "file_sha256": files, "accepted_sha256": accepted}
         write_json(self.record, settings.flat() | {RECORD_KEY: record})
-        kept = [row for row in self.read_metrics() if row["step"] <= clock.step]
+        kept = [row for row in self.read_metrics() if row["step"] <= clock.step and clock.step]
         with atomic_file(self.metrics) as temp_path:
             temp_path.write_text("".join(json.dumps(row) + "\n" for row in kept), encoding="utf-8")
 
@@ -211,11 +224,9 @@ class RunFolder:
                 rows.append(json.loads(line))
         return [row for row in rows if isinstance(row, dict) and "step" in row]
 
-    def save(
-        self, stepper: Stepper, clock: Clock, hashes: dict[str, Any], tokenizer: Folder, bits_per_byte: float
-    ) -> None:
+    def save(self, stepper: Stepper, clock: Clock, setup: Setup, bits_per_byte: float) -> None:
         """Every process must call this; the first one writes."""
-        weights = {name: _on_host(tensor) for name, tensor in stepper.model.state_dict().items()}
+        weights = {name: _on_host(tensor) for name, tensor in _changing(stepper).items()}
         tensors = {f"model/{name}": tensor for name, tensor in weights.items()}
         for name, parameter in stepper.model.named_parameters():
             for optimizer in stepper.optimizers:
@@ -227,25 +238,42 @@ class RunFolder:
             "version": STATE_VERSION,
             "clock": asdict(clock),
             "settings": stepper.settings.flat(),
-            "hashes": hashes,
+            "hashes": setup.hashes,
         }
         scores = [
             f"After {clock.step:,} steps it scores {bits_per_byte:.3f} bits per byte, causally, on held-out text.",
-            "`bypath compare` sets such a score beside a dense twin's.",
+            "`bypath eval BASE MODEL` sets such a score beside the base's."
+            if setup.base
+            else "`bypath compare` sets such a score beside a dense twin's.",
         ]
         try:
             with atomic_file(self.state) as temp_path:
                 save_file(tensors, temp_path, {"run": json.dumps(run)})
-            with atomic_model(self.folder) as temp:
-                write_model(model := stepper.model, weights, tokenizer, temp)
-            write_card(self.folder, model.config, model.parameter_budget(), model.origin, scores)
+            self._write_result(stepper.model, weights, setup, scores)
         except OSError as error:
             raise UsageError(f"{error} The last checkpoint is whole, and --resume goes on from it.") from error
 
+    def _write_result(
+        self, model: BypathForCausalLM, weights: dict[str, Tensor], setup: Setup, scores: list[str]
+    ) -> None:
+        tokenizer, lora = setup.corpus.tokenizer_folder, setup.base and setup.base.lora
+        with atomic_model(self.folder) as temp:
+            for name, content in self.further_files.items():
+                (temp / name).write_bytes(content)
+            if lora:
+                lora.write(weights, temp)
+                write_chat_settings(model, tokenizer, temp)
+            else:
+                write_model(model, weights, tokenizer, temp)
+        if lora:
+            write_adapter_card(self.folder, lora.rank, model.origin, scores)
+        else:
+            write_card(self.folder, model.config, model.parameter_budget(), model.origin, scores)
+
     def restore(self, stepper: Stepper) -> None:
         tensors = load_file(self.state)
-        own = stepper.model.state_dict()
-        stepper.model.load_state_dict({name: placed_like(own[name], tensors[f"model/{name}"]) for name in own})
+        stored = {name: placed_like(own, tensors[f"model/{name}"]) for name, own in _changing(stepper).items()}
+        stepper.model.load_state_dict(stored, strict=not stepper.settings.lora)
         names = {parameter: name for name, parameter in stepper.model.named_parameters()}
         for optimizer in stepper.optimizers:
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -258,6 +286,12 @@ class RunFolder:
                 for index, parameter in enumerate(parameters)
             }
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+
+def _changing(stepper: Stepper) -> dict[str, Tensor]:
+    """Under an adapter, the base is neither saved nor restored."""
+    state = stepper.model.state_dict()
+    return {name: tensor for name, tensor in state.items() if ".lora_" in name or not stepper.settings.lora}
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from bypath.checkpoint.adapters.folder import MOST_RANK
 from bypath.data.corpus import HELD_OUT_SHARE
 from bypath.errors import Count, Positive, Share, UsageError, check_choice, check_fields, check_integer, check_number
 from bypath.fields import ModelFields
@@ -27,6 +28,8 @@ class Settings:
     conversations: bool | None = None
     tokenizer: str | None = None
     start_from: str | None = None
+    lora: Count | None = None  # the rank
+    expert_column: str | None = None
     routing: str | None = None
     size: str | None = None
     steps: Count | None = None
@@ -74,7 +77,7 @@ class Settings:
             value = getattr(self, name)
             if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
                 raise UsageError(f'{name} must be a list of names, such as ["a", "b"], not {value!r}.')
-        for name in ("tokenizer", "start_from", "device"):
+        for name in ("tokenizer", "start_from", "device", "expert_column"):
             if not isinstance(getattr(self, name), str | None):
                 raise UsageError(f"{name} must be a name, not {getattr(self, name)!r}.")
         check_fields(self, Settings)
@@ -91,8 +94,19 @@ class Settings:
         check_choice("precision", self.precision or "float32", ("float32", "bfloat16"))
         if sum(getattr(self, name) is not None for name in BUDGETS) > 1:
             raise UsageError("Give only one of --steps, --tokens, --minutes, --epochs and --flops.")
-        if self.start_from and (self.routing or self.size or self.tokenizer):
-            raise UsageError("--from keeps the model's own routing, size and tokenizer. Leave those options out.")
+        if self.start_from and (self.size or self.tokenizer):
+            raise UsageError("--from keeps the model's own size and tokenizer. Leave those options out.")
+        if self.lora:
+            check_integer("--lora", self.lora, most=MOST_RANK // 2)  # a stock model may fuse two of our matrices
+            check_choice("With --lora, routing", self.routing or "dense", ("dense", "experts"))
+            if not self.start_from:
+                raise UsageError("--lora trains an adapter for a model that exists. Name it with --from.")
+        if self.expert_column is not None and not self.has_routed_adapters:
+            raise UsageError("--expert-column goes with --lora and --routing experts. Add both.")
+
+    @property
+    def has_routed_adapters(self) -> bool:
+        return bool(self.lora) and self.routing == "experts"
 
     @classmethod
     def from_flat(cls, values: dict[str, Any]) -> Self:

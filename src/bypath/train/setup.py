@@ -2,12 +2,10 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from bypath.checkpoint.origin import read_origin
-from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.snapshot import TOKENIZER_FILES, Snapshot
 from bypath.checkpoint.source import open_source, stop_ids
 from bypath.checkpoint.tokenizer import template_texts
@@ -17,8 +15,8 @@ from bypath.data.examples import prepare_examples, trains_on_answers
 from bypath.data.sources import HUB_CHARACTERS, find_sources
 from bypath.errors import UsageError
 from bypath.files import digest_of
-from bypath.model.card import Origin
 from bypath.model.causal_lm import BypathForCausalLM
+from bypath.train.base import Base
 from bypath.train.batches import Batch, Batches
 from bypath.train.branching import unbranched_model
 from bypath.train.conversations import (
@@ -34,14 +32,6 @@ from bypath.train.settings import Settings
 from bypath.train.validation import validation_batch
 
 CHARACTERS_PER_TOKEN, TOKENS_PER_MINUTE = 5, 4_000_000
-
-
-class Base(NamedTuple):
-    """The model that a run starts from."""
-
-    folder: Snapshot
-    checkpoint: Checkpoint
-    origin: Origin
 
 
 @dataclass(frozen=True)
@@ -61,7 +51,8 @@ class Setup:
 
     @property
     def step_flops(self) -> float:
-        return self.step_tokens * training_flops(self.config, self.batches.row_length)
+        share = 2 / 3 if self.settings.lora else 1  # a frozen matrix needs no gradient
+        return share * self.step_tokens * training_flops(self.config, self.batches.row_length)
 
     def steps(self, settings: Settings) -> int | None:
         """The budget of `settings`, unless that is in minutes."""
@@ -71,15 +62,15 @@ class Setup:
                 return max(1, math.ceil(round(budget / spent, 6)))
         return settings.steps
 
-    def new_model(self) -> BypathForCausalLM:
+    def new_model(self, dtype: torch.dtype = torch.float32) -> BypathForCausalLM:
+        """`dtype` is that of the products."""
+        torch.manual_seed(self.settings.seed)
         if self.base:
-            model = self.base.checkpoint.model()
-            model.origin = self.base.origin
+            model = self.base.model(is_narrow=dtype == torch.bfloat16 and self.settings.parallel != "fsdp")
             # A base model's template may end turns with a token that it does not stop at.
             if self.settings.conversations:
                 model.generation_config.eos_token_id = sorted({*stop_ids(self.base.folder), turn_end_id(self.corpus)})
             return model
-        torch.manual_seed(self.settings.seed)
         has_banks = self.config.has_clusters() and not self.config.has_whole_experts()
         model = unbranched_model(self.config) if has_banks else BypathForCausalLM(self.config)
         if self.settings.copying_start:
@@ -87,9 +78,10 @@ class Setup:
         return model
 
 
-def set_up(settings: Settings, own_tokenizer: Snapshot | None = None) -> Setup:
+def set_up(settings: Settings, own_tokenizer: Snapshot | None = None, opened_base: Snapshot | None = None) -> Setup:
     """Settings are checked before the data is read, which can take long. A resumed run has its `own_tokenizer`."""
-    base, config = _base(settings) if settings.start_from else (None, model_config(settings))
+    base = Base(settings, opened_base) if settings.start_from else None
+    config = base.config if base else model_config(settings)
     given = base.folder if base else None
     if settings.tokenizer:  # which cannot go with a base
         given = open_source(settings.tokenizer, patterns=TOKENIZER_FILES)
@@ -101,6 +93,8 @@ def set_up(settings: Settings, own_tokenizer: Snapshot | None = None) -> Setup:
         "templates": digest_of(template_texts(corpus.tokenizer_folder)),
         "most_tokens": None if given else config.vocab_size,  # that a trained tokenizer was allowed
     }
+    if base and base.lora:  # whose weights the run's state does not hold
+        hashes["base"] = base.lora.base.record()["sha256"]
     if not settings.start_from:
         config = BypathConfig(**model_fields(config) | {"vocab_size": corpus.vocab, "eos_token_id": corpus.separator})
     elif corpus.vocab > config.vocab_size:
@@ -119,17 +113,12 @@ def set_up(settings: Settings, own_tokenizer: Snapshot | None = None) -> Setup:
     return Setup(settings, config, base, found, corpus, hashes, batches, held_out)
 
 
-def _base(settings: Settings) -> tuple[Base, BypathConfig]:
-    assert settings.start_from
-    checkpoint = Checkpoint(folder := open_source(settings.start_from))
-    config = model_config(settings, checkpoint.config)
-    return Base(folder, checkpoint.configured(config), read_origin(settings.start_from, folder.path)), config
-
-
 def _read_data(settings: Settings, config: BypathConfig, tokenizer: Snapshot | None) -> tuple[Settings, Survey, Corpus]:
     characters = settings.hub_characters or HUB_CHARACTERS
     tokenizing = (tokenizer, config.vocab_size, settings.held_out_share)
     found = survey(find_sources(settings.data, settings.columns, tokenizer, characters, bool(settings.conversations)))
+    if found.has_ids and tokenizer is None:
+        raise UsageError("The data is token ids. Name the tokenizer that made them, with --tokenizer.")
     if settings.conversations is None:
         settings = replace(settings, conversations=trains_on_answers(found))
     if settings.conversations:

@@ -3,7 +3,7 @@
 import math
 from contextlib import nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,14 +28,24 @@ BYTES_PER_ACTIVATION = 160  # about what a backward pass keeps for each of those
 BYTES_PER_PARAMETER = 16  # the weight, its gradient and the optimizer's state
 
 
+class StepFigures(NamedTuple):
+    """For metrics.jsonl. They stay tensors until they are logged, so that no step waits for them."""
+
+    gradient_norm: Tensor  # before clipping
+    router_losses: dict[str, Tensor]  # before their weights
+    seen: Seen
+
+
 class Stepper:
+    last: StepFigures
+
     def __init__(self, model: BypathForCausalLM, settings: Settings, hardware: Hardware) -> None:
         self.model, self.settings, self.hardware = model, settings, hardware
         if trains_by_plan(settings):  # they follow the shared matrices' gradients
             for name, parameter in model.named_parameters():
                 parameter.requires_grad_(not name.endswith("differences"))
         self.caller: Any = spread(model.to(hardware.device).train(), hardware, settings.parallel)
-        self.parameters = list(model.parameters())
+        self.parameters = [each for each in model.parameters() if each.requires_grad]
         self.optimizers = build_optimizers(model, settings, hardware.dtype)
         # Checkpointing computes a block again outside the forward pass, and must find the same operations there.
         is_plain = hardware.device.type == "cpu" and hardware.dtype == torch.float32 and not settings.checkpointing
@@ -48,6 +58,7 @@ class Stepper:
         cross_entropy, seen = self.backward(batch)
         total = torch.nn.utils.get_total_norm([each.grad for each in self.parameters if each.grad is not None])
         norm = whole(total)
+        self.last = StepFigures(norm, self._router_losses, seen)
         loss = cross_entropy.item() if norm.isfinite() else math.nan
         if math.isfinite(loss):
             if norm > self.settings.clip_norm:  # most steps are spared a pass over every gradient
@@ -83,7 +94,7 @@ class Stepper:
         counts = torch.zeros(self.model.config.num_experts, device=hardware.device)
         scores: dict[int, list[Tensor]] = {layer: [] for layer in self.model.config.depth_layers or ()}
         token_counts = dict.fromkeys(self.model.model.token_routers(), loss.clone())
-        parts = self._micro_batches(batch)
+        parts, router_losses = self._micro_batches(batch), dict[str, Tensor]()
         for part in parts:
             # A sharded model reduces after every micro-batch, or it would have to hold whole gradients.
             waits = part is not parts[-1] and isinstance(self.caller, DistributedDataParallel)
@@ -97,6 +108,8 @@ class Stepper:
                     )
                 out.loss.backward()
             loss += out.cross_entropy.detach() / hardware.world
+            for name, value in out.router_losses.items():
+                router_losses[name] = router_losses.get(name, 0) + value.detach() / hardware.world
             for layer, route in out.routes.items():
                 scores[layer].append(route.scores.detach().flatten())
             if self.model.config.num_experts:
@@ -104,6 +117,7 @@ class Stepper:
             for layer, choices in (out.token_experts or {}).items():
                 chosen = count_choices(choices.experts, self.model.config.num_token_experts)
                 token_counts[layer] = token_counts[layer] + chosen
+        self._router_losses = {name: hardware.total(value) for name, value in router_losses.items()}
         joined = {layer: hardware.joined(torch.cat(found)) for layer, found in scores.items()}
         by_layer = {layer: hardware.total(found) for layer, found in token_counts.items()}
         return hardware.total(loss), Seen(joined, hardware.total(counts) if len(counts) else None, by_layer)
@@ -126,7 +140,12 @@ class Stepper:
         if self.hardware.device.type == "cpu":
             return CPU_MICRO_ACTIVATIONS
         shards = self.hardware.world if self.settings.parallel == "fsdp" else 1
-        left = self.hardware.memory() - BYTES_PER_PARAMETER * self.model.num_parameters() // shards
+        is_frozen = bool(self.settings.lora)
+        sizes = (
+            each.nbytes if is_frozen and not each.requires_grad else BYTES_PER_PARAMETER * each.numel()
+            for each in self.model.parameters()
+        )
+        left = self.hardware.memory() - sum(sizes) // shards
         return left // BYTES_PER_ACTIVATION
 
     def release(self) -> None:

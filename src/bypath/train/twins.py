@@ -1,5 +1,6 @@
 """The twins of a comparison: one dense shape, each routing on top of it, and a dense control as cheap as `depth`."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +9,8 @@ from typing import Any
 
 from bypath.config import BypathConfig
 from bypath.errors import UsageError, check_choice
-from bypath.train.recipes import ROUTINGS, model_config, model_fields, resolve, routing_fields
+from bypath.evaluate.verdict import CONTROLS
+from bypath.train.recipes import ROUTINGS, added_routing, model_config, model_fields, resolve, routing_fields
 from bypath.train.settings import BUDGETS, Settings, parse_value
 
 TWINS = (*ROUTINGS, "control")
@@ -44,8 +46,8 @@ def _started_alike(twins: dict[str, Settings]) -> dict[str, Settings]:
 def _twins(names: Sequence[str], shared: Settings) -> dict[str, Settings]:
     for name in names:
         check_choice("--twin", name, TWINS)
-    if shared.routing or shared.start_from:
-        raise UsageError("compare trains new models and sets each one's routing. Choose them with --twin.")
+    if shared.routing or shared.lora:
+        raise UsageError("compare trains whole models, and sets each one's routing. Choose them with --twin.")
     if all(getattr(shared, budget) is None for budget in BUDGETS):
         shared = replace(shared, minutes=MINUTES)
     shared = replace(shared, conversations=bool(shared.conversations))  # twins are scored on every token
@@ -54,21 +56,30 @@ def _twins(names: Sequence[str], shared: Settings) -> dict[str, Settings]:
     unbranched = replace(shared, dense_share=None, own_rate=None, own_period=None)
 
     def routed(routing: str) -> Settings:
-        fields = routing_fields(routing, dense, shared.model)
+        if shared.start_from:
+            fields = added_routing(replace(shared, routing=routing), dense)
+        else:
+            fields = routing_fields(routing, dense, shared.model)
         own = tuple(start for field, starts in OWN_KEYS.items() if field in fields for start in starts)
         given = {key: value for key, value in shared.model.items() if key.startswith(own)}
         # The twins' FFNs cost the same, so a width that was given is shared out as the recipe says.
         model = plain | (fields if fields.keys() & plain else {}) | given
         return replace(shared if "planner" in fields else unbranched, routing=routing, model=model)
 
-    def control() -> Settings:
+    def controls() -> dict[str, Settings]:
         depth = model_config(routed("depth"))
         row_length = resolve(shared, dense).row_length
         assert row_length
-        shape = dense_of_cost(dense, depth.spec().flops_per_token(row_length, depth.depth_capacity), row_length)
-        return replace(unbranched, routing="dense", model=plain | shape)
+        flops = depth.spec().flops_per_token(row_length, depth.depth_capacity)
+        shapes = _without_layers(depth) if shared.start_from else dense_of_cost(dense, flops, row_length)
+        return {
+            name: replace(unbranched, routing="dense", model=plain | shape) for name, shape in zip(CONTROLS, shapes)
+        }
 
-    return {name: control() if name == "control" else routed(name) for name in ("dense", *(names or USUAL_TWINS))}
+    twins = dict[str, Settings]()
+    for name in ("dense", *(names or USUAL_TWINS)):
+        twins |= controls() if name == "control" else {name: routed(name)}
+    return twins
 
 
 def swept_twins(names: Sequence[str], shared: Settings, sweep: str) -> dict[str, Settings]:
@@ -84,8 +95,9 @@ def swept_twins(names: Sequence[str], shared: Settings, sweep: str) -> dict[str,
     variants = {value: _twins(names, Settings.from_flat(others | {key: parse_value(value)})) for value in values}
     twins = {"dense": plain["dense"]}
     for name, settings in plain.items():
-        if any(variant[name].flat() != settings.flat() for variant in variants.values()):
-            twins |= {f"{name} {key}={value}": variant[name] for value, variant in variants.items()}
+        own = {value: variant[name] for value, variant in variants.items() if name in variant}
+        if any(each.flat() != settings.flat() for each in own.values()):
+            twins |= {f"{name} {key}={value}": each for value, each in own.items()}
         else:
             twins[name] = settings
     if twins.keys() == plain.keys():
@@ -93,13 +105,32 @@ def swept_twins(names: Sequence[str], shared: Settings, sweep: str) -> dict[str,
     return _started_alike(twins)
 
 
-def dense_of_cost(dense: BypathConfig, flops: float, row_length: int) -> dict[str, Any]:
-    """The layers that come nearest to `flops` a token, and the FFN width that closes the gap."""
+def dense_of_cost(dense: BypathConfig, flops: float, row_length: int) -> list[dict[str, Any]]:
+    """The two numbers of layers on either side of `flops` a token, the nearer first, with FFNs that close the gap."""
 
     def cost(layers: int, width: int = dense.intermediate_size) -> float:
         config = BypathConfig(**model_fields(dense) | {"num_hidden_layers": layers, "intermediate_size": width})
         return config.spec().flops_per_token(row_length, 1)
 
-    layers = max(1, 1 + round((flops - cost(1)) / (cost(2) - cost(1))))
-    steps = (flops - cost(layers, 0)) / (cost(layers, WIDTH_STEP) - cost(layers, 0))
-    return {"num_hidden_layers": layers, "intermediate_size": WIDTH_STEP * max(1, round(steps))}
+    def shape(layers: int) -> dict[str, Any]:
+        steps = (flops - cost(layers, 0)) / (cost(layers, WIDTH_STEP) - cost(layers, 0))
+        return {"num_hidden_layers": layers, "intermediate_size": WIDTH_STEP * max(1, round(steps))}
+
+    nearest, *other = _either_side(max(1, 1 + (flops - cost(1)) / (cost(2) - cost(1))))
+    # One layer cannot have the copying start, and would take it from every twin.
+    return [
+        shape(nearest),
+        *(shape(each) for each in other if min(each, nearest) > 1 and cost(each, WIDTH_STEP) <= flops),
+    ]
+
+
+def _without_layers(depth: BypathConfig) -> list[dict[str, Any]]:
+    """A trained model cannot change its width. So it keeps, evenly spread, the share of the routed layers that runs."""
+    routed = depth.depth_layers or []
+    counts = _either_side(len(routed) * depth.depth_capacity)
+    kept = ({routed[int((at + 0.5) * len(routed) / count)] for at in range(count)} for count in counts)
+    return [{"dropped_layers": sorted({*routed} - each)} for each in kept]
+
+
+def _either_side(number: float) -> list[int]:
+    return sorted({math.floor(number), math.ceil(number)}, key=lambda whole: abs(whole - number))

@@ -26,7 +26,7 @@ ADAM_SHARE = 0.45  # of `own_rate`, for the matrices that AdamW moves
 
 def trains_by_plan(settings: Settings) -> bool:
     """Rows can be sorted by plan if each is one document whose plan reads the whole text before it."""
-    is_whole = settings.model.get("whole_experts") and settings.model.get("num_experts")
+    is_whole = settings.model.get("whole_experts") and settings.model.get("num_experts") and not settings.lora
     return bool(is_whole and settings.plan_from_lead) and not (settings.conversations or settings.short_prefix_share)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence as Items
 
 import numpy as np
 
+from bypath.backends.cpu.adapters import AdapterPacker
 from bypath.backends.cpu.budget import state_slack
 from bypath.backends.cpu.expert_cache import ExpertCache
 from bypath.backends.cpu.governor import Governor
@@ -14,7 +15,10 @@ from bypath.backends.cpu.sequence import Sequence, cache_cost, record_bytes
 from bypath.backends.cpu.start import Start, checked, expected_layout, plan_start, start_model, weight_names
 from bypath.backends.cpu.store import model_key
 from bypath.cache import code_digest
+from bypath.checkpoint.adapters.adapter import Adapter
 from bypath.checkpoint.snapshot import Snapshot
+from bypath.checkpoint.source import open_tensors
+from bypath.engine.adapters import BASE, AdapterCache, Expert
 from bypath.engine.backend import Backend, Chunk, Routes, Usage, WeightBytes
 from bypath.engine.config import EngineConfig
 from bypath.errors import UsageError
@@ -28,9 +32,9 @@ STATE_CODE = tuple(f"backends/cpu/{each}.py" for each in ("sequence", "mixer/*",
 class NativeBackend:
     is_batch_invariant = True
 
-    def __init__(self, model: PackedModel, start: Start, config: EngineConfig, weights: str, model_key: object) -> None:
+    def __init__(self, model: PackedModel, start: Start, config: EngineConfig, folder: Snapshot) -> None:
         self.spec, layout, self.budget = model.spec, model.layout, start.budget
-        self.weights, self.threads, self.context = weights, start.threads, start.budget.context
+        self.weights, self.threads, self.context = weight_names(folder, config)[0], start.threads, start.budget.context
         blocks, bypasses = zip(*((layer.decode_bytes, layer.bypass.size) for layer in layout.layers))
         self.weight_bytes = WeightBytes(layout.size, layout.head.size, list(blocks), list(bypasses))
         self.cache_cost, self.cache_bytes = cache_cost(layout), self.budget.cache_bytes
@@ -42,21 +46,32 @@ class NativeBackend:
         slots = config.expert_bytes and min(config.expert_bytes // max(layout.expert_bytes, 1), layout.expert_count)
         self._plan_size, self._thresholds = self.spec.plan_size(slots), _thresholds(model, config.share)
         choices = [
-            weights,
+            self.weights,
             self._thresholds.tobytes().hex(),
             config.stickiness,
             self._plan_size * bool(config.stickiness),
         ]
-        self.state_key: str | None = digest_of([model_key, kernels_key(), code_digest(*STATE_CODE), choices])
+        self._key_parts = folder, choices
         is_bounded = bool(model.files) and self.budget.least_expert_bytes < layout.all_expert_bytes
         self._longest_step = max(self.step_tokens, min(self.context, MOST_STEP_TOKENS) * is_bounded)
         experts = ExpertCache(model, self.budget.most_expert_bytes if model.files else layout.all_expert_bytes)
         self.runner = Runner(model, experts, self._thresholds, self.threads, self._longest_step, self.step_predictions)
         self._governor = Governor(self.budget, self.runner) if is_bounded else None
         self._fit_steps()
+        self.adapter_slots = self.budget.adapter_slots
+        if self.adapter_slots:
+            packer = AdapterPacker(layout, open_tensors(folder) if folder.is_gguf else None)
+            self.adapters, self._no_adapter = AdapterCache(packer.pack, self.adapter_slots), packer.empty()
 
-    def allocate(self, prompt: list[int], longest: int, stickiness: float) -> Sequence:
-        sequence = Sequence(self.runner.model, self.cache_cost, self._thresholds, prompt, longest, stickiness)
+    @property
+    def state_key(self) -> str | None:
+        folder, choices = self._key_parts
+        return digest_of([model_key(folder), kernels_key(), code_digest(*STATE_CODE), choices])
+
+    def allocate(self, prompt: list[int], longest: int, stickiness: float, expert: Expert = BASE) -> Sequence:
+        if expert.adapter:  # now, so that a damaged one fails only its own request
+            self.adapters.hold([expert.adapter])
+        sequence = Sequence(self.runner.model, self.cache_cost, self._thresholds, prompt, longest, stickiness, expert)
         sequence.struct["plan_size"], sequence.overhead = self._plan_size, self._overhead
         if len(prompt) > self.budget.step_tokens:
             self._fit_steps()
@@ -65,6 +80,8 @@ class NativeBackend:
     def step(self, chunks: Items[Chunk]) -> np.ndarray:
         for chunk in chunks:
             chunk.state.finish_copies()
+        if self.adapter_slots:
+            self._point_to_adapters([chunk.state for chunk in chunks])
         if self._governor:
             self._governor.before_step(chunks)
         logits = self.runner.run(chunks)
@@ -111,7 +128,17 @@ class NativeBackend:
 
     def close(self) -> None:
         self.runner.close()
-        del self.runner, self._governor
+        del self.runner, self._governor, self._key_parts
+        if self.adapter_slots:
+            del self.adapters
+
+    def _point_to_adapters(self, states: list[Sequence]) -> None:
+        """At every step, since one that sat a step out may have been loaded again elsewhere."""
+        self.adapters.hold({state.adapter for state in states if state.adapter})
+        for state in states:
+            state.struct["updates"] = (
+                self.adapters.loaded[state.adapter] if state.adapter else self._no_adapter
+            ).address
 
     def _fit_steps(self) -> None:
         if self._governor:
@@ -122,10 +149,10 @@ def check_before_download(folder: Snapshot, config: EngineConfig) -> None:
     checked(plan_start(folder, config, *expected_layout(folder, config)), config)
 
 
-def open_backend(folder: Snapshot, config: EngineConfig) -> Backend:
+def open_backend(folder: Snapshot, config: EngineConfig, adapters: Items[Adapter]) -> Backend:
     if config.device != "cpu":
         raise UsageError(f'The native backend runs on the CPU only. For {config.device}, use backend="torch".')
-    return NativeBackend(*start_model(folder, config), config, weight_names(folder, config)[0], model_key(folder))
+    return NativeBackend(*start_model(folder, config, adapters), config, folder)
 
 
 def _thresholds(model: PackedModel, share: float | None) -> np.ndarray:

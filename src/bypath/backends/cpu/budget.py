@@ -12,6 +12,7 @@ from bypath.backends.cpu.layout import Layout
 from bypath.backends.cpu.sequence import cache_cost, record_bytes
 from bypath.backends.cpu.sizes import LANES
 from bypath.backends.cpu.workspace import step_costs
+from bypath.engine.adapters import MOST_LOADED
 from bypath.engine.config import EngineConfig
 from bypath.errors import UsageError
 from bypath.machine import in_units
@@ -26,6 +27,7 @@ PACKING_BYTES = 14  # for each weight of the matrix that is being packed
 
 PAGED_KV_SHARE = 1 / 8  # of the free memory, when the weights alone would take all
 EXPERTS_SHARE = 1 / 4  # of the room, which neither a context that was not set nor a long step takes from the experts
+ADAPTERS_SHARE = 1 / 3  # of what is spare, for those beside the first
 LEAST_CONTEXT, LEAST_STEP_TOKENS, LEAST_PREDICTIONS, MOST_PREDICTIONS = 512, 128, 8, 128
 # A step reads every expert that any of its tokens needs. So longer steps share a read from memory between more tokens.
 MOE_STEP_TOKENS, STEP_SHARE = 1024, 1 / 8  # the second is of the room
@@ -43,12 +45,17 @@ class Budget(NamedTuple):
     context: int
     step_tokens: int
     step_predictions: int
+    adapter_slots: int
 
     def describe(self, layout: Layout) -> str:
         parts = [f"{in_units(layout.resident_bytes)} of weights"]
         if layout.banks:
             parts.append(
                 f"up to {in_units(self.most_expert_bytes)} of the {in_units(layout.all_expert_bytes)} of experts"
+            )
+        if (adapters := layout.adapters).registered:
+            parts.append(
+                f"up to {self.adapter_slots} of {adapters.registered} adapters of {in_units(layout.adapters.nbytes)}"
             )
         shared = ", which the experts make room for" if self.least_expert_bytes < self.most_expert_bytes else ""
         cost = cache_cost(layout)
@@ -86,7 +93,8 @@ def divide_memory(layout: Layout, config: EngineConfig, threads: int, process: i
     least_state = state_bytes(config.context or min(LEAST_CONTEXT, spec.context))
     least_state = min(least_state, config.cache_bytes or least_state)
     least_experts = min(least_bytes(layout), config.expert_bytes or all_experts)
-    least = fixed + least_work + least_state + least_experts
+    adapters = layout.adapters
+    least = fixed + least_work + least_state + least_experts + adapters.nbytes + adapters.loading_bytes
     limit = usable = process + int(USABLE_SHARE * free)
     if config.memory_bytes:  # which is a limit, and no reason to take more than there is
         limit = min(config.memory_bytes, max(process + free, least, starting))
@@ -102,7 +110,8 @@ def divide_memory(layout: Layout, config: EngineConfig, threads: int, process: i
     tokens = LEAST_STEP_TOKENS + for_step * 3 // 4 // token_work // LANES * LANES
     tokens = min(tokens, MOE_STEP_TOKENS if spec.experts("token_moe") else LEAST_STEP_TOKENS)
     work = tokens * token_work + predictions * prediction_work
-    room = max(limit, least) - fixed - work
+    slots = min(adapters.registered, MOST_LOADED, 1 + int(ADAPTERS_SHARE * spare) // max(1, adapters.nbytes))
+    room = max(limit, least) - fixed - work - slots * adapters.nbytes - adapters.loading_bytes
 
     most_experts = min(all_experts, config.expert_bytes or all_experts, room - slack)
     kept = max(least_experts, min(most_experts, int(EXPERTS_SHARE * room)))
@@ -121,6 +130,7 @@ def divide_memory(layout: Layout, config: EngineConfig, threads: int, process: i
         context=config.context or min(spec.context, spec.context if config.cache_bytes else fitting),
         step_tokens=tokens,
         step_predictions=predictions,
+        adapter_slots=slots,
     )
 
 

@@ -26,7 +26,7 @@ class LayerInputs:
 
     def pack(self, writer: Writer, table_offset: int) -> None:
         writer.put_floats(self.gain, writer.read(LAYER_NORM))
-        writer.put_matrix(self.map, None, self._pad_layers)
+        writer.put_matrix(self.map, None, self.pad_layers)
         for start in range(0, self.table_bytes // self.row_bytes, TABLE_ROWS):
             rows = writer.read(LAYER_EMBEDDING, rows=slice(start, start + TABLE_ROWS)).reshape(-1, self.true_size)
             entries = np.ones(len(rows), self.entry)
@@ -46,5 +46,7 @@ class LayerInputs:
         sizes = {"layer_input_size": self.size, "true_layer_input_size": self.true_size}
         return sizes | {"layer_input_map": Projection([self.map]), "layer_input_gain": self.gain}
 
-    def _pad_layers(self, rows: np.ndarray) -> np.ndarray:
-        return padded(rows.reshape(self.layers, self.true_size, -1), BLOCK, 1).reshape(self.layers * self.size, -1)
+    def pad_layers(self, rows: np.ndarray) -> np.ndarray:
+        return padded(rows.reshape(self.layers, self.true_size, *rows.shape[1:]), BLOCK, 1).reshape(
+            self.layers * self.size, *rows.shape[1:]
+        )

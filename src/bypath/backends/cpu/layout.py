@@ -5,12 +5,12 @@ the expert cache reads whole. An expert that is a whole model holds all the matr
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from bypath.backends.cpu.ffn import ffn_module
 from bypath.backends.cpu.ffn.base import Ffn
 from bypath.backends.cpu.ffn.sequence_moe import place_planner
-from bypath.backends.cpu.kernels import block_end, jobs
+from bypath.backends.cpu.kernels import adapters, block_end, jobs
 from bypath.backends.cpu.layer_inputs import LayerInputs
 from bypath.backends.cpu.mixer import place_mixer
 from bypath.backends.cpu.placement import Placer, Projection, reader_format
@@ -35,7 +35,16 @@ OUTPUT_VECTORS = {  # likewise, if it has output norms
 GELU_SLOPE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715  # 1 + tanh(x) is 2 sigmoid(2 x)
 
 
+class AdapterNeeds(NamedTuple):
+    registered: int = 0
+    rank: int = 0  # the highest
+    nbytes: int = 0  # of the largest, once it is packed
+    loading_bytes: int = 0
+
+
 class Layout(Placer):
+    adapters = AdapterNeeds()  # no part of the packed file
+
     def __init__(self, spec: ModelSpec, weights: str, stored: dict[str, str], in_place: bool = False) -> None:
         super().__init__(spec, weights, stored, in_place)
         self.layers: list[LayerLayout] = []
@@ -61,6 +70,11 @@ class Layout(Placer):
         self.shared_jobs = {*jobs.EVERY_MODELS, *(job for layer in self.layers for job in layer.jobs)}
         self.shared_jobs |= {block_end.cap_logits} if spec.logit_cap else set()
         self.jobs = self.shared_jobs | {job for mixer in self.mixers.values() for job in mixer.jobs}
+
+    def add_adapters(self, needs: AdapterNeeds) -> None:
+        self.adapters = needs
+        self.shared_jobs.update(adapters.JOBS)
+        self.jobs.update(adapters.JOBS)
 
 
 class LayerLayout:

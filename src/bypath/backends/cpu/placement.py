@@ -22,13 +22,14 @@ class Matrix(NamedTuple):
     tiles: int
     columns: int
     name: str  # of its tensor
+    number: int = 0  # by which an adapter's update finds it
 
     @property
     def size(self) -> int:
         return self.tiles * self.format.tile_bytes(self.columns)
 
     def fields(self) -> dict[str, Any]:
-        place = {"offset": self.offset, "tiles": self.tiles, "columns": self.columns}
+        place = {"offset": self.offset, "tiles": self.tiles, "columns": self.columns, "number": self.number}
         return place | {"format": self.format, "tile_bytes": self.format.tile_bytes(self.columns)}
 
 
@@ -48,7 +49,7 @@ class Projection(NamedTuple):
 
     def fields(self) -> dict[str, Any]:
         shape = {"tiles": self.tiles, "columns": self.columns, "has_bias": self.bias.length > 0}
-        return self._asdict() | shape | {"reader": reader_format(self.matrices)}
+        return self._asdict() | shape | {"reader": reader_format(self.matrices), "count": len(self.matrices)}
 
 
 class RowTable(NamedTuple):
@@ -138,6 +139,7 @@ class Placer(Region):
         self.layer = 0  # the one that is being placed
         self.formats: set[WeightFormat] = set()  # whose routines the model needs
         self.all_matrices: list[Matrix] = []
+        self.adaptable: list[Matrix] = []  # those, and the vectors that an adapter takes for matrices
         self.tables: dict[str, Floats] = {}  # that the FFNs of several layers share
         self.banks: list[Bank] = []
         self.snapshot_bytes = 0  # of the recurrent layers' states so far
@@ -163,8 +165,14 @@ class Placer(Region):
 
     def place(self, name: str, rows: int, columns: int, region: Region | None = None, usual: str = "") -> Matrix:
         weights = self.used(self.stored.get(name, usual or self.format.name))
-        self.all_matrices.append(matrix := (region or self.matrices).matrix(weights, name, rows, columns))
+        self.all_matrices.append(
+            matrix := self.numbered((region or self.matrices).matrix(weights, name, rows, columns))
+        )
         return matrix
+
+    def numbered(self, matrix: Matrix) -> Matrix:
+        self.adaptable.append(matrix._replace(number=len(self.adaptable)))
+        return self.adaptable[-1]
 
     def in_layer(self, name: str) -> str:
         return f"model.layers.{self.layer}.{name}"

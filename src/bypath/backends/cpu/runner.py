@@ -49,6 +49,7 @@ class Runner:
 
     def run(self, chunks: Items[Chunk]) -> np.ndarray:
         self.experts.begin_step()
+        self._step["has_adapters"] = any(chunk.state.adapter for chunk in chunks)
         logits = self._run_by_expert(chunks) if self.model.spec.whole_experts else self._run(chunks)
         self.experts.check()
         return logits

@@ -19,6 +19,7 @@ from bypath.backends.cpu.native import Structs, lazy_zeros
 from bypath.backends.cpu.packed import PackedModel
 from bypath.backends.cpu.placement import Placer
 from bypath.backends.cpu.sizes import LANES, round_up
+from bypath.engine.adapters import Expert
 from bypath.engine.backend import CacheCost
 from bypath.engine.drafts import MOST_DRAFT_TOKENS
 
@@ -54,7 +55,9 @@ class Sequence:
         prompt: list[int],
         longest: int,
         stickiness: float,
+        expert: Expert,
     ) -> None:
+        self.adapter = expert.adapter
         spec, layout, self._cost, self._thresholds = model.spec, model.layout, cost, thresholds
         self._spec, self.capacity, self.computed = spec, round_up(longest, LANES), 0
         self.ran = np.zeros(len(spec.layers), np.int64)
@@ -76,6 +79,8 @@ class Sequence:
         kinds |= {"sequence_moe"} if spec.whole_experts else set()  # for its plan
         tables = {name: model.floats(place) for name, place in layout.tables.items()}
         self.ffns = {kind: ffn_module(kind).STATE(spec, tables, prompt, self.capacity, stickiness) for kind in kinds}
+        if expert.number is not None:
+            self.ffns["sequence_moe"].experts[:] = expert.number
         self.expert = int(self.ffns["sequence_moe"].experts[0]) if spec.whole_experts else None
 
         fields: dict[str, Any] = {"states": self._addresses, "ran": self.ran}

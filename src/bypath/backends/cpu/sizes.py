@@ -10,6 +10,7 @@ LINE = 64  # bytes in a cache line
 DISK_BLOCK = 4096  # a read that bypasses the page cache must be aligned to this
 STREAMING_TOKENS = 4  # a product with no more than these waits for memory, and not for arithmetic
 STREAMED_BLOCKS = 32  # of an FFN's inner width go into one such product, since long reads are the fastest
+RANKS_AT_ONCE = 4  # of an adapter, whose rank is padded to a multiple
 
 # A block of activations: 32 bytes, their float32 scale, and the sum that cancels the weights' zero point.
 OPERAND_BLOCK_BYTES = BLOCK + 8

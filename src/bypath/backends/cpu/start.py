@@ -1,7 +1,9 @@
 """Starting a model within the limit on memory: the division, the compiling and the packing."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from bypath.backends.cpu.adapters import needs_of
 from bypath.backends.cpu.budget import (
     COMPILER_BYTES,
     KERNEL_BYTES,
@@ -21,6 +23,7 @@ from bypath.backends.cpu.layout import Layout
 from bypath.backends.cpu.packed import PackedModel
 from bypath.backends.cpu.store import Store
 from bypath.checkpoint import mxfp4
+from bypath.checkpoint.adapters.adapter import Adapter
 from bypath.checkpoint.arch import folder_architecture
 from bypath.checkpoint.quantised import stored_weights
 from bypath.checkpoint.snapshot import Snapshot
@@ -92,8 +95,10 @@ def checked(start: Start, config: EngineConfig) -> Start:
     return start
 
 
-def start_model(folder: Snapshot, config: EngineConfig) -> tuple[PackedModel, Start]:
+def start_model(folder: Snapshot, config: EngineConfig, adapters: Sequence[Adapter]) -> tuple[PackedModel, Start]:
     store = Store(folder, weight_names(folder, config)[1])
+    if adapters:
+        store.layout.add_adapters(needs_of(adapters, store.layout))
     start = checked(plan_start(folder, config, store.layout, store.needs_packing), config)
     if start.budget.is_short:
         log.warning("This model needs more memory than is free, so it will be slow.")
@@ -103,6 +108,7 @@ def start_model(folder: Snapshot, config: EngineConfig) -> tuple[PackedModel, St
         if not start.packs_meanwhile:
             wait()
         model = store.open(may_stay_in_memory)
+    model.layout = store.layout  # one that was packed just now has read its own back, which knows of no adapters
     if start.reads_bypass_page_cache:
         model.bypass_page_cache()
     return model, start

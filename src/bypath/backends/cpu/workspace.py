@@ -25,13 +25,14 @@ class Workspace:
         needs = [mixer.scratch_size() for mixer in layout.mixers.values()]
         products = 2 * BLOCK * max(tokens, STREAMING_TOKENS * STREAMED_BLOCKS)
         floats = max(products, experts, *(floats for floats, _ in needs))
+        floats = max(floats, *(matrix.columns for matrix in layout.adaptable))
         indices = max([tokens, experts, *(indices for _, indices in needs)])
         self.fields: dict[str, Any] = self.rows | {
             "groups": lazy_zeros(1 + experts, structs.Group.dtype),  # a dense FFN may stand beside the experts
             **{name: lazy_zeros(1 + experts, np.int64) for name in ("selection", "group_of")},
             **{"operand_stride": self.rows["operands"].shape[1], "counting": np.arange(indices, dtype=np.int64)},
-            "scratch": [_scratch(floats, indices) for _ in range(threads)],
-            **{"board": self.board, "threads": threads},
+            "scratch": [_scratch(floats, indices) | {"thread": thread} for thread in range(threads)],
+            **{"board": self.board, "threads": threads, "most_rank": layout.adapters.rank},
         }
 
     def release(self) -> None:
@@ -78,6 +79,10 @@ def _token_rows(layout: Layout) -> dict[str, tuple[list[int], Any]]:
         "inner": ([max(sum(ffn.operand_bytes for ffn in layer.ffns.values()) for layer in layout.layers)], np.uint8),
         **dict.fromkeys(("active", "skipped"), ([], np.int64)),
         **dict.fromkeys(("group_tokens", "guessed"), ([1 + top_k], np.int64)),
+        "ranks": (
+            [max(3 * (1 + top_k), *(len(mixer.into.matrices) for mixer in mixers)), layout.adapters.rank],
+            np.float32,
+        ),
         "group_weights": ([1 + top_k], np.float32),
     }
 

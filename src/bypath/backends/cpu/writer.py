@@ -25,26 +25,17 @@ _LayOut = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 class Writer:
     def __init__(self, file: BinaryIO | mmap.mmap, placer: Placer, source: TensorSource, base: int = 0) -> None:
         """The offsets of matrices count from `base`."""
-        self._file, self.placer, self._source, self._base = file, placer, source, base
+        self._file, self.placer, self.source, self._base = file, placer, source, base
 
     def read(self, name: str, expert: int | None = None, rows: slice = ALL) -> np.ndarray:
-        return self._source.read(name, expert, rows).astype(np.float32, copy=False)
-
-    def gain_left_out(self, place: Matrix) -> float:
-        """What a matrix's products must still be multiplied by, since GGUF's bytes are packed as they are."""
-        return self._source.gain(place.name) if isinstance(place.format, GgmlFormat) else 1.0
-
-    def column_places(self, place: Matrix) -> np.ndarray:
-        """Where the packed matrix has each of our columns, padding aside. GGUF's bytes keep the file's order."""
-        moved = self._source.byte_columns(place.name) if isinstance(place.format, GgmlFormat) else None
-        return np.arange(self._source.tensors[place.name].shape[-1]) if moved is None else moved
+        return self.source.read(name, expert, rows).astype(np.float32, copy=False)
 
     def put_floats(self, place: Floats, values: np.ndarray) -> None:
         assert values.size <= place.length
         self.put_bytes(place.offset, values)
 
     def put_if_stored(self, place: Floats, name: str) -> None:
-        if name in self._source.tensors:
+        if name in self.source.tensors:
             self.put_floats(place, self.read(name))
 
     def put_table(self, place: Matrix) -> None:
@@ -73,10 +64,10 @@ class Writer:
         In each form a row stays a row, so all are padded and moved alike.
         """
         if isinstance(place.format, GgmlFormat):
-            return self._source.read_bytes(place.name, place.format.name, expert, rows)
+            return self.source.read_bytes(place.name, place.format.name, expert, rows)
         if place.name not in self.placer.stored:
             return self.read(place.name, expert, rows)
-        levels, scales, _ = self._source.read_quantised(place.name, expert, rows)
+        levels, scales, _ = self.source.read_quantised(place.name, expert, rows)
         return np.concatenate([levels, scales[..., None]], 2, dtype=np.float32).reshape(len(levels), -1)
 
     def _put_rows(self, place: Matrix, matrix: np.ndarray, gain: np.ndarray | None, base: int) -> None:
@@ -96,6 +87,17 @@ class Writer:
     def put_bytes(self, offset: int, array: np.ndarray) -> int:
         self._file.seek(offset)
         return self._file.write(np.ascontiguousarray(array).data)
+
+
+def gain_left_out(source: TensorSource, place: Matrix) -> float:
+    """What a matrix's products must still be multiplied by, since GGUF's bytes are packed as they are."""
+    return source.gain(place.name) if isinstance(place.format, GgmlFormat) else 1.0
+
+
+def column_places(source: TensorSource, place: Matrix) -> np.ndarray:
+    """Where the packed matrix has each of our columns, padding aside. GGUF's bytes keep the file's order."""
+    moved = source.byte_columns(place.name) if isinstance(place.format, GgmlFormat) else None
+    return np.arange(source.tensors[place.name].shape[-1]) if moved is None else moved
 
 
 def lay_out(weights: GgmlFormat, rows: np.ndarray, columns: int) -> np.ndarray:

@@ -13,10 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bypath.backends.torch.adapters import AdaptedModel
 from bypath.backends.torch.kv_cache import PAGE_SLOTS, LayerCache, PagePool, StepCache
 from bypath.backends.torch.sequence import Sequence
+from bypath.checkpoint.adapters.adapter import Adapter
 from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.snapshot import Snapshot
+from bypath.engine.adapters import BASE, MOST_LOADED, Expert
 from bypath.engine.backend import UNBOUNDED, Backend, CacheCost, Chunk, Routes, Usage, WeightBytes
 from bypath.engine.config import EngineConfig
 from bypath.engine.drafts import MOST_DRAFT_TOKENS
@@ -44,7 +47,7 @@ class TorchBackend:
     is_batch_invariant = False
     state_key: str | None = None
 
-    def __init__(self, model: BypathForCausalLM, config: EngineConfig) -> None:
+    def __init__(self, model: BypathForCausalLM, config: EngineConfig, adapters: Items[Adapter] = ()) -> None:
         self.model, self.spec, self.device = model, model.config.spec(), model.device
         spec, size = self.spec, model.dtype.itemsize
         self.weights = next(name for name, dtype in DTYPES.items() if dtype == model.dtype)
@@ -60,6 +63,9 @@ class TorchBackend:
         model.model.frequencies = {key: each.to(self.device) for key, each in model.model.frequencies.items()}
         self._thresholds = {layer: float(router.threshold) for layer, router in model.model.depth_routers().items()}
 
+        self.adapter_slots = min(len(adapters), MOST_LOADED)
+        self._adapted = AdaptedModel(model, adapters, self.adapter_slots)
+
         alike = defaultdict(list)  # a routed layer has lengths of its own
         for index, layer in enumerate(spec.layers):
             if isinstance(layer.mixer, AttentionSpec) and not layer.dropped and layer.kv_source is None:
@@ -71,11 +77,16 @@ class TorchBackend:
         ]
 
     @torch.no_grad()
-    def allocate(self, prompt: list[int], longest: int, stickiness: float) -> Sequence:
+    def allocate(self, prompt: list[int], longest: int, stickiness: float, expert: Expert = BASE) -> Sequence:
+        self._adapted.use([expert.adapter], [len(prompt)])  # a converted model's plan runs the blocks
         plan = self.model.make_plan(torch.tensor([prompt], device=self.device))
         if isinstance(plan, Plan):  # on the host, so that no step has to ask the device which experts to run
-            plan = plan._replace(experts=plan.experts.cpu())
-        return Sequence(self.spec, self.cache_cost, self.pools, plan, len(prompt), longest, stickiness)
+            plan = plan._replace(
+                experts=plan.experts.cpu() if expert.number is None else torch.tensor([[expert.number]])
+            )
+        sequence = Sequence(self.spec, self.cache_cost, self.pools, plan, len(prompt), longest, stickiness)
+        sequence.adapter = expert.adapter
+        return sequence
 
     @torch.no_grad()
     def step(self, chunks: Items[Chunk]) -> np.ndarray:
@@ -96,6 +107,7 @@ class TorchBackend:
         """Queue a step's work. Return its logits and, for each layer with a router, a row for each token."""
         backbone, states = self.model.model, [chunk.state for chunk in chunks]
         ids, segments, predicting = self._inputs(chunks)
+        self._adapted.use([state.adapter for state in states], segments.lengths)
         plans = self._layer_plans(states)
         own = own_experts(self.model.config, plans[0].experts, segments)
         steps = [StepCache(pool, [state.tables[pool] for state in states]) for pool in self.pools]
@@ -150,7 +162,7 @@ class TorchBackend:
         )
 
     def close(self) -> None:
-        del self.model
+        del self.model, self._adapted
         for pool in self.pools:
             pool.stored.clear()
 
@@ -176,12 +188,12 @@ class TorchBackend:
         return layer_plans(joined, self.model.config)
 
 
-def open_backend(folder: Snapshot, config: EngineConfig) -> Backend:
+def open_backend(folder: Snapshot, config: EngineConfig, adapters: Items[Adapter]) -> Backend:
     if config.expert_bytes is not None:
         raise UsageError("expert_bytes needs the native backend: the torch backend keeps every expert on its device.")
     if config.weights is not None:
         check_choice("On the torch backend, weights", config.weights, DTYPES)
-    device, checkpoint = find_device(config.device), Checkpoint(folder)
+    device, checkpoint = find_device(config.device), Checkpoint(folder, merges=False)
     stored = checkpoint.read(EMBEDDING).dtype
     dtype = DTYPES[config.weights] if config.weights else stored if stored in DTYPES.values() else torch.float32
     try:
@@ -192,7 +204,7 @@ def open_backend(folder: Snapshot, config: EngineConfig) -> Backend:
         router.aim_at(config.share)
     if config.threads:
         torch.set_num_threads(config.threads)
-    return TorchBackend(model, config)
+    return TorchBackend(model, config, adapters)
 
 
 def _cache_cost(spec: ModelSpec, number_bytes: int) -> CacheCost:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bypath.backends.torch.kv_cache import PagePool, PageTable
+from bypath.checkpoint.adapters.adapter import Adapter
 from bypath.engine.backend import CacheCost
 from bypath.engine.drafts import MOST_DRAFT_TOKENS
 from bypath.model.ffn.neuron_pool import NeuronPlan
@@ -19,6 +20,8 @@ from bypath.spec import ModelSpec, RecurrentSpec
 
 
 class Sequence:
+    adapter: Adapter | None = None
+
     def __init__(
         self,
         spec: ModelSpec,

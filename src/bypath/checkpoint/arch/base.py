@@ -34,7 +34,6 @@ MOST_LAYERS, MOST_EXPERTS = 1024, 4096  # far past any real model, so that a mis
 # What transformers assumes, in most architectures, of a setting that config.json leaves out.
 USUAL_DEFAULTS = {"tie_word_embeddings": False, "attention_bias": False}
 LLAMA_DEFAULTS = {"intermediate_size": 11008, "bos_token_id": 1, "eos_token_id": 2}
-FIRST_FAMILY_VERSION = 7  # of the formats that hold more than Llama's block
 SLIDING, FULL = "sliding_attention", "full_attention"  # as `layer_types` names them
 # What a wrapper's config.json may say of its text model, beside `text_config`.
 WRAPPER_FIELDS = ("tie_word_embeddings", "quantization_config", "pad_token_id", "bos_token_id", "eos_token_id")
@@ -76,6 +75,7 @@ class GgufHeader(Protocol):
 class Architecture:
     """The defaults describe a model whose settings and tensors are named as Llama's are."""
 
+    is_stock = True  # transformers has a class for it
     defaults: dict[str, Any] = LLAMA_DEFAULTS  # transformers' own, where they differ from ours and the usual ones
     renamed_fields: dict[str, str] = {}  # from their settings to ours
     layer_types: tuple[str, ...] = (FULL,)  # those that it may have
@@ -138,9 +138,9 @@ class Architecture:
         return fields | {ours: settings[theirs] for theirs, ours in self.renamed_fields.items()}
 
     def stock_fields(self) -> dict[str, Any]:
-        """For a model that only its own architecture can describe: its settings, by which an export writes it back."""
-        is_own = self.settings["model_type"] != "bypath" and self.config.format_version >= FIRST_FAMILY_VERSION
-        return {"stock_config": self.settings} if is_own else {}
+        """Its settings, by which what is made from it is written back, and takes the stock model's adapters."""
+        settings = {name: value for name, value in self.settings.items() if name != "_name_or_path"}
+        return {"stock_config": settings} if self.is_stock else {}
 
     def layer_type(self, layer: int) -> str:
         return self.settings["layer_types"][layer] if self.settings.get("layer_types") else self.usual_type(layer)

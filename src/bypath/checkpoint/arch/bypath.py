@@ -7,6 +7,8 @@ from bypath.checkpoint.arch.base import Architecture
 
 
 class Bypath(Architecture):
+    is_stock = False
+
     def complete(self, settings: dict[str, Any]) -> dict[str, Any]:
         return settings
 

@@ -21,13 +21,17 @@ class Granite(Architecture):
         return super().fields() | {"embedding_scale": self.settings["embedding_multiplier"]}
 
     def to_ours(self, name: str, values: np.ndarray) -> np.ndarray:
-        if ".q_proj." in name:  # attention divides its scores by sqrt(head_dim)
-            return values.astype(np.float32) * (self.settings["attention_multiplier"] * math.sqrt(self.config.head_dim))
-        if re.search(r"\.(o|down)_proj", name):
-            return values.astype(np.float32) * self.settings["residual_multiplier"]
         if name == "model.norm.weight":
             return values.astype(np.float32) / self.settings["logits_scaling"]
-        return values
+        return values if (gain := self._gain(name)) == 1 else values.astype(np.float32) * gain
+
+    def to_theirs(self, name: str, values: Any) -> Any:
+        return values * self.settings["logits_scaling"] if name == "model.norm.weight" else values / self._gain(name)
+
+    def _gain(self, name: str) -> float:
+        if ".q_proj." in name:  # attention divides its scores by sqrt(head_dim)
+            return self.settings["attention_multiplier"] * math.sqrt(self.config.head_dim)
+        return self.settings["residual_multiplier"] if re.search(r"\.(o|down)_proj", name) else 1
 
 
 ARCHITECTURE = Granite

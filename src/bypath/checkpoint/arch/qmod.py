@@ -8,6 +8,7 @@ from bypath.tensors import TensorSpec
 
 
 class Qmod(Qwen3):
+    is_stock = False
     defaults = {"tie_word_embeddings": True}
     renamed_fields = {
         "mod_layers": "depth_layers",

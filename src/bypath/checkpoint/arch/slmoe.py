@@ -13,6 +13,7 @@ ROTATED = re.compile(r"\.[qk]_(proj|norm)\.")
 
 
 class Slmoe(Architecture):
+    is_stock = False
     defaults = {"tie_word_embeddings": True}
     renamed_fields = {
         "num_experts": "num_experts",

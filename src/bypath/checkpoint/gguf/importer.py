@@ -44,7 +44,8 @@ class GgufSnapshot(Snapshot):
             raise UsageError(f"The tokenizer of {file.path} has more tokens than its model.")
         self.places = find_tensors(file, architecture)
         ids = {"bos_token_id": vocabulary.ids.get("bos"), "eos_token_id": vocabulary.stop_ids() or None}
-        settings = vars(config) | architecture.stock_fields() | ids | {"model_type": "bypath"}
+        stock = architecture.stock_fields() or {"stock_config": architecture.settings["stock_config"]}
+        settings = vars(config) | stock | ids | {"model_type": "bypath"}
         if any(place.stored.type.name not in FLOAT_TYPES for place in self.places.values()):
             settings["quantised"] = STORED_NAME
         texts = {

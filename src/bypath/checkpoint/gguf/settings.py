@@ -7,8 +7,8 @@ from typing import Any
 import gguf
 import numpy as np
 
-from bypath.checkpoint.arch import gguf_families, read_architecture
-from bypath.checkpoint.arch.base import Architecture
+from bypath.checkpoint.arch import architecture_class, gguf_families, read_architecture
+from bypath.checkpoint.arch.base import SAME_NAME_FIELDS, Architecture
 from bypath.checkpoint.gguf.file import GgufFile
 from bypath.errors import UsageError, check_number
 from bypath.fields import ModelFields
@@ -62,7 +62,10 @@ def gguf_names(names: list[str], layers: int) -> dict[str, str]:
 
 def read_config(file: GgufFile) -> Architecture:
     if file.architecture in ARCHITECTURES:
-        architecture = read_architecture(_like_llama(file, _usual_settings(file)))
+        settings = _like_llama(file, _usual_settings(file))
+        architecture = read_architecture(
+            settings | {"stock_config": _as_stock(file, read_architecture(settings).config)}
+        )
     elif family := gguf_families().get(file.architecture):
         architecture = read_architecture(family.from_gguf(file, _usual_settings(file)))
         _refuse_unless(file, "attention.scale", float, 0.0)
@@ -117,6 +120,23 @@ def _like_llama(file: GgufFile, usual: dict[str, Any]) -> dict[str, Any]:
         "qkv_bias": "blk.0.attn_q.bias" in file.tensors or "blk.0.attn_qkv.bias" in file.tensors,
         "output_bias": "blk.0.attn_output.bias" in file.tensors,
     }
+
+
+def _as_stock(file: GgufFile, config: ModelFields) -> dict[str, Any]:
+    """The settings of the stock model that computes the same from the file's own weights."""
+    kind = re.sub(r"(\d)moe", r"\1_moe", file.architecture)
+    kind = "mistral" if kind == "llama" and config.attention_window else kind
+    kind = (
+        {"llama": "mixtral", "mistral": "mixtral", "granite": "granitemoe"}.get(kind, kind)
+        if config.num_token_experts
+        else kind
+    )
+    names = dict(zip(SAME_NAME_FIELDS, SAME_NAME_FIELDS)) | architecture_class(kind).renamed_fields
+    settings = {theirs: getattr(config, ours) for theirs, ours in names.items()} | {"model_type": kind}
+    if file.architecture in GRANITES:
+        settings["attention_multiplier"] = gain_of(file, config, ".q_proj.") / math.sqrt(config.head_dim)
+        settings |= {"embedding_multiplier": config.embedding_scale, "logits_scaling": multiplier(file, "logit_scale")}
+    return settings | {"attention_bias": config.qkv_bias and config.output_bias}
 
 
 def sampling_settings(file: GgufFile) -> dict[str, Any]:

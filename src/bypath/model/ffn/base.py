@@ -1,5 +1,7 @@
 """What the kinds of FFN share: their result, and a bank of experts."""
 
+from collections.abc import Callable
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -28,8 +30,18 @@ def activate(spec: ActivationSpec, gate: Tensor, up: Tensor) -> Tensor:
     return gate * (gate * spec.slope).sigmoid() * (up.clamp(-spec.limit, spec.limit) + 1)
 
 
+def grouped_linear(x: Tensor, matrices: Tensor, counts: list[int], biases: Tensor | None = None) -> Tensor:
+    """The first `counts[0]` rows go through the first matrix, and so on."""
+    groups = zip(x.split(counts), matrices.unbind(), repeat(None) if biases is None else biases.unbind())
+    # With no token at all, the weights must still get their gradient.
+    return torch.cat([F.linear(*group) for group in groups if len(group[0]) or not len(x)])
+
+
 class ExpertBank(nn.Module):
     """SwiGLU experts as three stacked tensors, so that an unused one still gets a gradient, of zero."""
+
+    # An adapter's: from a matrix's name, its inputs and outputs, and each row's expert and token, to new outputs.
+    update: Callable[[str, Tensor, Tensor, Tensor, Tensor], Tensor] | None = None
 
     def __init__(self, config: BypathConfig, spec: FfnSpec) -> None:
         super().__init__()
@@ -57,16 +69,16 @@ class ExpertBank(nn.Module):
 
         The sizes of the groups are needed on the host. That is one wait for the device, or none if `experts` is there.
         """
-        choices = experts.flatten().cpu()
-        counts = choices.bincount(minlength=len(self.gate_proj)).tolist()
-        order = to_device(choices.argsort(stable=True), x.device)
-        tokens = order // experts.shape[1]
-        groups = zip(x[tokens].split(counts), self.gate_proj.unbind(), self.up_proj.unbind(), self.down_proj.unbind())
-        outputs = [
-            F.linear(self.neurons(expert, rows, gate, up), down, self.down_bias[expert] if self.spec.bias else None)
-            for expert, (rows, gate, up, down) in enumerate(groups)
-            if len(rows) or not len(x)  # with no token at all, the weights must still get their gradient
-        ]
-        weighted = torch.cat(outputs) * weights.flatten()[order, None]
+        chosen, order = experts.flatten().cpu().sort(stable=True)
+        counts, tokens = chosen.bincount(minlength=len(self.gate_proj)).tolist(), order // experts.shape[1]
+
+        def product(name: str, inputs: Tensor) -> Tensor:
+            outputs = grouped_linear(inputs, getattr(self, f"{name}_proj"), counts, getattr(self, f"{name}_bias", None))
+            return outputs if self.update is None else self.update(f"{name}_proj", inputs, outputs, chosen, tokens)
+
+        order = to_device(order, x.device)
+        rows = x[order // experts.shape[1]]
+        outputs = product("down", activate(self.spec.activation, product("gate", rows), product("up", rows)))
+        weighted = outputs * weights.flatten()[order, None]
         # A sum over each token's own experts, unlike index_add, has one order on every device.
         return weighted[order.argsort()].unflatten(0, experts.shape).sum(1).to(x.dtype)

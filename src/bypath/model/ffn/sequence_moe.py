@@ -99,7 +99,7 @@ class SequenceMoe(ExpertBank):
         assert experts is not None and weights is not None
         lengths, weights = context.segments.lengths, (weights * self.scale).to(x.dtype)
         # Gathering copies weights for each plan, which only pays when many tokens then share them.
-        if is_uniform(lengths) and (self.training or lengths[0] >= self.gate_proj.shape[1]):
+        if self.update is None and is_uniform(lengths) and (self.training or lengths[0] >= self.gate_proj.shape[1]):
             return FfnOutput(self._by_plan(x, experts.to(x.device), weights))
         return FfnOutput(self.run(x, experts[owners(lengths, experts.device)], weights[owners(lengths, x.device)]))
 

@@ -12,10 +12,12 @@ from bypath.backends.cpu.kernels.matmul import multiply
 from bypath.backends.cpu.kernels.memory import Address, as_bytes, bytes_at, kernel
 from bypath.backends.cpu.kernels.operands import store_operand
 from bypath.backends.cpu.kernels.residual import add_to, dot
+from bypath.backends.cpu.kernels.threads import call_job
 from bypath.backends.cpu.kernels.vectors import Lanes, clipped, exp, load, store
 from bypath.backends.cpu.sizes import BLOCK, LANES, STREAMED_BLOCKS, STREAMING_TOKENS
 
 TILES_PER_BLOCK = BLOCK // LANES
+GATE, UP, DOWN = range(3)
 
 
 @kernel
@@ -28,8 +30,17 @@ def group_dense(step: Address, layer: Address) -> None:
             number, weight = step.active[index], float32(1)
             if layer.has_dense_gate:
                 score = dot(step.normed + number * step.width, layer.dense_gate, step.width)
+                if step.has_adapters:
+                    score += _gate_update(step, layer, number, step.scratch[0])
                 weight /= float32(1) + math.exp(-score)
             _join(group, number, weight)
+
+
+@kernel
+def _gate_update(step: Address, layer: Address, number: int, scratch: Address) -> float:
+    scratch.row, scratch.floats[0] = scratch.floats, 0
+    call_job(step.jobs.update_router, step, number, layer.dense_gate_number, 0)
+    return scratch.floats[0]
 
 
 @kernel
@@ -78,6 +89,7 @@ def _add_group(step: Address, swiglu: Address, expert: int, first_member: int) -
         step.branch if step.layers[step.layer].has_output_norms else step.hidden,
     )
     group.tokens, group.weights = step.group_tokens + first_member, step.group_weights + first_member
+    group.first_member = first_member
     step.group_count += 1
     return group
 
@@ -136,6 +148,9 @@ def _expand_blocks(step: Address, group: Address, first: int, last: int, scratch
         multiply(
             matrix, group.base, start, end, inputs, (as_bytes(products), 8 * size, step.counting), group.count, False
         )
+    if step.has_adapters:
+        scratch.group = group
+        call_job(step.jobs.write_gates, step, first, last, scratch.thread)
     activation = step.layers[step.layer].activation
     for member in range(group.count):
         weight, operands = group.weights[member], group.inner + member * swiglu.operand_bytes
@@ -153,13 +168,16 @@ def _expand_blocks(step: Address, group: Address, first: int, last: int, scratch
 
 
 @kernel
-def contract(step: Address, first: int, last: int) -> None:
+def contract(step: Address, first: int, last: int, scratch: Address) -> None:
     """Tiles `first` to `last` of the selected groups' down projections, added into their outputs."""
     for index in range(step.selection_count):
         group = step.groups[step.selection[index]]
         inputs = (group.inner, group.swiglu.operand_bytes, step.counting)
         outputs = (as_bytes(group.outputs + first * LANES), 4 * step.width, group.tokens)
         multiply(group.swiglu.down, group.base, first, last, inputs, outputs, group.count, True)
+        if step.has_adapters:
+            scratch.group = group
+            call_job(step.jobs.write_down, step, first, last, scratch.thread)
         for member in range(group.count if group.has_bias else 0):
             row, bias = group.outputs + group.tokens[member] * step.width, group.bias + 2 * group.swiglu.down.columns
             for at in range(first * LANES, last * LANES, LANES):

@@ -1,6 +1,6 @@
 """One step: every token of it through the whole stack, in native code. A long one lets Python handle signals."""
 
-from bypath.backends.cpu.kernels.ffn import group_dense, place_inner, select_groups
+from bypath.backends.cpu.kernels.ffn import DOWN, GATE, group_dense, place_inner, select_groups
 from bypath.backends.cpu.kernels.memory import Address, bytes_at, kernel, struct_at
 from bypath.backends.cpu.kernels.residual import apply_gates, select_tokens
 from bypath.backends.cpu.kernels.stages import for_each_token, normalise, project
@@ -11,6 +11,7 @@ from bypath.backends.cpu.kernels.threads import (
     SPINS_BEFORE_SLEEP,
     STEPPING,
     assist,
+    call_job,
     publish,
     relax,
     run_job,
@@ -104,6 +105,8 @@ def _route(step: Address, layer: Address) -> None:
     if layer.has_expert_norms:
         normalise(step, layer.expert_input_gain, layer.expert_reader, step.expert_operands)
     place_inner(step)
+    if step.has_adapters:
+        call_job(step.jobs.start_groups, step, GATE, 0, 0)
 
 
 @kernel
@@ -127,6 +130,8 @@ def _ffn(step: Address) -> bool:
         blocks, token_blocks = select_groups(step, True)
         run_job(step, step.jobs.expand, blocks, 2 * token_blocks * BLOCK * width)
         token_blocks = select_groups(step, False)[1]
+        if step.has_adapters:
+            call_job(step.jobs.start_groups, step, DOWN, 0, 0)
         run_job(step, step.jobs.contract, width // BLOCK, token_blocks * BLOCK * width)
         step.groups_done += step.selection_count
         if step.groups_done == step.group_count:

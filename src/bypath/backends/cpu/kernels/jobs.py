@@ -6,7 +6,7 @@ Each is compiled by itself, and only for a model that needs it. The step calls i
 from bypath.backends.cpu.kernels import expert_cache, ffn, residual, routing
 from bypath.backends.cpu.kernels.matmul import multiply
 from bypath.backends.cpu.kernels.memory import Address, as_bytes
-from bypath.backends.cpu.kernels.threads import run_job
+from bypath.backends.cpu.kernels.threads import call_job, run_job
 from bypath.backends.cpu.sizes import LANES
 
 
@@ -32,6 +32,8 @@ def project(step: Address, first: int, last: int, thread: int) -> None:
             outputs = (as_bytes(step.product + (before + start) * LANES), 4 * stride, step.product_rows)
             multiply(matrix, step.weights, start, end, inputs, outputs, step.active_count, step.product_adds != 0)
         matrix, before = matrix[1], before + matrix.tiles
+    if step.has_adapters:
+        call_job(step.jobs.write_projection, step, first, last, thread)
     for index in range(step.active_count if projection.has_bias else 0):
         row = step.product + (step.product_rows[index] * stride + first * LANES)
         residual.add_to(row, projection.bias + first * LANES, (last - first) * LANES)
@@ -42,7 +44,7 @@ def expand(step: Address, first: int, last: int, thread: int) -> None:
 
 
 def contract(step: Address, first: int, last: int, thread: int) -> None:
-    ffn.contract(step, 2 * first, 2 * last)
+    ffn.contract(step, 2 * first, 2 * last, step.scratch[thread])
 
 
 def bypass(step: Address, first: int, last: int, thread: int) -> None:

@@ -7,7 +7,7 @@ from numba import float32
 from bypath.backends.cpu.kernels.matmul import multiply
 from bypath.backends.cpu.kernels.memory import Address, as_bytes, kernel
 from bypath.backends.cpu.kernels.residual import normalise_floats, scale_by
-from bypath.backends.cpu.kernels.threads import run_job
+from bypath.backends.cpu.kernels.threads import call_job, run_job
 from bypath.backends.cpu.kernels.vectors import exp, filled, load, store
 from bypath.backends.cpu.sizes import LANES
 from bypath.spec import ALWAYS_RUN, BONUS_DEVIATIONS, PLAN_DECAY, SIGMOID_EPS
@@ -21,7 +21,7 @@ TAKEN, LOWEST_RANK = -math.inf, -3e38
 def score_experts(step: Address, layer: Address, first: int, last: int, scratch: Address) -> None:
     """The exact top-k of the active tokens `first` to `last`."""
     numbers, stride, ranking = step.active + first, layer.router.tiles * LANES, scratch.floats
-    _ask_router(step, layer, numbers, last - first)
+    _ask_router(step, layer, numbers, last - first, scratch)
     for index in range(last - first):
         token, logits = step.tokens[numbers[index]], step.router_logits + numbers[index] * stride
         record = _record(step, layer, token.position)
@@ -40,7 +40,7 @@ def score_experts(step: Address, layer: Address, first: int, last: int, scratch:
 @kernel
 def guess_experts(step: Address, layer: Address, first: int, last: int, scratch: Address) -> None:
     """What the active tokens `first` to `last` would choose in a later layer, if nothing changed them until then."""
-    _ask_router(step, layer, step.active + first, last - first)
+    _ask_router(step, layer, step.active + first, last - first, scratch)
     for index in range(first, last):
         logits = step.router_logits + step.active[index] * layer.router.tiles * LANES
         for expert in range(layer.experts):
@@ -63,7 +63,7 @@ def list_guesses(step: Address, layer: Address) -> None:
 
 
 @kernel
-def _ask_router(step: Address, layer: Address, numbers: Address, count: int) -> None:
+def _ask_router(step: Address, layer: Address, numbers: Address, count: int, scratch: Address) -> None:
     """Into `router_logits`. A sigmoid router leaves their sigmoids there, since it ranks by those."""
     for index in range(count):
         scale_by(normalise_floats(step, numbers[index]), layer.router_gain, step.width)
@@ -74,6 +74,9 @@ def _ask_router(step: Address, layer: Address, numbers: Address, count: int) -> 
         multiply_router(step, layer, 0, layer.router.tiles, numbers, count)
     for index in range(count):
         row = step.router_logits + numbers[index] * layer.router.tiles * LANES
+        if step.has_adapters:
+            scratch.row = row
+            call_job(step.jobs.update_router, step, numbers[index], layer.router.number, scratch.thread)
         for at in range(0, layer.router.tiles * LANES, LANES):
             logits = load(row + at) + load(layer.logit_bias + at)
             store(row + at, filled(1) / (exp(logits * -1) + 1) if layer.is_sigmoid else logits)

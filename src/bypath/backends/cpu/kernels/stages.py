@@ -1,8 +1,8 @@
 """The two stages that every part of a layer begins or ends with, shared out between the threads."""
 
 from bypath.backends.cpu.kernels.memory import Address, kernel
-from bypath.backends.cpu.kernels.threads import ROW_WORK, run_job
-from bypath.backends.cpu.sizes import LANES
+from bypath.backends.cpu.kernels.threads import FLOAT_WORK, ROW_WORK, run_job
+from bypath.backends.cpu.sizes import LANES, RANKS_AT_ONCE
 
 
 @kernel
@@ -21,5 +21,8 @@ def normalise(step: Address, gain: Address, reader: Address, operands: Address) 
 @kernel
 def project(step: Address, projection: Address, product: Address, rows: Address, adds: bool) -> None:
     step.projection, step.product, step.product_rows, step.product_adds = projection, product, rows, adds
+    if step.has_adapters:
+        ranks = step.active_count * projection.count * step.most_rank
+        run_job(step, step.jobs.read_projection, ranks // RANKS_AT_ONCE, ranks * projection.columns * FLOAT_WORK)
     pairs = (projection.tiles + 1) // 2
     run_job(step, step.jobs.project, pairs, step.active_count * projection.tiles * LANES * projection.columns)

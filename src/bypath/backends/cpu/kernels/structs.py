@@ -15,14 +15,21 @@ Format = Struct(
 )
 
 # An offset counts from the start of the packed model or, for an expert's matrices, from its slot in the expert cache.
-Matrix = Struct("Matrix", format=Format, offset=int64, tiles=int64, tile_bytes=int64, columns=int64)
+Matrix = Struct("Matrix", format=Format, offset=int64, tiles=int64, tile_bytes=int64, columns=int64, number=int64)
 RowTable = Struct("RowTable", format=Format, offset=int64, count=int64, row_bytes=int64, blocks=int64)
 
 Swiglu = Struct("Swiglu", gate=Matrix, up=Matrix, down=Matrix, operand_bytes=int64)
 
 # Matrices that read the same input, which is in the form that `reader` asks for. Their rows follow one another.
 Projection = Struct(
-    "Projection", matrices=Matrix, reader=Format, tiles=int64, columns=int64, has_bias=int64, bias=FloatPointer
+    "Projection",
+    matrices=Matrix,
+    count=int64,
+    reader=Format,
+    tiles=int64,
+    columns=int64,
+    has_bias=int64,
+    bias=FloatPointer,
 )
 
 # A neuron gives g sigmoid(g (slope + cubic g g)) (u + up_offset), once g is cut at the limit and u at both signs of it.
@@ -58,6 +65,7 @@ Layer = Struct(
     dense=Swiglu,
     has_dense_gate=int64,
     dense_gate=FloatPointer,
+    dense_gate_number=int64,  # as a matrix has
     dense_output_gain=FloatPointer,
     experts=int64,
     top_k=int64,
@@ -80,8 +88,21 @@ Layer = Struct(
     normalise_top_k=int64,
 )
 
+# What an adapter adds to one matrix, or to each expert's. With a rank of 0, nothing. See adapters.py.
+Update = Struct(
+    "Update",
+    rank=int64,
+    columns=int64,
+    tiles=int64,
+    is_float=int64,  # otherwise both halves are bytes
+    reads=BytePointer,  # [expert, rank / 4, columns / 16, 4, 16]
+    writes=BytePointer,  # [expert, tile, rank, 16]
+    scales=FloatPointer,  # [expert, rank]
+)
+
 Sequence = Struct(
     "Sequence",
+    updates=Update,  # by `Matrix.number`
     states=IntPointer,  # [layer] the address of what its mixer keeps
     ran=IntPointer,  # [layer] how many tokens have run it
     prompt_length=int64,
@@ -126,6 +147,7 @@ Group = Struct(
     expanded=int64,  # `inner` has been computed
     count=int64,
     first_token=int64,
+    first_member=int64,  # where its tokens start in `Step.group_tokens`
     tokens=IntPointer,
     weights=FloatPointer,
     inputs=BytePointer,  # the operand rows that it reads
@@ -203,9 +225,18 @@ ExpertCache = Struct(
 # The token that a thread is taking through a recurrent layer. One that is only replayed has no operand row.
 Visit = Struct("Visit", state=FloatPointer, inputs=FloatPointer, has_operand=int64, operand=BytePointer)
 # One thread's own memory.
-Scratch = Struct("Scratch", floats=FloatPointer, index=IntPointer, visit=Visit)
+Scratch = Struct(
+    "Scratch",
+    floats=FloatPointer,
+    index=IntPointer,
+    visit=Visit,
+    thread=int64,
+    # For the jobs of adapters.py that it calls.
+    group=Group,
+    row=FloatPointer,
+)
 
-# The addresses of the functions in jobs.py and block_end.py.
+# The addresses of the functions in jobs.py, block_end.py and adapters.py.
 Jobs = Struct(
     "Jobs",
     **dict.fromkeys(("embed", "normalise", "project", "expand", "contract", "bypass", "share_router"), int64),
@@ -214,6 +245,8 @@ Jobs = Struct(
     ),
     **dict.fromkeys(("add_mixer", "add_ffns", "cap_logits", "start_layer_inputs"), int64),
     **dict.fromkeys(("run_layer_input", "copy_operands", "mix_layer_inputs", "gate_input", "add_layer_input"), int64),
+    **dict.fromkeys(("read_projection", "write_projection", "start_groups", "read_groups"), int64),
+    **dict.fromkeys(("write_gates", "write_down", "update_router"), int64),
 )
 
 Step = Struct(
@@ -284,6 +317,11 @@ Step = Struct(
     product=FloatPointer,
     product_rows=IntPointer,
     product_adds=int64,
+    # Adapters.
+    has_adapters=int64,  # some token of this step has one
+    most_rank=int64,
+    ranks=FloatPointer,  # `most_rank` for each token and matrix of the product under way
+    reads_downs=int64,
     # The threads.
     threads=int64,
     scratch=Scratch,

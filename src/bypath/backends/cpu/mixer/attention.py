@@ -12,7 +12,7 @@ from bypath.backends.cpu.mixer.base import Copies, Mixer, MixerState
 from bypath.backends.cpu.native import Structs, lazy_zeros, release
 from bypath.backends.cpu.placement import Placer
 from bypath.backends.cpu.sizes import BLOCK, LANES, padded, round_up
-from bypath.backends.cpu.writer import Writer
+from bypath.backends.cpu.writer import Arrange, Writer, gain_left_out
 from bypath.engine.backend import UNBOUNDED
 from bypath.spec import AttentionSpec
 
@@ -105,22 +105,26 @@ class Attention(Mixer):
         for name, part in (("q", gains[:queries]), ("k", gains[queries:])):
             if spec.qk_norm and f"{name}_proj" in spec.projections:
                 part[:] = np.resize(writer.read(f"{prefix}{name}_norm.weight"), len(part))
-        left_out = writer.gain_left_out(self.into.matrices[0])
+        left_out = gain_left_out(writer.source, self.into.matrices[0])
         gains[:queries] *= 1 if spec.qk_norm else left_out
         balance = self._balance(writer) if spec.qk_norm == "head" and self.cache_format is INT16 else np.float32(1)
         by_head = self._arrange_keys(gains).reshape(-1, self.head_dim)
         writer.put_floats(
             self.qk_gain, np.concatenate([by_head[: spec.heads] * balance, by_head[spec.heads :] / balance])
         )
-        arranges = (self._arrange_queries, self._arrange_keys, self._pad_heads)
         if spec.qkv_bias:
+            arranges = self.arrange_inputs()
             biases = [each(writer.read(f"{prefix}{name}.bias")) for name, each in zip(spec.projections, arranges)]
             writer.put_floats(self.into.bias, np.concatenate([biases[0] / np.float32(left_out), *biases[1:]]))
         writer.put_if_stored(self.out.bias, prefix + "o_proj.bias")
         writer.put_if_stored(self.sinks, prefix + "sinks")
-        for matrix, arrange in zip(self.into.matrices, arranges):
-            writer.put_matrix(matrix, gain, arrange)
-        writer.put_matrix(self.out.matrices[0], None, lambda rows: self._pad_heads(rows.T).T)
+        self.put_projections(writer, gain)
+
+    def arrange_inputs(self) -> list[Arrange]:
+        return [self._arrange_queries, self._arrange_keys, self._pad_heads]
+
+    def arrange_outputs(self, columns: np.ndarray) -> np.ndarray:
+        return self._pad_heads(columns)
 
     def struct(self, structs: Structs, step_tokens: int) -> np.ndarray:
         spec, first_key = self.spec, (1 + self.spec.gated) * self.spec.heads

@@ -9,7 +9,7 @@ from bypath.backends.cpu.kernels import recurrent
 from bypath.backends.cpu.native import Structs, lazy_zeros
 from bypath.backends.cpu.placement import Placer, Projection
 from bypath.backends.cpu.sizes import LANES
-from bypath.backends.cpu.writer import Writer
+from bypath.backends.cpu.writer import Arrange, Writer
 from bypath.engine.backend import UNBOUNDED
 from bypath.spec import RecurrentSpec
 
@@ -61,6 +61,19 @@ class Mixer:
     @property
     def decode_bytes(self) -> int:
         return sum(matrix.size for matrix in (*self.into.matrices, *self.out.matrices))
+
+    def arrange_inputs(self) -> list[Arrange]:
+        """For each matrix of `into`, what moves and pads its rows, along the first axis. An adapter's go alike."""
+        return [np.asarray] * len(self.into.matrices)
+
+    def arrange_outputs(self, columns: np.ndarray) -> np.ndarray:
+        """The same for the columns of `out`."""
+        return columns
+
+    def put_projections(self, writer: Writer, gain: np.ndarray) -> None:
+        for matrix, arrange in zip(self.into.matrices, self.arrange_inputs()):
+            writer.put_matrix(matrix, gain, arrange)
+        writer.put_matrix(self.out.matrices[0], None, lambda rows: self.arrange_outputs(rows.T).T)
 
     def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
         """`prefix` starts the names of its tensors, and `gain` is that of the norm before it."""

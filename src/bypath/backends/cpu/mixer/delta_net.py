@@ -9,7 +9,7 @@ from bypath.backends.cpu.mixer.base import RecurrentMixer, ScanShape
 from bypath.backends.cpu.native import Structs
 from bypath.backends.cpu.placement import Placer
 from bypath.backends.cpu.sizes import BLOCK, LANES, padded, round_up
-from bypath.backends.cpu.writer import Arrange, Writer
+from bypath.backends.cpu.writer import Arrange, Writer, column_places
 from bypath.errors import UsageError
 from bypath.spec import RecurrentSpec, delta_net_spec
 
@@ -35,18 +35,21 @@ class DeltaNet(RecurrentMixer):
         self.vectors = {name: placer.floats(heads) for name in ("rate_scales", "rate_biases", "output_heads")}
         self.vectors |= {"conv": placer.floats(parts * channels * self.taps), "gain": placer.floats(self.value_dim)}
 
+    def arrange_inputs(self) -> list[Arrange]:
+        return [np.asarray, np.asarray, self._by_part, self._pad_values]
+
+    def arrange_outputs(self, columns: np.ndarray) -> np.ndarray:
+        return self._pad_values(columns)
+
     def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
-        arranges: list[Arrange] = [np.asarray, np.asarray, self._by_part, self._pad_values]
-        for matrix, arrange in zip(self.into.matrices, arranges):
-            writer.put_matrix(matrix, gain, arrange)
-        writer.put_matrix(out := self.out.matrices[0], None, lambda rows: self._pad_values(rows.T).T)
+        self.put_projections(writer, gain)
         conv, size = self._by_part(writer.read(prefix + "conv1d.weight")[:, 0]), self.spec.sizes["value_dim"]
         values = {
             "conv": conv.reshape(-1, LANES, self.taps).mT,
             "rate_scales": -np.exp(writer.read(prefix + "A_log")),
             "rate_biases": writer.read(prefix + "dt_bias"),
             "gain": writer.read(prefix + "norm.weight"),
-            "output_heads": (writer.column_places(out)[::size] // size).astype(np.float32),
+            "output_heads": (column_places(writer.source, self.out.matrices[0])[::size] // size).astype(np.float32),
         }
         for name, place in self.vectors.items():
             writer.put_floats(place, values[name])

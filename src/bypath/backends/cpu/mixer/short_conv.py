@@ -7,7 +7,7 @@ from bypath.backends.cpu.mixer.base import RecurrentMixer, ScanShape
 from bypath.backends.cpu.native import Structs
 from bypath.backends.cpu.placement import Placer
 from bypath.backends.cpu.sizes import BLOCK, padded, round_up
-from bypath.backends.cpu.writer import Writer
+from bypath.backends.cpu.writer import Arrange, Writer
 from bypath.errors import UsageError
 from bypath.spec import RecurrentSpec
 
@@ -23,9 +23,11 @@ class ShortConv(RecurrentMixer):
         super().__init__(placer, spec, shape, short_conv.convolve)
         self.weights, self.bias = placer.floats(self.taps * self.width), placer.floats(self.width)
 
+    def arrange_inputs(self) -> list[Arrange]:
+        return [_in_thirds]
+
     def pack(self, writer: Writer, prefix: str, gain: np.ndarray) -> None:
-        writer.put_matrix(self.into.matrices[0], gain, _in_thirds)
-        writer.put_matrix(self.out.matrices[0])
+        self.put_projections(writer, gain)
         if self.spec.bias:
             writer.put_floats(self.into.bias, _in_thirds(writer.read(prefix + "in_proj.bias")))
             writer.put_floats(self.out.bias, writer.read(prefix + "out_proj.bias"))

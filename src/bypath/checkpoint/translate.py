@@ -59,7 +59,7 @@ def to_own_architecture(config: BypathConfig) -> Translation:
     settings = {name: value for name, value in settings.items() if name not in STALE_SETTINGS}
     stock = AutoConfig.for_model(**settings)
     settings["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING[type(stock)].__name__]
-    return _checked(config, settings).require(f"a {settings['model_type']} again")
+    return _checked(config, settings)
 
 
 def _checked(config: BypathConfig, settings: dict[str, Any]) -> Translation:
@@ -108,6 +108,16 @@ def stored_tensors(architecture: Architecture, tensors: dict[str, Tensor]) -> di
             values = architecture.to_theirs(name, part)
             stored[where.name][where.part][where.pick] = values.T if where.transposed else values
     return stored
+
+
+def for_older_readers(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4 and other runtimes know these settings by older names, and would silently take defaults."""
+    settings = {name: value for name, value in settings.items() if name != "_name_or_path"}
+    rope = dict(settings.get("rope_parameters") or {})
+    if "rope_theta" not in rope or settings["model_type"] == "bypath":
+        return settings
+    older = {"rope_theta": rope.pop("rope_theta"), "torch_dtype": settings["dtype"]}
+    return settings | older | ({} if rope.get("rope_type", "default") == "default" else {"rope_scaling": rope})
 
 
 def _behaviour(config: ModelFields) -> dict[str, Any]:
