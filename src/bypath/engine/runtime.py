@@ -7,7 +7,7 @@ from numbers import Integral
 from operator import mul
 from typing import Any, TypeVar
 
-from bypath.checkpoint.adapters.planner import READ_CHARACTERS, read_tokens
+from bypath.checkpoint.adapters.planner import READ_CHARACTERS, read_features
 from bypath.checkpoint.snapshot import Snapshot
 from bypath.checkpoint.source import Found, Source, find_source, stop_ids, suppressed_ids
 from bypath.engine.adapters import BASE, Expert, ExpertError, Team
@@ -103,7 +103,7 @@ class Runtime:
             return found
         tokenizer = self.encoder.tokenizer
         text = prompt.opening if isinstance(prompt, ChatIds) else tokenizer.decode(ids[:READ_CHARACTERS])
-        return found.plan(read_tokens(tokenizer, text))
+        return found.plan(read_features(tokenizer, text))
 
     def find_expert(self, name: str | int | None) -> Expert | Team:
         """An adapter's name wins over the number of one of the model's own experts."""

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 from bypath.checkpoint.adapters.adapter import Fitter
 from bypath.checkpoint.adapters.folder import EXPERTS, expert_folder, expert_folders
-from bypath.checkpoint.adapters.planner import COUNTS, Counts, choose, read_tokens
+from bypath.checkpoint.adapters.planner import COUNTS, FIELD, Counts, choose, read_features
 from bypath.checkpoint.snapshot import Snapshot
 from bypath.checkpoint.source import open_source
 from bypath.checkpoint.tokenizer import read_tokenizer
@@ -135,7 +135,8 @@ def _labels(settings: Settings, found: Survey, tokenizer: Tokenizer, kept: Colle
 def _clusters(settings: Settings, found: Survey, tokenizer: Tokenizer) -> Labels:
     """Of what the plan will read."""
     check_integer("num_experts", count := settings.model.get("num_experts", CLUSTERS), least=2, most=MOST_EXPERTS)
-    prompts = [read_tokens(tokenizer, opening(document)) for document, _ in all_documents(found)]
+    prompts = [read_features(tokenizer, opening(document)) for document, _ in all_documents(found)]
+    prompts = [each[each < FIELD] for each in prompts]  # their tokens alone
     if len(prompts) < LEAST_DOCUMENTS * count:
         raise UsageError(
             f"{counted(len(prompts), 'example')} cannot make {count} clusters. Lower num_experts with --set."
@@ -188,7 +189,7 @@ def _openings(run: Run, tokenizer: Tokenizer) -> tuple[list[np.ndarray], list[np
     else:
         ends = np.cumsum([len(str(document)) for document in documents])
         held = {*np.flatnonzero(ends > (1 - share) * ends[-1]).tolist()}
-    prompts = [read_tokens(tokenizer, opening(document)) for document in documents]
+    prompts = [read_features(tokenizer, opening(document)) for document in documents]
     return [each for at, each in enumerate(prompts) if at not in held], [prompts[at] for at in sorted(held)]
 
 

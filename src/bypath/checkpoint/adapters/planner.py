@@ -1,9 +1,10 @@
-"""Picks an expert for a prompt, by naive Bayes over the tokens that it holds.
+"""Picks an expert for a prompt, by naive Bayes over its tokens and a few marks of its form.
 
 Each expert has its own counts in its own folder, and nothing is fitted across them. So adding or removing one needs
 neither the others' data nor any training.
 """
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -17,14 +18,15 @@ from bypath.errors import UsageError
 
 COUNTS = "planner.safetensors"
 READ_CHARACTERS = 2000  # of a prompt's start
-PRIOR_TOKENS = 1000  # each expert is taken to have seen this many more, spread as in all of them together
+FIELD = 2**24  # above any token's id
+PRIOR_FEATURES = 1000  # each expert is taken to have seen this many more, spread as in all of them together
 
 
 class Counts(NamedTuple):
     """Of one expert's prompts."""
 
-    ids: np.ndarray  # rising
-    prompts: np.ndarray  # how many held each of those tokens
+    ids: np.ndarray  # of features, rising
+    prompts: np.ndarray  # how many held each of those
 
     @classmethod
     def of(cls, prompts: Iterable[np.ndarray]) -> Self:
@@ -48,15 +50,27 @@ class Counts(NamedTuple):
         return found
 
 
-def read_tokens(tokenizer: Tokenizer, text: str) -> np.ndarray:
-    """Each once. Neither letter case nor spacing counts."""
-    words = " " + " ".join(text[:READ_CHARACTERS].casefold().split())
-    return np.unique(np.array(tokenizer.encode(words, add_special_tokens=False).ids, np.int64))
+def read_features(tokenizer: Tokenizer, text: str) -> np.ndarray:
+    """Its tokens in lower case, each once. Then how it starts and ends, its length and its capitals, which tell apart
+    kinds of request that have the same words. Stored counts depend on these numbers.
+    """
+    words = text[:READ_CHARACTERS].split()
+    if not (ids := tokenizer.encode(" " + " ".join(words).casefold(), add_special_tokens=False).ids) or not words:
+        return np.zeros(0, np.int64)
+    is_capital, last = words[0][0].isupper(), words[-1][-1]
+    marks = [
+        *((ids[0], 0), (ids[0], ids[:2][-1]), (ids[0], is_capital), (is_capital, 0)),
+        *((ids[-1], 0), (0 if last.isalnum() else ord(last), 0), (int(2 * math.log2(len(ids))), 0)),
+        (min(3, sum(word[0].isupper() for word in words[1:])), 0),
+    ]
+    return np.unique(
+        [*ids, *((kind * FIELD + first) * FIELD + second for kind, (first, second) in enumerate(marks, 1))]
+    )
 
 
 def choose(experts: list[Counts], ids: np.ndarray) -> int:
-    """A token that no expert has seen says nothing. With no other, the expert that has seen most is chosen."""
+    """A feature that no expert has seen says nothing. With no other, the expert that has seen most is chosen."""
     shares, sizes = np.stack([each.shares(ids) for each in experts]), np.array([each.prompts.sum() for each in experts])
     shares = shares[:, shares.any(0)]
-    smoothed = (shares * sizes[:, None] + PRIOR_TOKENS * shares.mean(0)) / (sizes[:, None] + PRIOR_TOKENS)
+    smoothed = (shares * sizes[:, None] + PRIOR_FEATURES * shares.mean(0)) / (sizes[:, None] + PRIOR_FEATURES)
     return int(np.log(smoothed).sum(1).argmax() if shares.size else sizes.argmax())
