@@ -37,10 +37,10 @@ def adapters(model, count):
     if not first.exists():
         import torch
 
-        from bypath.train.base import Base
+        from bypath.train.base import StartingModel
         from bypath.train.settings import Settings
 
-        base = Base(Settings(start_from=model, lora=RANK))
+        base = StartingModel(Settings(start_from=model, lora=RANK))
         base.lora.add_to(empty := base.checkpoint.empty_model())
         first.mkdir()
         base.lora.write(

@@ -7,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 from support import random_ids
 
 import bypath
-from bypath.train.base import Base
+from bypath.train.base import StartingModel
 from bypath.train.settings import Settings
 
 IDS = random_ids(1, 40)
@@ -33,9 +33,9 @@ def peft_adapter(base, folder, seed=0, **settings):
 
 def our_adapter(source, folder, seed=0, rank=5):
     """Return the model as it is in training."""
-    base = Base(Settings(start_from=str(source), lora=rank))
+    base = StartingModel(Settings(start_from=str(source), lora=rank))
     folder.mkdir(parents=True)
-    base.lora.write((model := _disturb(base.model(is_narrow=False), seed)).state_dict(), folder)
+    base.lora.write((model := _disturb(base.model(is_bf16=False), seed)).state_dict(), folder)
     return model
 
 

@@ -9,7 +9,7 @@ import torch
 from adapter_files import IDS, engine_scores, model_scores, our_adapter, peft_adapter
 from families import FAMILIES, saved_family
 from gguf_files import SHAPE, TELLING_TYPES, as_architecture, dequantised, exported, quantised, rewritten
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from stock_models import MOES, STOCK, save_stock
 from support import FIXTURES, close, edit_json, new_model
@@ -175,3 +175,22 @@ def test_an_export_merges(name, tmp_path):
     expected = model_scores(our_adapter(folder, tmp_path / "a"))
     export(str(tmp_path / "a"), "hf", tmp_path / "merged", None, False, None)
     agree(model_scores(AutoModelForCausalLM.from_pretrained(tmp_path / "merged")), expected, base)
+
+
+@pytest.mark.parametrize("name", ["granite", "granitemoe"])
+@pytest.mark.parametrize("kind", ["hf", "gguf"])
+def test_our_own_export_of_granite_takes_granites_adapters(name, kind, tmp_path):
+    base, folder = stock_model(name, tmp_path)
+    export(str(folder), kind, tmp_path / "copy", None, False, "f32")
+    for made, adapter in ((peft_adapter(base, tmp_path / "a"), "a"), (our_adapter(folder, tmp_path / "b"), "b")):
+        agree(engine_scores(tmp_path / "copy", tmp_path / adapter), model_scores(made), base)
+    export(str(tmp_path / "copy"), "hf", tmp_path / "merged", None, False, None, tmp_path / "b")
+    agree(engine_scores(tmp_path / "merged"), model_scores(made), base)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_one_that_was_never_trained_changes_nothing(backend, tmp_path):
+    base, folder = stock_model("granitemoe", tmp_path)
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **with_banks(base))
+    get_peft_model(copy.deepcopy(base), config).save_pretrained(tmp_path / "a")
+    close(engine_scores(folder, tmp_path / "a", backend=backend), model_scores(base), 1e-4)

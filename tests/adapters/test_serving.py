@@ -10,13 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from stock_models import save_stock
-from support import close, documents, edit_json, new_model, random_ids, saved_model, shared_model
+from support import FIXTURES, close, documents, edit_json, new_model, random_ids, saved_model, shared_model
 
 import bypath
+from bypath.checkpoint.adapters.planner import read_features
+from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.engine.runtime import Runtime
 from bypath.engine.sampling import SamplingParams
 from bypath.engine.saved_prefixes import SavedPrefixes
 from bypath.errors import UsageError
+from bypath.files import read_json
 
 NAMES = ["a", "b", "c"]
 PROMPT = random_ids(70).tolist()
@@ -262,3 +265,24 @@ def test_a_truncated_or_pickled_adapter_and_a_wrong_option(llama, tmp_path, comm
     assert "truncated" in command(*flags, f"--adapter=a={tmp_path}", status=2).err
     weights.rename(tmp_path / "adapter_model.bin")
     assert "can run code" in command(*flags, f"--adapter=a={tmp_path}", status=2).err
+
+
+def test_an_adapter_ends_its_turns_where_its_training_did_and_the_base_does_not(adapters, tmp_path):
+    named = {"a": shutil.copytree(adapters("dense")[0]["a"], tmp_path / "a")}
+    free = [finished(Runtime(saved_model("dense"), adapters=named), PROMPT, name).tokens[70:] for name in ("a", None)]
+    (named["a"] / "generation_config.json").write_text(f'{{"eos_token_id": {[free[0][0], free[1][0]]}}}')
+    runtime = Runtime(saved_model("dense"), adapters=named)
+    assert [finished(runtime, PROMPT, name).tokens[70:] for name in ("a", None)] == [free[0][:1], free[1]]
+
+
+def test_a_stored_folder_of_experts_plans_and_scores_as_it_did(monkeypatch):
+    """Never make the fixture again."""
+    monkeypatch.chdir(FIXTURES)
+    engine = bypath.Engine("adapters_1/run", "f32")
+    for name, expected in read_json(FIXTURES / "adapters_1" / "expected.json").items():
+        assert engine.generate([expected["context"]], 1)[0].stats["adapter"] == name
+        assert engine.score(expected["context"], " the river") == pytest.approx(expected["scores"], abs=1e-4)
+        assert (
+            read_features(read_tokenizer(FIXTURES / "format_1" / "run"), expected["context"]).tolist()
+            == expected["features"]
+        )

@@ -6,6 +6,7 @@ import random
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import urllib.request
@@ -28,6 +29,7 @@ from bypath.files import read_json
 from bypath.serve.app import build_app
 from bypath.train.loop import Run
 from bypath.train.routed_adapters import train_experts
+from bypath.train.run_folder import RunFolder
 from bypath.train.settings import Settings
 
 TEAMS = {
@@ -176,17 +178,20 @@ def test_the_server_lists_them_and_each_api_says_which_ran(base, teams):
         build_app(runtime, "ONE", None, 8)
 
 
-def test_eval_scores_the_answers_that_training_held_out(teams, tickets, command, tmp_path):
+def test_eval_scores_the_answers_that_training_held_out(base, teams, tickets, command, tmp_path):
     figures = json.loads(command("eval", teams, f"--data={tickets}", "--held-out", "--json").out)
     ends = [
         json.loads(path.read_text().splitlines()[-1])["causal_loss"]
-        for path in teams.glob("experts/*/training/metrics.jsonl")
+        for path in sorted(teams.glob("experts/*/training/metrics.jsonl"))
     ]
     assert figures["scored"] == "answers" and min(ends) - 1e-3 <= figures["loss"] <= max(ends) + 1e-3
     every = json.loads(
         command("eval", teams, f"--data={tickets}", "--held-out", "--all-tokens", "--prompt-tokens=2", "--json").out
     )
     assert every["tokens"] > figures["tokens"] and every["loss"] > figures["loss"]
+    own = ["--data", tickets, "--held-out", "--json"]
+    for flags in ([teams, "--expert=Billing"], [base, f"--adapter=desk={teams}", "--expert=Desk/billing"]):
+        assert json.loads(command("eval", *flags, *own).out)["loss"] == pytest.approx(ends[0], abs=1e-3)
     other = write_tickets(tmp_path / "other.csv", ["billing"])
     assert "not the data" in command("eval", teams, f"--data={other}", "--held-out", status=2).err
     assert (
@@ -247,12 +252,23 @@ def test_a_run_of_experts_that_was_stopped_resumes_to_the_same_bits(base, ticket
     monkeypatch.setattr(Run, "_step", stopping)
     with pytest.raises(KeyboardInterrupt):
         routed(base, tickets, tmp_path / "stopped", steps=8, save_every=2)
+    assert "has not finished" in command("generate", tmp_path / "stopped", "--prompt=a", "--max-new-tokens=1").err
     flags = ["train", f"--from={base}", f"--data={tickets}", f"--out={tmp_path / 'stopped'}"]
+    clusters = ["--lora=4", "--routing=experts", "--set=num_experts=2", "--resume", "--accept-data"]
+    assert "no longer has the expert billing" in command(*flags, *clusters, status=2).err
     assert "holds experts" in command(*flags, "--resume", status=2).err
     assert "Add --resume" in command(*flags, "--lora=4", "--routing=experts", status=2).err
     figures = routed(base, tickets, tmp_path / "stopped", resume=True, steps=8, save_every=2)
     assert 0 < figures["experts"]["shipping"]["resumed_from_step"] < figures["experts"]["shipping"]["steps"]
     assert weights_of(tmp_path / "stopped") == weights_of(tmp_path / "whole")
+
+
+def test_a_signal_during_one_experts_last_save_stops_before_the_next(base, tickets, tmp_path, monkeypatch):
+    save = RunFolder.save
+    monkeypatch.setattr(RunFolder, "save", lambda *given: (signal.raise_signal(signal.SIGTERM), save(*given)))
+    with pytest.raises(KeyboardInterrupt):
+        routed(base, tickets, tmp_path, steps=2)
+    assert [each.name for each in (tmp_path / "experts").iterdir()] == ["billing"]
 
 
 def test_one_adapter_keeps_no_base_goes_on_from_itself_and_refuses_a_changed_base(base, tickets, tmp_path):
@@ -295,6 +311,8 @@ def test_every_update_learns_and_nothing_else_moves(name, options, trained_dense
         ),
         (["--lora=4", "--routing=experts", "--set=num_experts=40"], "cannot make 40 clusters"),
         (["--lora=4", "--threads=0"], "--threads"),
+        (["--lora=4", "--set=rms_norm_eps=0.5"], "another rms_norm_eps"),
+        (["--lora=4", "--routing=experts", "--expert-column=team", "--set=row_length=9"], "For the expert billing"),
     ],
 )
 def test_a_mistake_gets_one_message_and_leaves_nothing(base, tickets, tmp_path, command, flags, message):

@@ -60,7 +60,9 @@ def write_ids(path, ids):
     if path.suffix == ".npy":
         np.save(path, np.array(ids).reshape(4, -1))
     elif path.suffix == ".bin":
-        header = np.array([20240520, 1, len(ids), *[0] * 253], "<i4").tobytes() * ("header" in path.name)
+        header = np.array([20240801 if "32" in path.name else 20240520, 1, len(ids), *[0] * 253], "<i4").tobytes() * (
+            "header" in path.name
+        )
         path.write_bytes(header + np.array(ids, "<u4" if "32" in path.name else "<u2").tobytes())
     elif path.suffix == ".csv":
         path.write_text(f'Input_IDs\r\n"{ids}"\r\n')
@@ -69,7 +71,7 @@ def write_ids(path, ids):
     return path
 
 
-@pytest.mark.parametrize("name", ["a.npy", "16.bin", "32.bin", "header.bin", "a.jsonl", "a.csv"])
+@pytest.mark.parametrize("name", ["a.npy", "16.bin", "32.bin", "header.bin", "header32.bin", "a.jsonl", "a.csv"])
 def test_token_ids_are_trained_on_as_they_are(name, trained, tmp_path):
     ids = torch.randint(20, 300, (2000,)).tolist()  # which no text would give
     run = tiny_run(write_ids(tmp_path / name, ids), tmp_path / "run", tokenizer=str(trained), routing="dense", steps=1)
@@ -87,11 +89,12 @@ def test_token_ids_score_as_their_text_and_mistakes_are_named(trained, tmp_path,
         tiny_run(files[1], tmp_path / "run")
     np.save(tmp_path / "floats.npy", np.ones(99))
     np.save(tmp_path / "pickled.npy", np.array([{}], object))
+    np.array([*ids, -100], np.int32).tofile(tmp_path / "padded.bin")
     np.array(ids).tofile(tmp_path / "64.bin")
     write_ids(tmp_path / "large.npy", [5000] * 400)
     write_ids(tmp_path / "labels.jsonl", [5, -100])
     causes = {"floats.npy": "whole numbers", "pickled.npy": "no array", "64.bin": "64 bits", "large.npy": "5,000"}
-    for name, cause in (causes | {"labels.jsonl": "whole numbers"}).items():
+    for name, cause in (causes | {"labels.jsonl": "whole numbers", "padded.bin": "whole numbers"}).items():
         assert cause in command("eval", trained, f"--data={tmp_path / name}", status=2).err
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from bypath.checkpoint.adapters.adapter import Adapter, Fitter
+from bypath.checkpoint.adapters.adapter import Adapter, AdapterLoader
 from bypath.checkpoint.adapters.folder import expert_folders
 from bypath.checkpoint.adapters.merged import MergedSource
 from bypath.checkpoint.arch import folder_architecture
@@ -89,4 +89,4 @@ def lone_adapter(folder: Snapshot, path: Path) -> Adapter:
             f"{path} holds {len(experts)} experts, and this needs one. Name it, as in {min(experts.values())}. "
             "To add an expert, train with --lora, --routing experts and --expert-column."
         )
-    return Fitter(folder).open(path, is_named=False)
+    return AdapterLoader(folder).open(path, folder.is_named)

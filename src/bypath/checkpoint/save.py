@@ -23,13 +23,15 @@ MODEL_FILES = [
 ]
 
 
-def write_model(model: BypathForCausalLM, weights: dict[str, Tensor], tokenizer: Folder, folder: Path) -> None:
+def write_model(model: BypathForCausalLM, weights: dict[str, Tensor], tokenizer: Folder, folder: Path) -> str | None:
     """`weights` is the model's whole state, which a sharded model does not hold itself.
 
-    A model that came from a stock architecture, and still fits it, is written as that.
+    A model that came from a stock architecture, and still fits it, is written as that. Return its class's name if so.
     """
     stored = {name: tensor for name, tensor in weights.items() if name != HEAD or not model.config.tie_word_embeddings}
+    stock_class = None
     if hasattr(model.config, "stock_config") and not (stock := to_own_architecture(model.config)).obstacles:
+        stock_class = stock.settings["architectures"][0]
         stored = stored_tensors(stock.architecture, stored)
         write_json(folder / "config.json", for_older_readers(stock.settings | {"dtype": "float32"}))
     else:
@@ -38,6 +40,7 @@ def write_model(model: BypathForCausalLM, weights: dict[str, Tensor], tokenizer:
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
     model.generation_config.to_json_file(folder / "generation_config.json")
     copy_tokenizer(tokenizer, folder)
+    return stock_class
 
 
 def write_chat_settings(model: BypathForCausalLM, tokenizer: Folder, folder: Path) -> None:

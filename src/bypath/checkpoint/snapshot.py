@@ -89,7 +89,8 @@ class Shard:
 
 class Snapshot:
     is_gguf = False
-    adapter: Path | None = None  # the adapter, or the folder of experts, that was asked for and names this as its base
+    adapter: Path | None = None  # the adapter, or the folder of experts, that was asked for and has this as its base
+    is_named = False  # the user named this base, and not that adapter's own record
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -107,12 +108,15 @@ class Snapshot:
     def __str__(self) -> str:
         return str(self.path)
 
-    def under(self, adapter: Path | None, lender: Path) -> Self:
-        """From `lender` come the chat template that training gave a model with none, and the ids that end a turn."""
-        other = copy.copy(self)
-        lent = [lender / name for name in (TEMPLATE_FILES["default"], "generation_config.json")]
-        other.adapter = adapter
-        other._files = self._files | {path.name: SmallFile(path, path.read_bytes()) for path in lent if path.is_file()}
+    def under(self, adapter: Path, own: Path | None = None, is_named: bool = False) -> Self:
+        """As the base of an adapter, or of experts of which `own` is one. Training may have added chat files."""
+        other = self.with_files_of(own or adapter, TEMPLATE_FILES["default"], "generation_config.json")
+        other.adapter, other.is_named = adapter, is_named
+        return other
+
+    def with_files_of(self, folder: Path, *names: str) -> Self:
+        other, paths = copy.copy(self), (folder / name for name in names)
+        other._files = self._files | {path.name: SmallFile(path, path.read_bytes()) for path in paths if path.is_file()}
         return other
 
     def forget(self, *names: str) -> None:

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from bypath.checkpoint import gguf
-from bypath.checkpoint.adapters.folder import AdapterFolder, first_adapter
+from bypath.checkpoint.adapters.folder import CONFIG, AdapterFolder, first_adapter
 from bypath.checkpoint.arch import folder_architecture
 from bypath.checkpoint.gguf import is_gguf
 from bypath.checkpoint.hub import HubName, download, hub_failures, list_files
 from bypath.checkpoint.snapshot import INDEX, SINGLE_FILE, TOKENIZER_FILES, Folder, Snapshot
 from bypath.checkpoint.tensor_source import TensorSource
-from bypath.checkpoint.tokenizer import eos_id, template_texts
+from bypath.checkpoint.tokenizer import configured_stops, eos_id, template_texts
 from bypath.errors import UsageError, log
 from bypath.files import read_json
 
@@ -66,7 +66,7 @@ def find_source(
 def _find_base(path: Path, adapter: AdapterFolder, patterns: list[str]) -> Found:
     """Whoever opens the adapter checks that the base is still the same."""
     name, revision = (adapter.settings.get(key) for key in ("base_model_name_or_path", "revision"))
-    remedy = f"Name a copy of the base, and give this as its adapter: --adapter NAME={path}"
+    remedy = f"Name a copy of the base as base_model_name_or_path in its {CONFIG}, or as the model, beside --adapter."
     if not name or not isinstance(name, str) or not isinstance(revision, str | None):
         raise UsageError(f"{path} is an adapter that names no base. {remedy}")
     if not Path(name, "config.json").is_file() and first_adapter(Path(name)):
@@ -136,7 +136,7 @@ def generation_settings(folder: Folder) -> dict[str, Any]:
 
 def stop_ids(folder: Folder) -> list[int]:
     """The ids that end a response. A chat model also stops at its tokenizer's end token, as in llama.cpp and vLLM."""
-    ids = _configured_stops(folder)
+    ids = configured_stops(folder)
     end = eos_id(folder) if template_texts(folder) else None
     return ids if end is None or end in ids else [*ids, end]
 
@@ -151,20 +151,7 @@ def suppressed_ids(folder: Folder, vocab: int) -> list[int]:
 
 def start_id(folder: Folder, bos: int | None) -> int:
     """What stands before a text."""
-    return min(_configured_stops(folder), default=0) if bos is None else bos
-
-
-def _configured_stops(folder: Folder) -> list[int]:
-    """Those of generation_config.json if it has any, else those of config.json."""
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        settings = read_json(path) if path.is_file() else {}
-        inner = settings["text_config"] if isinstance(settings.get("text_config"), dict) else {}
-        if (stored := settings.get("eos_token_id", inner.get("eos_token_id"))) is not None:
-            ids = stored if isinstance(stored, list) else [stored]
-            if not all(type(each) is int for each in ids):
-                raise UsageError(f"eos_token_id in {path} must be an id or a list of ids, not {stored!r}.")
-            return ids
-    return []
+    return min(configured_stops(folder), default=0) if bos is None else bos
 
 
 def open_tensors(folder: Snapshot) -> TensorSource:

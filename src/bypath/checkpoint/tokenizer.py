@@ -196,3 +196,16 @@ def _content(token: Any) -> Any:
 
 def _json_or_nothing(path: Path | SmallFile) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
+
+
+def configured_stops(folder: Folder) -> list[int]:
+    """Those of generation_config.json if it has any, else those of config.json."""
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        settings = read_json(path) if path.is_file() else {}
+        inner = settings["text_config"] if isinstance(settings.get("text_config"), dict) else {}
+        if (stored := settings.get("eos_token_id", inner.get("eos_token_id"))) is not None:
+            ids = stored if isinstance(stored, list) else [stored]
+            if not all(type(each) is int for each in ids):
+                raise UsageError(f"eos_token_id in {path} must be an id or a list of ids, not {stored!r}.")
+            return ids
+    return []

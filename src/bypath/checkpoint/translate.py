@@ -98,6 +98,13 @@ def without_router_state(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def stored_tensors(architecture: Architecture, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Ours, under the architecture's names and in its layout. `tensors` is emptied, to save memory."""
+    for name in tensors:
+        tensors[name] = architecture.to_theirs(name, tensors[name])
+    return placed_tensors(architecture, tensors)
+
+
+def placed_tensors(architecture: Architecture, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The same, for values that are the architecture's already."""
     stored, specs = dict[str, Tensor](), model_tensors(architecture.config.spec())
     while tensors:
         name, tensor = tensors.popitem()
@@ -105,8 +112,7 @@ def stored_tensors(architecture: Architecture, tensors: dict[str, Tensor]) -> di
         for where, part in zip(slices, tensor if specs[name].is_bank else [tensor], strict=True):
             if where.name not in stored:
                 stored[where.name] = torch.empty(where.shape, dtype=tensor.dtype)
-            values = architecture.to_theirs(name, part)
-            stored[where.name][where.part][where.pick] = values.T if where.transposed else values
+            stored[where.name][where.part][where.pick] = part.T if where.transposed else part
     return stored
 
 

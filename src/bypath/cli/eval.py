@@ -72,22 +72,24 @@ def evaluate(
     folders = {name: open_source(name) for name in (model, after or model)}
     last = with_lent_template(folders[after or model], engine["adapters"])
     if held_out or not data:
-        # The run that held text out is the adapter's, if one is given.
-        adapters = [
-            Path(path).expanduser()
-            for name, path in engine["adapters"].items()
-            if f"{engine['expert']}/".startswith(f"{name}/")
-        ]
-        material = held_out_text(last.under(adapters[0], adapters[0]) if adapters else last, data or [], columns or [])
+        # The run that held text out is the adapter's, if one is given. Its experts are called NAME/EXPERT.
+        expert, named = engine["expert"], {name.casefold(): path for name, path in engine["adapters"].items()}
+        if expert and (
+            name := max(
+                filter(lambda each: f"{expert}/".casefold().startswith(f"{each}/"), named), key=len, default=None
+            )
+        ):
+            last, expert = last.under(Path(named[name]).expanduser()), expert[len(name) + 1 :]
+        scored = held_out_text(last, data or [], columns or [], expert)
     else:
-        material = whole_text(survey(find_sources(data, columns or [], last)))
-    material = material._replace(conversations=None) if all_tokens else material
+        scored = whole_text(survey(find_sources(data, columns or [], last)))
+    scored = scored._replace(conversations=None) if all_tokens else scored
 
     def score(name: str, own: options.EngineOptions) -> dict[str, Any]:
         with closing(Runtime(folders[name], **own)) as runtime:
-            examples = islice(examples_of(runtime, material, context, prompt_tokens), windows)
-            figures = score_examples(runtime, _with_progress(examples, material.characters, runtime), prompt_tokens)
-        return figures | {"scored": "answers" if material.conversations else "text"}
+            examples = islice(examples_of(runtime, scored, context, prompt_tokens), windows)
+            figures = score_examples(runtime, _with_progress(examples, scored.characters, runtime), prompt_tokens)
+        return figures | {"scored": "answers" if scored.conversations else "text"}
 
     _report(model, after, engine, score, _lines, as_json)
 

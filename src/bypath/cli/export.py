@@ -23,13 +23,14 @@ def export(
     precision: Annotated[
         str | None, Option(help="f32 or f16; for gguf also q8_0 or q4_0. Default: f16 for gguf, else f32.")
     ] = None,
+    adapter: Annotated[Path | None, Option(metavar="DIR", help="Merge this adapter into the model.")] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Write a model in a form that runs without Bypath."""
     require_extra("train", "bypath export")
     from bypath.export import run
 
-    figures = run.export(model, kind.lower(), out, prompt, chat, precision)
+    figures = run.export(model, kind.lower(), out, prompt, chat, precision, adapter)
     what = ("dense " if figures["dense"] else "") + figures["model_type"]
     options.report(
         figures,

@@ -1,10 +1,12 @@
 """`bypath fit`"""
 
+from functools import partial
+
 from bypath.cli import options
 from bypath.errors import UsageError
 
 
-@options.with_engine_flags
+@partial(options.with_engine_flags, requests_choose=True)
 def fit(model: options.Model, engine: options.EngineOptions, as_json: options.AsJson = False) -> None:
     """Say whether a model will run here, in what memory and disk, and about how fast, before any download."""
     from bypath.engine.config import EngineConfig

@@ -93,15 +93,18 @@ def set_torch_threads(threads: int | None) -> None:
         import_module("torch").set_num_threads(min(threads, usable_cores()))  # more could only take turns
 
 
-def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the engine's flags to a command, which gets them as `engine`. It may declare one again, to word it itself."""
+def with_engine_flags(command: Callable[..., None], requests_choose: bool = False) -> Callable[..., None]:
+    """Add the engine's flags to a command, which gets them as `engine`. It may declare one again, to word it itself.
+
+    Unless its requests choose their own adapters, a lone one runs for all.
+    """
     shared = signature(_engine_options).parameters
     own = {name: each for name, each in signature(command).parameters.items() if name != "engine"}
 
     @wraps(command)
     def run(**given: Any) -> None:
         engine = _engine_options(**{name: given[name] for name in shared})
-        if "expert" not in own and engine["expert"] is None:  # then no request of the command could name an adapter
+        if engine["expert"] is None and not requests_choose:
             if len(engine["adapters"]) > 1:
                 raise UsageError("Several adapters are given. Choose one with --expert.")
             engine["expert"] = next(iter(engine["adapters"]), None)

@@ -1,6 +1,7 @@
 """`bypath serve`"""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,7 @@ from bypath.cli import options
 from bypath.errors import UsageError, check_integer
 
 
-@options.with_engine_flags
+@partial(options.with_engine_flags, requests_choose=True)
 def serve(
     model: options.Model,
     engine: options.EngineOptions,

@@ -36,7 +36,7 @@ class Conversation(NamedTuple):
 Document = str | Conversation
 
 
-class Entry(NamedTuple):
+class TableEntry(NamedTuple):
     place: str
     document: Document
     expert: str | None  # its value in the column of experts
@@ -73,7 +73,7 @@ def key(column: str) -> str:
     return column.strip().casefold()
 
 
-def documents(name: str, records: Iterator[Record], columns: Columns, tally: Tally) -> Iterator[Entry]:
+def documents(name: str, records: Iterator[Record], columns: Columns, tally: Tally) -> Iterator[TableEntry]:
     """Every record is either given or counted as skipped."""
     sample = list(islice(records, SAMPLE_RECORDS))
     forms = columns.forms() + ([] if columns.named else _lone_column([value for _, value in sample]))
@@ -110,7 +110,7 @@ def documents(name: str, records: Iterator[Record], columns: Columns, tally: Tal
                 tally.message_fields |= dict.fromkeys(sorted(message.keys() - {"role", "content", *MESSAGE_FIELDS}))
                 if message["role"] not in USUAL_ROLES:
                     tally.odd_roles.setdefault(message["role"], place)
-            yield Entry(place, document, expert or None)
+            yield TableEntry(place, document, expert or None)
     if sample and not found and not columns.found_in(tally.columns):
         raise NotDataError(f"{name} has no column {columns}. Pick from {some(tally.columns.values())} with --column.")
 

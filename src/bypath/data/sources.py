@@ -14,7 +14,7 @@ from bypath.checkpoint.hub import HUB_ID
 from bypath.checkpoint.snapshot import Folder
 from bypath.data import text, token_ids
 from bypath.data.chat_format import ChatFormat, leaves_out
-from bypath.data.documents import Columns, Entry, documents
+from bypath.data.documents import Columns, TableEntry, documents
 from bypath.data.hub import fetch
 from bypath.data.records import READERS
 from bypath.data.tally import NotDataError, Tally
@@ -63,7 +63,7 @@ class TextSource:
     def is_table(self) -> bool:
         return text.suffix(self.path) in READERS
 
-    def documents(self, tally: Tally) -> Iterator[Entry]:
+    def documents(self, tally: Tally) -> Iterator[TableEntry]:
         """Of a table."""
         with self._reading(tally):
             records = READERS[text.suffix(self.path)](self.path, self.columns, tally)

@@ -14,7 +14,8 @@ from bypath.errors import UsageError
 
 SUFFIXES, COLUMN = (".npy", ".bin"), "input_ids"
 FIRST_CHARACTER, MOST_IDS = 2**16, 2**20  # the planes of Unicode past the first
-LLM_C_MARK, LLM_C_HEADER_BYTES = 20240520, 1024  # of the shards that llm.c and modded-nanogpt use
+# The shards of llm.c and modded-nanogpt start with a mark for their type.
+LLM_C_MARKS, LLM_C_HEADER_BYTES = {20240520: "<u2", 20240801: "<u4"}, 1024
 
 
 class TokenIds(str):
@@ -57,10 +58,10 @@ def file_pieces(path: Path) -> Iterator[tuple[str, bool]]:
 
 def _bare(path: Path) -> np.ndarray:
     """Of 16 or 32 bits. Read as 32, two ids of 16 are nearly always too large to be one."""
-    first = np.fromfile(path, "<u4", PIECE_CHARACTERS)
-    if first[:1].tolist() == [LLM_C_MARK]:
-        return np.memmap(path, "<u2", "r", LLM_C_HEADER_BYTES)
-    if len(first) > 1 and not first[1::2].any():
+    first = np.fromfile(path, "<i4", PIECE_CHARACTERS)
+    if kind := LLM_C_MARKS.get(next(iter(first.tolist()), 0)):
+        return np.memmap(path, kind, "r", LLM_C_HEADER_BYTES)
+    if len(first) > 1 and np.isin(first[1::2], (0, -1)).all():
         raise ValueError("its numbers seem to have 64 bits. Save them with numpy.save, as .npy.")
-    is_wide = path.stat().st_size % 4 == 0 and first.max(initial=0) < MOST_IDS
-    return np.memmap(path, "<u4" if is_wide else "<u2", "r")
+    is_wide = path.stat().st_size % 4 == 0 and 2 * (abs(first) < MOST_IDS).sum() > len(first)
+    return np.memmap(path, "<i4" if is_wide else "<u2", "r")

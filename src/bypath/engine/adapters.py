@@ -7,12 +7,12 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from bypath.checkpoint.adapters.adapter import Adapter, Fitter
-from bypath.checkpoint.adapters.folder import CONFIG, expert_folders, first_adapter
+from bypath.checkpoint.adapters.adapter import Adapter, AdapterLoader
+from bypath.checkpoint.adapters.folder import CONFIG, UNFINISHED, expert_folders, first_adapter
 from bypath.checkpoint.adapters.planner import Counts, choose
-from bypath.checkpoint.snapshot import Snapshot
+from bypath.checkpoint.snapshot import TEMPLATE_FILES, Snapshot
 from bypath.checkpoint.tokenizer import template_texts
-from bypath.errors import UsageError, some_names
+from bypath.errors import UsageError, log, some_names
 
 MOST_LOADED = 16  # and so the most that run at once
 Loaded = TypeVar("Loaded")
@@ -31,7 +31,7 @@ class Expert(NamedTuple):
     is_planned: bool = False  # the prompt chose the adapter
 
 
-class Team(NamedTuple):
+class RoutedAdapters(NamedTuple):
     """Adapters of which the plan picks one."""
 
     experts: list[Expert]
@@ -46,19 +46,19 @@ BASE = Expert()
 
 class Adapters:
     def __init__(self, folder: Snapshot, named: Mapping[str, str | os.PathLike[str]]) -> None:
-        self.default: Expert | Team = BASE
-        self._by_name: dict[str, Expert | Team] = {}
+        self.default: Expert | RoutedAdapters = BASE
+        self._by_name: dict[str, Expert | RoutedAdapters] = {}
         self.names: list[str] = []
         self.all: list[Adapter] = []
         if not folder.adapter and not named:
             return
-        self._fitter = Fitter(folder)
+        self._loader = AdapterLoader(folder)
         if folder.adapter:
             self.default = self._open(folder.adapter, None)
         for name, path in named.items():
             self._open(Path(path).expanduser(), name)
 
-    def find(self, name: str | None) -> Expert | Team:
+    def find(self, name: str | None) -> Expert | RoutedAdapters:
         """As in a table's column of experts, letter case does not count."""
         if name is None:
             return self.default
@@ -67,23 +67,25 @@ class Adapters:
             raise ExpertError(f"There is no expert or adapter called {name[:80]!r}. {known}")
         return found
 
-    def _open(self, path: Path, name: str | None) -> Expert | Team:
+    def _open(self, path: Path, name: str | None) -> Expert | RoutedAdapters:
         """The source's own has no `name`."""
         if (path / CONFIG).is_file():
             return self._add(name, self._expert(path, name, is_named=name is not None))
         if not (members := expert_folders(path)):
             raise UsageError(f"{path} is no adapter's folder: it has no {CONFIG}, and no experts.")
+        if (path / UNFINISHED).exists():
+            log.warning(f"The run in {path} has not finished, so some of its experts are missing or half trained.")
         experts = [self._expert(at, f"{name}/{own}" if name else own, name is not None) for own, at in members.items()]
-        team = self._add(name, Team(experts, [*map(Counts.read, members.values())]))
+        routed = self._add(name, RoutedAdapters(experts, [*map(Counts.read, members.values())]))
         for expert in experts:
             self._add(expert.name, expert)
-        return team
+        return routed
 
     def _expert(self, path: Path, name: str | None, is_named: bool) -> Expert:
-        self.all.append(adapter := self._fitter.open(path, is_named))
+        self.all.append(adapter := self._loader.open(path, is_named))
         return Expert(name or path.resolve().name, adapter)
 
-    def _add(self, name: str | None, found: Expert | Team) -> Expert | Team:
+    def _add(self, name: str | None, found: Expert | RoutedAdapters) -> Expert | RoutedAdapters:
         if name is not None:
             if self._by_name.setdefault(name.casefold(), found) is not found:
                 raise UsageError(f"Two adapters are called {name}. Give each its own name.")
@@ -95,7 +97,7 @@ def with_lent_template(folder: Snapshot, named: Mapping[str, str | os.PathLike[s
     """A base with no chat template gets the one that its adapters were trained with."""
     if named and not template_texts(folder):
         for lender in filter(None, (first_adapter(Path(path).expanduser()) for path in named.values())):
-            if template_texts(lent := folder.under(folder.adapter, lender)):
+            if template_texts(lent := folder.with_files_of(lender, TEMPLATE_FILES["default"])):
                 return lent
     return folder
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from bypath.checkpoint.adapters.planner import READ_CHARACTERS, read_features
 from bypath.checkpoint.snapshot import Snapshot
 from bypath.checkpoint.source import Found, Source, find_source, stop_ids, suppressed_ids
-from bypath.engine.adapters import BASE, Expert, ExpertError, Team
+from bypath.engine.adapters import BASE, Expert, ExpertError, RoutedAdapters
 from bypath.engine.backend import open_backend
 from bypath.engine.chat import ChatGeneration
 from bypath.engine.config import EngineConfig
@@ -105,7 +105,7 @@ class Runtime:
         text = prompt.opening if isinstance(prompt, ChatIds) else tokenizer.decode(ids[:READ_CHARACTERS])
         return found.plan(read_features(tokenizer, text))
 
-    def find_expert(self, name: str | int | None) -> Expert | Team:
+    def find_expert(self, name: str | int | None) -> Expert | RoutedAdapters:
         """An adapter's name wins over the number of one of the model's own experts."""
         name = self._expert if name is None else name
         if not self.spec.planned_experts or not str(name).isdecimal() or str(name) in self.adapters.names:
@@ -163,7 +163,7 @@ class Runtime:
         """What a finished request cost. Beside it: the same model with nothing skipped, and its dense twin."""
         assert request.usage is not None
         tokens, spec, usage = len(request.prompt) + request.predicted - 1, self.spec, request.usage
-        updates = request.expert.adapter.shape.layer_weights if request.expert.adapter else [0]
+        updates = request.expert.adapter.layout.layer_weights if request.expert.adapter else [0]
         adapted, all_adapted = 2 * sum(map(mul, updates, usage.ran)), 2 * sum(updates) * tokens
         return {
             "flops": spec.flops(tokens, usage.ran, request.predicted, usage.prompt_ran) + adapted,
@@ -232,5 +232,7 @@ class Runtime:
             )
         request.stickiness, request.expert = self.stickiness, expert
         if isinstance(request, Generation):
+            if expert.adapter and request.stop_ids is self.stop_ids:  # which it is not if the request ignores them
+                request.stop_ids = self.stop_ids | expert.adapter.stop_ids
             request.drafter, request.suppressed = Drafter() if self._drafts else None, self._suppressed
         return request

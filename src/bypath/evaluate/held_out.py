@@ -22,7 +22,7 @@ from bypath.outputs import resolved
 RUN_RECORD = "training/run.json"
 
 
-class Material(NamedTuple):
+class EvalData(NamedTuple):
     """It can be read once for each model."""
 
     pieces: Callable[[], Iterable[Piece]]
@@ -30,21 +30,22 @@ class Material(NamedTuple):
     characters: float  # about
 
 
-def whole_text(found: Survey) -> Material:
+def whole_text(found: Survey) -> EvalData:
     def conversations() -> Iterator[Conversation]:
         return (each for source in found.sources for each, _ in conversations_of(source))
 
     is_chats = found.chats and not plain_sources(found)
-    return Material(partial(found.pieces, 1.0, True), conversations if is_chats else None, sum(found.characters))
+    return EvalData(partial(found.pieces, 1.0, True), conversations if is_chats else None, sum(found.characters))
 
 
-def held_out_text(folder: Snapshot, data: Sequence[str], columns: Sequence[str]) -> Material:
+def held_out_text(folder: Snapshot, data: Sequence[str], columns: Sequence[str], expert: str | None = None) -> EvalData:
+    """In a folder of experts, `expert` keeps to that one's."""
     if folder.adapter and expert_folders(folder.adapter):
-        return _of_experts(folder, folder.adapter, data, columns)
+        return _of_experts(folder, folder.adapter, data, columns, expert)
     return _of_run(folder, folder.adapter or folder.path, data, columns)
 
 
-def _of_run(folder: Snapshot, own: Path, data: Sequence[str], columns: Sequence[str]) -> Material:
+def _of_run(folder: Snapshot, own: Path, data: Sequence[str], columns: Sequence[str]) -> EvalData:
     """A model with no record is taken to have had the defaults."""
     if not (run := read_json(own / RUN_RECORD) if (own / RUN_RECORD).is_file() else {}) and data:
         log.warning(
@@ -59,7 +60,7 @@ def _of_run(folder: Snapshot, own: Path, data: Sequence[str], columns: Sequence[
     found = survey(find_sources(data, columns or run.get("columns", ()), folder, characters, conversations))
     _check_is_as_trained(found, run, columns)
     if not (conversations and found.chats):
-        return Material(partial(found.pieces, share, True), None, share * sum(found.characters))
+        return EvalData(partial(found.pieces, share, True), None, share * sum(found.characters))
     numbers = [*map(set, held_out_numbers(found, folder, share, run["row_length"] + 1))]
 
     def held() -> Iterator[tuple[Conversation, str]]:
@@ -72,26 +73,31 @@ def _of_run(folder: Snapshot, own: Path, data: Sequence[str], columns: Sequence[
         template = found.sources[0].chat_format.template
         return chain.from_iterable(pieces_of(chunks_of(text), template) for _, text in held())
 
-    return Material(pieces, lambda: (each for each, _ in held()), share * sum(found.chat_characters))
+    return EvalData(pieces, lambda: (each for each, _ in held()), share * sum(found.chat_characters))
 
 
-def _of_experts(folder: Snapshot, path: Path, data: Sequence[str], columns: Sequence[str]) -> Material:
+def _of_experts(
+    folder: Snapshot, path: Path, data: Sequence[str], columns: Sequence[str], expert: str | None
+) -> EvalData:
     """What each expert's own run held out."""
     if not (path / experts.RECORD).is_file():
         raise UsageError(f"{path} has no record of its run, so what it held out is not known. Leave out --held-out.")
     record = read_json(path / experts.RECORD)
-    found = survey(find_sources(data, record["columns"], folder, *record["reading"]))
+    found = survey(find_sources(data, template_folder=folder, **record["reading"]))
     if list(found.file_hashes) != record["file_sha256"] or (
-        columns and [*map(key, columns)] != [*map(key, record["columns"])]
+        columns and [*map(key, columns)] != [*map(key, record["reading"]["columns"])]
     ):
         raise UsageError(f"This is not the data that {path} was last trained on. Give that, or leave out --held-out.")
-    runs = {file: expert_folder(path, name) for name, file in experts.split(found, record["labels"]).items()}
+    files = experts.split(found, record["labels"])
+    runs = {file: expert_folder(path, name) for name, file in files.items() if not expert or name == key(expert)}
+    if not runs:
+        raise UsageError(f"This data has no example for the expert {expert}. Leave out --held-out, or --expert.")
     parts = [_of_run(folder, own, [str(file)], ()) for file, own in runs.items() if (own / RUN_RECORD).is_file()]
 
     def conversations() -> Iterator[Conversation]:
         return chain.from_iterable(part.conversations() for part in parts if part.conversations)
 
-    return Material(
+    return EvalData(
         lambda: chain.from_iterable(part.pieces() for part in parts),
         conversations if all(part.conversations for part in parts) else None,
         sum(part.characters for part in parts),

@@ -25,7 +25,7 @@ from bypath.engine.encoder import ChatIds
 from bypath.engine.request import Scoring
 from bypath.engine.runtime import Runtime
 from bypath.errors import UsageError, check_integer, log
-from bypath.evaluate.held_out import Material
+from bypath.evaluate.held_out import EvalData
 from bypath.evaluate.stickiness import stickiness_figures
 from bypath.spec import ModelSpec
 
@@ -52,11 +52,11 @@ def cut_windows(pieces: Iterable[Piece], tokenizer: Tokenizer, size: int) -> Ite
 
 
 def examples_of(
-    runtime: Runtime, material: Material, window: int | None = None, prompt_tokens: int = PROMPT_TOKENS
+    runtime: Runtime, data: EvalData, window: int | None = None, prompt_tokens: int = PROMPT_TOKENS
 ) -> Iterator[Example]:
-    if material.conversations:
-        return answers_of(runtime, material.conversations())
-    return windows_of(runtime, material.pieces(), window or min(WINDOW_TOKENS, runtime.context), prompt_tokens)
+    if data.conversations:
+        return answers_of(runtime, data.conversations())
+    return windows_of(runtime, data.pieces(), window or min(WINDOW_TOKENS, runtime.context), prompt_tokens)
 
 
 def windows_of(runtime: Runtime, pieces: Iterable[Piece], window: int, prompt_tokens: int) -> Iterator[Example]:
@@ -121,7 +121,9 @@ def mean_scores(sums: Counter[str], spec: ModelSpec) -> dict[str, Any]:
         "realised_share": {str(layer): sums[f"layer {layer}"] / sums["run"] for layer in spec.routed_layers},
         "expert_use": [sums[f"expert {expert}"] / sums["windows"] for expert in range(spec.planned_experts)],
         "adapter_use": {
-            name[8:]: count / sums["windows"] for name, count in sums.items() if name.startswith("adapter ")
+            name.removeprefix("adapter "): count / sums["windows"]
+            for name, count in sums.items()
+            if name.startswith("adapter ")
         },
     }
 

@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from bypath.checkpoint.gguf.settings import ROTATES_NEIGHBOURS, gguf_names, rope_factors
+from bypath.checkpoint.gguf.settings import GRANITES, ROTATES_NEIGHBOURS, gguf_names, rope_factors
 from bypath.config import BypathConfig
 from bypath.errors import UsageError
 from bypath.export.gguf_vocabulary import Vocabulary
@@ -63,6 +63,7 @@ def write_gguf(
         _write_shape(writer, stock, ours.windowless_context())
         if ours.num_token_experts:
             _write_experts(writer, stock, ours)
+        _write_multipliers(writer, stock)
         vocabulary.write(writer, stock.vocab_size)
         names = gguf_names([*tensors], stock.num_hidden_layers)
         for name, tensor in tensors.items():
@@ -90,7 +91,10 @@ def _write_experts(writer: gguf.GGUFWriter, stock: PreTrainedConfig, ours: Bypat
         writer.add_expert_feed_forward_length(stock.moe_intermediate_size)
     if stock.model_type == "qwen2_moe":
         writer.add_expert_shared_feed_forward_length(stock.shared_expert_intermediate_size)
-    if stock.model_type == "granitemoe":
+
+
+def _write_multipliers(writer: gguf.GGUFWriter, stock: PreTrainedConfig) -> None:
+    if stock.model_type in GRANITES:
         writer.add_embedding_scale(stock.embedding_multiplier)
         writer.add_attention_scale(stock.attention_multiplier)
         writer.add_residual_scale(stock.residual_multiplier)

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig
 
+from bypath.checkpoint.adapters.folder import first_adapter
 from bypath.checkpoint.origin import own_code, read_origin
 from bypath.checkpoint.reader import Checkpoint
 from bypath.checkpoint.save import copy_generation_config
@@ -18,6 +19,7 @@ from bypath.checkpoint.tokenizer import copy_tokenizer
 from bypath.checkpoint.translate import (
     REFERENCE_CLASSES,
     for_older_readers,
+    placed_tensors,
     stored_tensors,
     to_own_architecture,
     to_reference,
@@ -47,20 +49,37 @@ class Exported:
     code: dict[str, bytes] = field(default_factory=dict)  # source files, by name
 
 
-def export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, precision: str | None) -> dict[str, Any]:
+def export(
+    source: str,
+    kind: str,
+    out: Path,
+    prompt: str | None,
+    chat: bool,
+    precision: str | None,
+    adapter: Path | None = None,
+) -> dict[str, Any]:
+    """`adapter` is merged into `source`, which may be another copy of its base."""
     check_choice("--format", kind, FORMATS)
     precision = precision.lower() if precision else ("f16" if kind == "gguf" else "f32")
     check_choice("--precision", precision, FILE_TYPES if kind == "gguf" else PRECISIONS)
-    with (claimed_file if kind == "gguf" else claimed_folder)(out, [source]) as target:
-        return _export(source, kind, target, prompt, chat, precision)
+    with (claimed_file if kind == "gguf" else claimed_folder)(out, [source, adapter]) as target:
+        return _export(source, kind, target, prompt, chat, precision, adapter)
 
 
-def _export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, precision: str) -> dict[str, Any]:
+def _export(
+    source: str, kind: str, out: Path, prompt: str | None, chat: bool, precision: str, adapter: Path | None
+) -> dict[str, Any]:
     folder, dtype = open_source(source), PRECISIONS.get(precision, torch.float16)
+    if adapter and (folder.adapter or not first_adapter(adapter)):
+        raise UsageError("With --adapter, give a base as the model, and an adapter's folder as that option.")
+    folder = folder.under(adapter, is_named=True) if adapter else folder
     checkpoint, origin = Checkpoint(folder), read_origin(source, folder.path)
     config = checkpoint.config
     is_of_a_family = hasattr(config, "stock_config") and config.format_version >= FIRST_FAMILY_VERSION
-    is_stock = kind == "hf" and is_of_a_family
+    # Granite's weights go back to what they were before its multipliers, so that its adapters fit the export.
+    is_granite = getattr(config, "stock_config", {}).get("model_type", "").startswith("granite") and prompt is None
+    is_granite = is_granite and kind in ("hf", "gguf") and not to_own_architecture(config).obstacles
+    is_stock = is_granite or (kind == "hf" and is_of_a_family)
     if (lacked := _beyond_llama(config, kind)) and kind != "standalone" and not is_stock:
         other = "hf" if is_of_a_family else "standalone"
         raise UsageError(f"This model has {lacked}, which --format {kind} cannot write. Try --format {other}.")
@@ -92,7 +111,7 @@ def _export(source: str, kind: str, out: Path, prompt: str | None, chat: bool, p
             code={name: text.encode() for name, text in standalone.model_code().items()},
         )
     else:
-        exported = _as_stock(checkpoint, dtype) if is_stock else _translated(checkpoint, kind, dtype)
+        exported = _as_stock(checkpoint, kind, dtype) if is_stock else _translated(checkpoint, kind, dtype)
         if kind in REFERENCE_CLASSES and kind == (stored := checkpoint.architecture.settings)["model_type"]:
             exported.code = own_code(source, folder.path, stored.get("auto_map"))
             exported.settings |= {"auto_map": stored["auto_map"]} if stored.get("auto_map") else {}
@@ -122,10 +141,17 @@ def _beyond_llama(config: BypathConfig, kind: str) -> str | None:
     return next(iter(config.family_fields()), None)
 
 
-def _as_stock(checkpoint: Checkpoint, dtype: torch.dtype) -> Exported:
+def _as_stock(checkpoint: Checkpoint, kind: str, dtype: torch.dtype) -> Exported:
     translation = to_own_architecture(checkpoint.config)
     translation.require(f"a {translation.settings['model_type']} again")
-    return Exported(translation.settings, stored_tensors(translation.architecture, _read(checkpoint, dtype)))
+    # Our transforms are undone before the weights are rounded.
+    theirs = (
+        (name, translation.architecture.to_theirs(name, checkpoint.read(name).float())) for name in checkpoint.tensors
+    )
+    tensors, settings = {name: _cast(name, each, dtype) for name, each in theirs}, translation.settings
+    if kind == "gguf":
+        return Exported(settings | {"head_dim": checkpoint.config.head_dim}, tensors)
+    return Exported(settings, placed_tensors(translation.architecture, tensors))
 
 
 def _folded(checkpoint: Checkpoint, prompt: list[int], dtype: torch.dtype) -> Exported:

@@ -42,10 +42,15 @@ class Origin:
 
 
 def write_card(
-    folder: Path, config: BypathConfig, budget: dict[str, float], origin: Origin, scores: Sequence[str] = ()
+    folder: Path,
+    config: BypathConfig,
+    budget: dict[str, float],
+    origin: Origin,
+    scores: Sequence[str] = (),
+    stock_class: str | None = None,
 ) -> None:
-    """`scores` are lines of Markdown."""
-    _write(folder, origin, _text(config, budget, origin, scores))
+    """`scores` are lines of Markdown. `stock_class` is transformers' own, if the model was saved as that."""
+    _write(folder, origin, _text(config, budget, origin, scores, stock_class))
 
 
 def write_adapter_card(folder: Path, rank: int, origin: Origin, scores: Sequence[str]) -> None:
@@ -75,11 +80,13 @@ def _write(folder: Path, origin: Origin, card_text: str) -> None:
             temp_path.write_bytes(content)
 
 
-def _text(config: BypathConfig, budget: dict[str, float], origin: Origin, scores: Sequence[str]) -> str:
+def _text(
+    config: BypathConfig, budget: dict[str, float], origin: Origin, scores: Sequence[str], stock_class: str | None
+) -> str:
     counts = {"Stored": "total", "Used by a token, at least": "active_min", "At most": "active_max"}
     sections = [
-        _header("bypath", origin),
-        "# A Bypath language model",
+        _header("transformers" if stock_class else "bypath", origin),
+        "# A language model tuned with Bypath" if stock_class else "# A Bypath language model",
         f"It has {config.num_hidden_layers} layers of width {config.hidden_size}, and a context of "
         f"{config.max_position_embeddings:,} tokens. {_provenance(origin)}",
         "## Routing",
@@ -88,7 +95,7 @@ def _text(config: BypathConfig, budget: dict[str, float], origin: Origin, scores
         "| Parameters | |\n|---|---|\n" + "\n".join(f"| {label} | {budget[key]:,} |" for label, key in counts.items()),
         "## Scores",
         "\n".join(scores) or "These weights have not been scored. `bypath eval` scores them causally.",
-        USAGE,
+        f"## Use\n\nIt is a stock `{stock_class}`, which transformers loads by itself." if stock_class else USAGE,
     ]
     return "\n\n".join(sections) + "\n"
 

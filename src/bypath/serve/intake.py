@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from typing import Any, cast
 
 from bypath.checkpoint.source import generation_settings
-from bypath.engine.adapters import ExpertError, Team
+from bypath.engine.adapters import ExpertError, RoutedAdapters
 from bypath.engine.chat import ChatGeneration
 from bypath.engine.detokenizer import Detokenizer
 from bypath.engine.encoder import ContextError, Encoder, Prompt
@@ -84,7 +84,9 @@ class Intake:
     def completion(self, body: CompletionRequest) -> tuple[list[TextGeneration], list[PromptText]]:
         if body.best_of not in (None, body.n):
             raise Refusal(400, "This server does not support best_of, unless it equals n.", "best_of")
-        has_plan = self.runtime.has_plan or isinstance(self.runtime.find_expert(self.expert_of(body.model)), Team)
+        has_plan = self.runtime.has_plan or isinstance(
+            self.runtime.find_expert(self.expert_of(body.model)), RoutedAdapters
+        )
         if body.echo and body.logprobs is not None and has_plan:
             message = "echo cannot go with logprobs on this model: its plan reads the prompt that they would score."
             raise Refusal(400, message, "echo")

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from bypath.checkpoint.adapters.adapter import Fitter
+from bypath.checkpoint.adapters.adapter import AdapterLoader
 from bypath.checkpoint.adapters.folder import AdapterFolder
 from bypath.checkpoint.origin import read_origin
 from bypath.checkpoint.reader import Checkpoint, lone_adapter
@@ -14,14 +14,14 @@ from bypath.model.causal_lm import BypathForCausalLM
 from bypath.outputs import resolved
 from bypath.tensors import HEAD, model_tensors
 from bypath.train.lora import Lora
-from bypath.train.recipes import model_config
+from bypath.train.recipes import model_config, model_fields
 from bypath.train.settings import Settings
 
 ROUTING_TENSORS = re.compile(rf".*\.\d+\.router\.\w+|.*\.differences|model\.planner\.votes|{HEAD}")
 ROUTER_SCALE = 0.01  # on a new depth router's weights, since a trained model's hidden states are large
 
 
-class Base:
+class StartingModel:
     def __init__(self, settings: Settings, opened: Snapshot | None = None) -> None:
         """Runs that must all have the same base give it `opened`."""
         assert settings.start_from
@@ -32,11 +32,18 @@ class Base:
         self.has_new_planner = self.config.has_clusters() and not self.checkpoint.config.has_clusters()
         self._changes_routing = self._check_shape(may_route=bool(settings.routing))
         if settings.lora:
+            own = model_fields(self.checkpoint.config)
+            if changed := [name for name, value in model_fields(self.config).items() if value != own[name]]:
+                raise UsageError(
+                    f"An adapter runs on its base as that is, so --lora cannot go with another {changed[0]}."
+                )
             start = lone_adapter(self.folder, self.folder.adapter) if self.folder.adapter else None
-            self.lora = Lora(Fitter(self.folder).base, base_name(source, self.folder.adapter), settings.lora, start)
+            self.lora = Lora(
+                AdapterLoader(self.folder).base, base_name(source, self.folder.adapter), settings.lora, start
+            )
 
-    def model(self, is_narrow: bool) -> BypathForCausalLM:
-        """With `is_narrow` the products run in bfloat16, and so a frozen matrix need hold no more."""
+    def model(self, is_bf16: bool) -> BypathForCausalLM:
+        """With `is_bf16` the products run in bfloat16, and so a frozen matrix need hold no more."""
         if self._changes_routing:
             model, trained = BypathForCausalLM(self.config), self.checkpoint.model()
             model.load_state_dict(trained.state_dict(), strict=False)
@@ -44,7 +51,7 @@ class Base:
             for router in model.model.depth_routers().values():
                 router.weight.data *= ROUTER_SCALE
         else:
-            frozen = self.lora.tensors if self.lora and is_narrow else ()
+            frozen = self.lora.tensors if self.lora and is_bf16 else ()
             model = self.checkpoint.configured(self.config).model(narrow=frozen)
         model.origin = self.origin
         if self.lora:

@@ -128,6 +128,7 @@ class Run:
                         log.warning(f"Stopped and saved at step {clock.step}. Add --resume to continue.")
                         raise KeyboardInterrupt
             figures = self._check(monitor, save=True)
+        self.was_signalled = self.hardware.total(torch.tensor(len(signals))).item() > 0  # too late to matter to it
         speed = clock.step * self.step_tokens / clock.seconds
         run = {"steps": clock.step, "resumed_from_step": self.resumed_from, "tokens_per_second": speed}
         position = {key: value for key, value in self._position().items() if key != "step"}

@@ -114,15 +114,15 @@ class Lora:
         return weights[f"{module}.lora_A.default.weight"][None], weights[f"{module}.lora_B.default.weight"][None]
 
     def _start_from(self, adapter: Adapter, weights: dict[str, Tensor]) -> None:
-        for name, (reads, writes) in adapter.updates():
+        for name, (lora_a, lora_b) in adapter.updates():
             if name not in self.tensors:
                 raise UsageError(
                     f"{adapter.path} updates {name}, which --lora does not train. Export it, and start from that."
                 )
-            if (rank := reads.shape[1]) > self.rank:
+            if (rank := lora_a.shape[1]) > self.rank:
                 raise UsageError(f"{adapter.path} has a rank of {rank}, so --lora must be at least that.")
             a, b = self._factors(weights, name)
-            a[:, :rank], b[..., :rank] = torch.tensor(reads), torch.tensor(writes) / (SCALE * self._gain(name))
+            a[:, :rank], b[..., :rank] = torch.tensor(lora_a), torch.tensor(lora_b) / (SCALE * self._gain(name))
 
     @cached_property
     def _is_wrapped(self) -> bool:
@@ -136,8 +136,8 @@ class Lora:
 
 def _fused(parts: list[tuple[Place, Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """A and B for a stock matrix that holds several of ours. Each keeps its own ranks, which write only its rows."""
-    a, writes = torch.cat([reads for _, reads, _ in parts], 1), []
+    a, lora_b = torch.cat([lora_a for _, lora_a, _ in parts], 1), []
     for place, _, own in parts:
-        writes.append(own.new_zeros(len(own), place.all_rows, own.shape[2]))
-        writes[-1][:, place.rows] = own
-    return a.flatten(0, 1), torch.cat(writes, 2).permute(1, 2, 0).flatten(1).contiguous()
+        lora_b.append(own.new_zeros(len(own), place.all_rows, own.shape[2]))
+        lora_b[-1][:, place.rows] = own
+    return a.flatten(0, 1), torch.cat(lora_b, 2).permute(1, 2, 0).flatten(1).contiguous()

@@ -4,23 +4,24 @@ import math
 import os
 import shutil
 from collections import Counter
-from collections.abc import Collection
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from bypath.checkpoint.adapters.adapter import Fitter
-from bypath.checkpoint.adapters.folder import EXPERTS, expert_folder, expert_folders
+from bypath.checkpoint.adapters.adapter import AdapterLoader
+from bypath.checkpoint.adapters.folder import EXPERTS, UNFINISHED, expert_folder, expert_folders
 from bypath.checkpoint.adapters.planner import COUNTS, FIELD, Counts, choose, read_features
 from bypath.checkpoint.snapshot import Snapshot
 from bypath.checkpoint.source import open_source
 from bypath.checkpoint.tokenizer import read_tokenizer
 from bypath.data.corpus import vocab_of
+from bypath.data.documents import Conversation
 from bypath.data.examples import held_out_numbers, trains_on_answers
 from bypath.data.experts import MOST_EXPERTS, RECORD, Labels, all_documents, column_labels, opening, split
 from bypath.data.sources import HUB_CHARACTERS, find_sources
@@ -34,54 +35,98 @@ from bypath.train.clusters import balanced_clusters
 from bypath.train.conversations import longest_example
 from bypath.train.loop import Run
 from bypath.train.settings import Settings
+from bypath.train.setup import set_up
 
 CLUSTERS, CLUSTERED_TOKENS = 4, 64
 LEAST_DOCUMENTS = 2  # one to train on, and one to hold out
 
+Prompts = dict[str, list[np.ndarray]]  # by expert, the features of each
+
+
+class Work(NamedTuple):
+    base: Snapshot
+    runs: dict[str, Settings]  # by expert
+    kept: dict[str, Path]  # the experts that are only copied
+    record: dict[str, Any]  # by which the data can be split in the same way again
+
 
 def train_experts(settings: Settings, out: Path, resume: bool, accept_data: bool) -> dict[str, Any]:
-    assert settings.start_from
-    is_first = os.environ.get("RANK", "0") == "0"
-    with (
-        claimed_folder(out, settings.sources(), must_be_empty=False)
-        if is_first
-        else nullcontext(resolved(out)) as folder
-    ):
-        if is_first:
-            _check_free(folder, resume)
-        base = open_source(settings.start_from)
-        kept = _kept_experts(base, settings)
-        found = survey(find_sources(settings.data, settings.columns, base, *_reading(settings)))
-        tokenizer = read_tokenizer(base)
-        labels = _labels(settings, found, tokenizer, kept)
-        files = split(found, labels)
-        if is_first:
-            _begin(folder, settings, found, labels, kept, accept_data)
+    """Of several processes, the first keeps the folder, and only it has the plan's figures."""
+    if os.environ.get("RANK", "0") != "0":
+        return _train(_prepare(settings), resolved(out), resume, accept_data)[0]
+    with claimed_folder(out, settings.sources(), must_be_empty=False) as folder:
+        _check_free(folder, resume)
+        _begin(folder, work := _prepare(settings), accept_data)
+        figures, held_out = _train(work, folder, resume, accept_data)
+        (folder / UNFINISHED).unlink()
+        return figures | _plan_figures(folder, held_out)
 
-        first = next(iter(kept.values()), None)
-        shared = replace(
-            settings,
-            start_from=base_name(settings.start_from, first),
-            conversations=trains_on_answers(found) if settings.conversations is None else settings.conversations,
-            model={name: value for name, value in settings.model.items() if name != "num_experts"},
-            routing=None,
-            expert_column=None,
-            columns=(),
-        )
-        shared_base = open_source(base_name(settings.start_from, first), Fitter(base).base.revision) if first else base
-        figures, held_out = dict[str, Any](), dict[str, list[np.ndarray]]()
-        for number, (name, file) in enumerate(files.items(), 1):
-            log.info(f"Expert {number} of {len(files)}: {name}.")
-            own = _with_share(shared, file.stat().st_size / sum(each.stat().st_size for each in files.values()))
-            try:
-                run = Run(replace(own, data=[str(file)]), expert_folder(folder, name), resume, accept_data, shared_base)
-            except UsageError as error:
-                raise UsageError(f"For the expert {name}: {error}") from error
-            prompts, held_out[name] = _openings(run, tokenizer)
-            run.folder.further_files[COUNTS] = Counts.of(prompts).to_bytes()
-            figures[name] = run.train()
-            del run  # before the next one loads the base
-        return {"experts": figures, "kept": [*kept]} | (_plan_figures(folder, held_out) if is_first else {})
+
+def _prepare(settings: Settings) -> Work:
+    """A mistake in any expert's data shows here, before the first is trained."""
+    assert settings.start_from
+    base, source = open_source(settings.start_from), settings.start_from
+    if kept := _kept_experts(base, settings):
+        source = base_name(source, next(iter(kept.values())))
+        base = open_source(source, AdapterLoader(base).base.revision)
+    reading: dict[str, Any] = {"columns": [*settings.columns], "expert_column": settings.expert_column}
+    reading |= {
+        "hub_characters": settings.hub_characters or HUB_CHARACTERS,
+        "prefer_chats": bool(settings.conversations),
+    }
+    found = survey(find_sources(settings.data, template_folder=base, **reading))
+    labels = _labels(settings, found, read_tokenizer(base), kept)
+    shared = replace(
+        settings,
+        start_from=source,
+        conversations=trains_on_answers(found) if settings.conversations is None else settings.conversations,
+        model={name: value for name, value in settings.model.items() if name != "num_experts"},
+        routing=None,
+        expert_column=None,
+        columns=(),
+    )
+    files, runs = split(found, labels), {}
+    for name, file in files.items():
+        share = file.stat().st_size / sum(each.stat().st_size for each in files.values())
+        runs[name] = replace(_with_share(shared, share), data=[str(file)])
+        with _blamed_on(name), _quietly():
+            set_up(runs[name], None, base)
+    return Work(base, runs, kept, {"reading": reading, "file_sha256": [*found.file_hashes], "labels": [*labels]})
+
+
+def _train(work: Work, folder: Path, resume: bool, accept_data: bool) -> tuple[dict[str, Any], Prompts]:
+    """Return the figures, and the prompts that were held out."""
+    figures, held_out, tokenizer = dict[str, Any](), Prompts(), read_tokenizer(work.base)
+    for number, (name, settings) in enumerate(work.runs.items(), 1):
+        log.info(f"Expert {number} of {len(work.runs)}: {name}.")
+        with _blamed_on(name):
+            run = Run(settings, expert_folder(folder, name), resume, accept_data, work.base)
+        prompts, held_out[name] = _openings(run, tokenizer)
+        run.folder.further_files[COUNTS] = Counts.of(prompts).to_bytes()
+        figures[name] = run.train()
+        if run.was_signalled and number < len(work.runs):
+            log.warning(f"Stopped after the expert {name}. Add --resume to continue.")
+            raise KeyboardInterrupt
+        del run  # before the next one loads the base
+    return {"experts": figures, "kept": [*work.kept]}, held_out
+
+
+@contextmanager
+def _blamed_on(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"For the expert {name}: {error}") from error
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """For what each expert's own run will say again."""
+    was, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was
 
 
 def _check_free(folder: Path, resume: bool) -> None:
@@ -89,11 +134,6 @@ def _check_free(folder: Path, resume: bool) -> None:
         raise UsageError(f"{folder} already holds a run. Add --resume to continue it, or choose another --out.")
     if not (folder / RECORD).is_file() and not all(map(is_temp, folder.iterdir())):
         raise UsageError(f"{folder} is not an empty folder. Choose another --out.")
-
-
-def _reading(settings: Settings) -> tuple[int, bool, str | None]:
-    """The last arguments of `find_sources`."""
-    return settings.hub_characters or HUB_CHARACTERS, bool(settings.conversations), settings.expert_column
 
 
 def _kept_experts(base: Snapshot, settings: Settings) -> dict[str, Path]:
@@ -104,9 +144,9 @@ def _kept_experts(base: Snapshot, settings: Settings) -> dict[str, Path]:
         raise UsageError(f"{base.adapter} is one adapter. Start experts from its base, or from a folder of experts.")
     if not settings.expert_column:
         raise UsageError(f"To add to the experts of {base.adapter}, name the new ones with --expert-column.")
-    fitter = Fitter(base)
+    loader = AdapterLoader(base)
     for path in kept.values():
-        fitter.open(path, is_named=False)
+        loader.open(path, is_named=False)
     return kept
 
 
@@ -148,25 +188,22 @@ def _clusters(settings: Settings, found: Survey, tokenizer: Tokenizer) -> Labels
     return [f"cluster-{label}" for label in labels]
 
 
-def _begin(
-    folder: Path, settings: Settings, found: Survey, labels: Labels, kept: dict[str, Path], accept_data: bool
-) -> None:
-    record = {
-        "reading": [*_reading(settings)],
-        "file_sha256": list(found.file_hashes),
-        "labels": list(labels),
-        "columns": [*settings.columns],
-    }
-    if (folder / RECORD).is_file() and read_json(folder / RECORD) != record and not accept_data:
+def _begin(folder: Path, work: Work, accept_data: bool) -> None:
+    if (folder / RECORD).is_file() and read_json(folder / RECORD) != work.record and not accept_data:
         raise UsageError(
             "The data or its experts have changed since this run began. Restore them, or add --accept-data."
         )
+    if stale := expert_folders(folder).keys() - {*work.runs, *work.kept}:
+        raise UsageError(
+            f"The data no longer has the expert {min(stale)}. Move {expert_folder(folder, min(stale))} away."
+        )
     (folder / RECORD).parent.mkdir(exist_ok=True)
-    write_json(folder / RECORD, record)
+    write_json(folder / RECORD, work.record)
+    (folder / UNFINISHED).touch()
     if not os.path.lexists(ignored := folder / ".gitignore"):  # the hub's uploads obey it too
         ignored.write_text("training/\n.draft-*\n", encoding="utf-8")
     (folder / EXPERTS).mkdir(exist_ok=True)
-    for path in kept.values():
+    for path in work.kept.values():
         if not (target := folder / EXPERTS / path.name).exists():
             with temp_folder(folder, target) as temp:
                 Path(shutil.copytree(path, temp / path.name, ignore=shutil.ignore_patterns("training"))).rename(target)
@@ -184,6 +221,7 @@ def _openings(run: Run, tokenizer: Tokenizer) -> tuple[list[np.ndarray], list[np
     setup, share = run.setup, run.settings.held_out_share
     documents = [document for document, _ in all_documents(setup.text)]
     if run.settings.conversations:
+        documents = [each for each in documents if isinstance(each, Conversation)]
         longest = longest_example(run.settings, setup.config)
         held = {*held_out_numbers(setup.text, setup.corpus.tokenizer_folder, share, longest)[0]}
     else:

@@ -264,11 +264,11 @@ class RunFolder:
                 lora.write(weights, temp)
                 write_chat_settings(model, tokenizer, temp)
             else:
-                write_model(model, weights, tokenizer, temp)
+                stock_class = write_model(model, weights, tokenizer, temp)
         if lora:
             write_adapter_card(self.folder, lora.rank, model.origin, scores)
         else:
-            write_card(self.folder, model.config, model.parameter_budget(), model.origin, scores)
+            write_card(self.folder, model.config, model.parameter_budget(), model.origin, scores, stock_class)
 
     def restore(self, stepper: Stepper) -> None:
         tensors = load_file(self.state)

@@ -16,7 +16,7 @@ from bypath.data.sources import HUB_CHARACTERS, find_sources
 from bypath.errors import UsageError
 from bypath.files import digest_of
 from bypath.model.causal_lm import BypathForCausalLM
-from bypath.train.base import Base
+from bypath.train.base import StartingModel
 from bypath.train.batches import Batch, Batches
 from bypath.train.branching import unbranched_model
 from bypath.train.conversations import (
@@ -38,7 +38,7 @@ CHARACTERS_PER_TOKEN, TOKENS_PER_MINUTE = 5, 4_000_000
 class Setup:
     settings: Settings
     config: BypathConfig
-    base: Base | None
+    base: StartingModel | None
     text: Survey
     corpus: Corpus
     hashes: dict[str, Any]  # of all that was read, by which a resume knows it again
@@ -66,7 +66,7 @@ class Setup:
         """`dtype` is that of the products."""
         torch.manual_seed(self.settings.seed)
         if self.base:
-            model = self.base.model(is_narrow=dtype == torch.bfloat16 and self.settings.parallel != "fsdp")
+            model = self.base.model(is_bf16=dtype == torch.bfloat16 and self.settings.parallel != "fsdp")
             # A base model's template may end turns with a token that it does not stop at.
             if self.settings.conversations:
                 model.generation_config.eos_token_id = sorted({*stop_ids(self.base.folder), turn_end_id(self.corpus)})
@@ -80,7 +80,7 @@ class Setup:
 
 def set_up(settings: Settings, own_tokenizer: Snapshot | None = None, opened_base: Snapshot | None = None) -> Setup:
     """Settings are checked before the data is read, which can take long. A resumed run has its `own_tokenizer`."""
-    base = Base(settings, opened_base) if settings.start_from else None
+    base = StartingModel(settings, opened_base) if settings.start_from else None
     config = base.config if base else model_config(settings)
     given = base.folder if base else None
     if settings.tokenizer:  # which cannot go with a base

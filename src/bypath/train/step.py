@@ -103,6 +103,8 @@ class Stepper:
                     out = self.caller(
                         **part.model_inputs(self.model.config),
                         num_items_in_batch=targets,
+                        # A frozen router cannot follow the adapter, which therefore trains as it will be served.
+                        depth_rule="threshold" if self.settings.lora else None,
                         return_logits=False,
                         track=False,  # `step` does it, also for compiled and skipped steps
                     )

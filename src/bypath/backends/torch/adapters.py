@@ -22,7 +22,7 @@ class AdaptedModel:
         self._documents: Sequence[Adapter | None] = ()
         self._tokens: dict[Adapter, tuple[Tensor, Tensor]] = {}  # their indices, on the host and on the device
         self._lengths: Sequence[int] = ()
-        modules = {name.rpartition(".")[0] for shape in {each.shape for each in adapters} for name in shape.targets}
+        modules = {name.rpartition(".")[0] for shape in {each.layout for each in adapters} for name in shape.targets}
         for name, module in ((name, model.get_submodule(name)) for name in modules):
             if isinstance(module, ExpertBank):
                 module.update = partial(self._update_bank, name)
@@ -64,8 +64,8 @@ class AdaptedModel:
     def _updated(self, name: str, inputs: Tensor, outputs: Tensor) -> Tensor:
         for adapter, (_, tokens) in self._tokens.items() if len(inputs) else ():
             if found := self._cache.loaded[adapter].get(name):
-                reads, writes = (half[0].to(outputs.dtype) for half in found)
-                outputs.index_add_(0, tokens, inputs[tokens].to(outputs.dtype) @ reads.T @ writes.T)
+                lora_a, lora_b = (half[0].to(outputs.dtype) for half in found)
+                outputs.index_add_(0, tokens, inputs[tokens].to(outputs.dtype) @ lora_a.T @ lora_b.T)
         return outputs
 
     def _update_bank(

@@ -24,13 +24,13 @@ LAYOUT_SETTINGS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_patte
 
 
 class Update(NamedTuple):
-    """It adds `writes @ reads` to a matrix. One that is no bank has one expert."""
+    """It adds `lora_b @ lora_a` to a matrix. One that is no bank has one expert."""
 
-    reads: np.ndarray  # [experts, rank, inputs]
-    writes: np.ndarray  # [experts, outputs, rank]
+    lora_a: np.ndarray  # [experts, rank, inputs]
+    lora_b: np.ndarray  # [experts, outputs, rank]
 
 
-class Shape:
+class AdapterLayout:
     """What an adapter updates, and by which tensors. Those of one recipe share it, so a hundred start quickly."""
 
     def __init__(self, targets: Targets, stock: Architecture | None, spec: ModelSpec, tensors: Tensors) -> None:
@@ -44,32 +44,33 @@ class Shape:
 
 
 class Adapter:
-    def __init__(self, folder: AdapterFolder, shape: Shape) -> None:
-        self.path, self.key, self.shape, self._file = folder.path, folder.key, shape, folder.file
+    def __init__(self, folder: AdapterFolder, layout: AdapterLayout) -> None:
+        self.path, self.key, self.layout, self._file = folder.path, folder.key, layout, folder.file
+        self.stop_ids = folder.stop_ids
 
     def updates(self, names: list[str] | None = None) -> Iterator[tuple[str, Update]]:
         """In float32, and scaled and reordered as the base's weights were when they became ours."""
         with self._file.reading() as path, safe_open(path, "np", backend="pread") as file:
-            for name in self.shape.targets if names is None else names:
-                found = self.shape.targets[name]
+            for name in self.layout.targets if names is None else names:
+                found = self.layout.targets[name]
                 parts = [_read(file, each) if each else None for each in found]
-                reads, writes = _stacked(parts, self.shape.ranks[name]) if len(parts) > 1 else cast(Update, parts[0])
-                if self.shape.stock:
-                    writes = self.shape.stock.to_ours(name, writes.swapaxes(0, 1)).swapaxes(0, 1)
-                if not (np.isfinite(reads).all() and np.isfinite(writes).all()):
+                lora_a, lora_b = _stacked(parts, self.layout.ranks[name]) if len(parts) > 1 else cast(Update, parts[0])
+                if self.layout.stock:
+                    lora_b = self.layout.stock.to_ours(name, lora_b.swapaxes(0, 1)).swapaxes(0, 1)
+                if not (np.isfinite(lora_a).all() and np.isfinite(lora_b).all()):
                     raise UsageError(f"The adapter {self.path} holds values that are not finite, so it cannot run.")
                 # Where the stock model fuses two of our matrices, each may use only its own ranks.
-                used = writes.any((0, 1))
-                yield name, Update(reads, writes) if used.all() else Update(reads[:, used], writes[..., used])
+                used = lora_b.any((0, 1))
+                yield name, Update(lora_a, lora_b) if used.all() else Update(lora_a[:, used], lora_b[..., used])
 
 
-class Fitter:
+class AdapterLoader:
     """Opens adapters for one base."""
 
     def __init__(self, folder: Snapshot) -> None:
         self.base = Base(folder)
         self._spec = self.base.config.spec()
-        self._tensors, self._shapes = model_tensors(self._spec), dict[object, Shape]()
+        self._tensors, self._layouts = model_tensors(self._spec), dict[object, AdapterLayout]()
 
     def open(self, path: Path, is_named: bool) -> Adapter:
         """`is_named` if the user chose the base, and not the adapter's own record."""
@@ -78,13 +79,13 @@ class Fitter:
         settings = [folder.settings.get(name) for name in LAYOUT_SETTINGS]
         parameters = sorted(folder.settings.get("target_parameters") or ())
         key = _header_digest(folder), str([settings, parameters, folder.picks_layers, stock is None])
-        if key not in self._shapes:
+        if key not in self._layouts:
             try:
                 targets = find_targets(folder, _tensor_shapes(folder), stock, self._tensors)
             except UsageError as error:
                 raise UsageError(f"The adapter {path} cannot run on {self.base.folder}. {error}") from error
-            self._shapes[key] = Shape(targets, stock, self._spec, self._tensors)
-        return Adapter(folder, self._shapes[key])
+            self._layouts[key] = AdapterLayout(targets, stock, self._spec, self._tensors)
+        return Adapter(folder, self._layouts[key])
 
 
 def _header_digest(folder: AdapterFolder) -> tuple[int, bytes]:
@@ -110,18 +111,21 @@ def _tensor_shapes(folder: AdapterFolder) -> dict[str, list[int]]:
 def _read(file: Any, factors: Factors) -> Update:
     """PEFT keeps a bank's A by expert and then rank, and its B by rank and then expert."""
     a, b = (file.get_tensor(f"{factors.module}.lora_{side}.weight").astype(np.float32, copy=False) for side in "AB")
-    writes = b[factors.place.rows] * np.float32(factors.scale)
+    lora_b = b[factors.place.rows] * np.float32(factors.scale)
     return Update(
-        a.reshape(-1, factors.rank, a.shape[1]), writes.reshape(len(writes), factors.rank, -1).transpose(2, 0, 1)
+        a.reshape(-1, factors.rank, a.shape[1]), lora_b.reshape(len(lora_b), factors.rank, -1).transpose(2, 0, 1)
     )
 
 
 def _stacked(experts: list[Update | None], rank: int) -> Update:
     """Of experts that are a module each. One with no update, or a lower rank, gets zeros."""
     first = next(filter(None, experts))
-    reads = np.zeros((len(experts), rank, first.reads.shape[2]), np.float32)
-    writes = np.zeros((len(experts), first.writes.shape[1], rank), np.float32)
+    lora_a = np.zeros((len(experts), rank, first.lora_a.shape[2]), np.float32)
+    lora_b = np.zeros((len(experts), first.lora_b.shape[1], rank), np.float32)
     for expert, own in enumerate(experts):
         if own:
-            reads[expert, : own.reads.shape[1]], writes[expert, :, : own.reads.shape[1]] = own.reads[0], own.writes[0]
-    return Update(reads, writes)
+            lora_a[expert, : own.lora_a.shape[1]], lora_b[expert, :, : own.lora_a.shape[1]] = (
+                own.lora_a[0],
+                own.lora_b[0],
+            )
+    return Update(lora_a, lora_b)

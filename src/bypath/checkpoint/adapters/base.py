@@ -44,10 +44,10 @@ class Base:
         if (not is_named or record["location"] == self._location) and record["sha256"] != self._sha256:
             raise UsageError(
                 f"{self.folder} has changed since {adapter.path} was trained on it. Restore it, or train again. "
-                "To run the adapter on it all the same, name a copy of the model: --adapter NAME=DIR."
+                "To run the adapter on it all the same, name a copy of the model, beside --adapter."
             )
         ours = self._kind()
-        if record["shape"] != ours["shape"] or (self.stock and record["model_type"] != ours["model_type"]):
+        if record["shape"] != ours["shape"] or len({record["model_type"], ours["model_type"]} - {"bypath"}) > 1:
             theirs = f"{record['model_type']} of the shape {record['shape']}"
             raise UsageError(
                 f"{adapter.path} is for a {theirs}, and {self.folder} is a {ours['model_type']} of {ours['shape']}."
@@ -69,8 +69,8 @@ class Base:
 
     @cached_property
     def _location(self) -> str:
-        """The same for all revisions."""
-        return "/".join(self._hub_parts[:1] + self._hub_parts[2:]) or str(self.folder.path.resolve())
+        """A digest that is the same for all revisions."""
+        return digest_of(self._hub_parts[:1] + self._hub_parts[2:] or str(self.folder.path.resolve()))
 
     @cached_property
     def _sha256(self) -> str:

@@ -10,10 +10,12 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from bypath.checkpoint.snapshot import Shard
+from bypath.checkpoint.tokenizer import configured_stops
 from bypath.errors import UsageError, check_choice, check_integer, check_number
 from bypath.files import digest_of, file_identity, read_json
 
 CONFIG, WEIGHTS, RECORD, EXPERTS = "adapter_config.json", "adapter_model.safetensors", "bypath.json", "experts"
+UNFINISHED = "training/unfinished"  # in a folder of experts, until the last has been trained
 FORMAT_VERSION = 1  # of the record, and of the planner's file beside it
 MOST_RANK = 1024
 # PEFT's settings that we compute, or that only its training reads. Any other must be off, a future one too.
@@ -38,6 +40,7 @@ class AdapterFolder:
         except UsageError as error:
             raise UsageError(f"The adapter {path} cannot run. {error}") from error
         self.file = Shard(path / WEIGHTS)
+        self.stop_ids = frozenset(configured_stops(path))  # a base model may not stop where its template ends a turn
         self.key = digest_of([file_identity(self.file.state), self.settings])
 
     @property
@@ -48,7 +51,8 @@ class AdapterFolder:
         # PEFT copies a model's tags into the card.
         card = self.path / "README.md"
         is_tagged = card.is_file() and re.search(rb"(?m)^- bypath\r?$", card.read_bytes())
-        return bool(is_tagged) or any(".moe." in f".{name}" for name in self.settings.get("target_parameters") or ())
+        named = [*(self.settings.get("target_parameters") or ()), *(self.settings.get("modules_to_save") or ())]
+        return bool(is_tagged) or any(".moe." in f".{name}" or name == "planner" for name in named)
 
     @property
     def picks_layers(self) -> bool:
@@ -88,7 +92,8 @@ class AdapterFolder:
                 check_number("Its lora_alpha", alpha)
             for key in (*self._pattern("rank_pattern"), *self._pattern("alpha_pattern")):
                 re.compile(f"({key})")
-            "".join([*(settings.get("target_modules") or ()), *(settings.get("target_parameters") or ())])
+            for name in ("target_modules", "target_parameters", "modules_to_save"):
+                "".join(settings.get(name) or ())
         except (AttributeError, TypeError, re.error) as error:
             raise UsageError(f"Its targets or patterns are not as PEFT writes them ({error}).") from error
         if self.record.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:

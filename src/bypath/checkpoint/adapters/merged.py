@@ -21,8 +21,8 @@ class MergedSource(TensorSource):
 
     def read(self, name: str, expert: int | None = None, rows: slice = ALL) -> np.ndarray:
         values = self._source.read(name, expert, rows)
-        if name not in self._adapter.shape.targets:
+        if name not in self._adapter.layout.targets:
             return values
         self._last = self._last if name in self._last else dict(self._adapter.updates([name]))
-        reads, writes = (each if expert is None else each[expert : expert + 1] for each in self._last[name])
-        return values.astype(np.float32) + (writes[:, rows] @ reads).reshape(values.shape)
+        lora_a, lora_b = (each if expert is None else each[expert : expert + 1] for each in self._last[name])
+        return values.astype(np.float32) + (lora_b[:, rows] @ lora_a).reshape(values.shape)

@@ -1,8 +1,8 @@
 """The jobs that add each token's own adapter to the products of the base. Only an engine with adapters compiles them.
 
-An update has two halves. *Reading* takes a matrix's input down to a few ranks, in a job before the product. *Writing*
-takes those up to its outputs, on the thread that has just computed them. A token's sums have one order, whoever
-shares its step.
+An update has two halves. *Shrinking* takes a matrix's input down to a few ranks, in a job before the product.
+*Expanding* takes those up to its outputs, on the thread that has just computed them. A token's sums have one order,
+whoever shares its step.
 """
 
 from collections.abc import Callable
@@ -20,16 +20,16 @@ from bypath.backends.cpu.sizes import BLOCK, LANES, RANKS_AT_ONCE
 AHEAD_BYTES = 2048
 
 
-def read_projection(step: Address, first: int, last: int, thread: int) -> None:
+def shrink_projection(step: Address, first: int, last: int, thread: int) -> None:
     """A unit is a few ranks of one matrix, for one active token."""
     projection, each = step.projection, step.most_rank // RANKS_AT_ONCE
     for item in range(first // each, -(-last // each)):
         number, matrix = step.active[item // projection.count], projection.matrices[item % projection.count]
         operand, ranks = step.operands + number * step.operand_stride, step.ranks + item * step.most_rank
-        _read_operand(step, matrix, number, 0, operand, ranks, first - item * each, last - item * each, thread)
+        _shrink_operand(step, matrix, number, 0, operand, ranks, first - item * each, last - item * each, thread)
 
 
-def write_projection(step: Address, first: int, last: int, thread: int) -> None:
+def expand_projection(step: Address, first: int, last: int, thread: int) -> None:
     """Tiles, counted through its matrices."""
     projection, before = step.projection, 0
     for which in range(projection.count):
@@ -38,28 +38,28 @@ def write_projection(step: Address, first: int, last: int, thread: int) -> None:
         for index in range(step.active_count if start < end else 0):
             row = step.product + (step.product_rows[index] * projection.tiles + before + start) * LANES
             ranks = step.ranks + (index * projection.count + which) * step.most_rank
-            _write(_update(step, step.active[index], matrix.number), 0, ranks, start, end, row)
+            _expand(_update(step, step.active[index], matrix.number), 0, ranks, start, end, row)
         before += matrix.tiles
 
 
 def start_groups(step: Address, first: int, last: int, thread: int) -> None:
-    """One unit. It reads for the gates and ups of all groups if `first` is GATE, and else for the selected downs."""
-    step.reads_downs, units, work = first == DOWN, 0, 0
-    for index in range(step.selection_count if step.reads_downs else step.group_count):
-        group = step.groups[step.selection[index] if step.reads_downs else index]
-        items = group.count if step.reads_downs else 2 * group.count
-        units, work = units + items, work + items * (group.swiglu.down.columns if step.reads_downs else step.width)
-    run_job(step, step.jobs.read_groups, units * step.most_rank // RANKS_AT_ONCE, work * step.most_rank * FLOAT_WORK)
+    """One unit. It shrinks for the gates and ups of all groups if `first` is GATE, and else for the selected downs."""
+    step.shrinks_downs, units, work = first == DOWN, 0, 0
+    for index in range(step.selection_count if step.shrinks_downs else step.group_count):
+        group = step.groups[step.selection[index] if step.shrinks_downs else index]
+        items = group.count if step.shrinks_downs else 2 * group.count
+        units, work = units + items, work + items * (group.swiglu.down.columns if step.shrinks_downs else step.width)
+    run_job(step, step.jobs.shrink_groups, units * step.most_rank // RANKS_AT_ONCE, work * step.most_rank * FLOAT_WORK)
 
 
-def read_groups(step: Address, first: int, last: int, thread: int) -> None:
+def shrink_groups(step: Address, first: int, last: int, thread: int) -> None:
     """A unit is a few ranks of one matrix, for one member of a group."""
-    each, matrices = step.most_rank // RANKS_AT_ONCE, 1 if step.reads_downs else 2
-    for index in range(step.selection_count if step.reads_downs else step.group_count):
-        group = step.groups[step.selection[index] if step.reads_downs else index]
+    each, matrices = step.most_rank // RANKS_AT_ONCE, 1 if step.shrinks_downs else 2
+    for index in range(step.selection_count if step.shrinks_downs else step.group_count):
+        group = step.groups[step.selection[index] if step.shrinks_downs else index]
         swiglu, items = group.swiglu, group.count * matrices
         for item in range(max(first, 0) // each, min(-(-last // each), items)):
-            which, member = DOWN if step.reads_downs else item // group.count, item % group.count
+            which, member = DOWN if step.shrinks_downs else item // group.count, item % group.count
             matrix, number = (
                 swiglu.down if which == DOWN else swiglu.up if which == UP else swiglu.gate,
                 group.tokens[member],
@@ -70,13 +70,13 @@ def read_groups(step: Address, first: int, last: int, thread: int) -> None:
                 else group.inputs + number * step.operand_stride
             )
             ranks, start = _group_ranks(step, group, member, which), item * each
-            _read_operand(
+            _shrink_operand(
                 step, matrix, number, _expert(step, group), operand, ranks, first - start, last - start, thread
             )
         first, last = first - items * each, last - items * each
 
 
-def write_gates(step: Address, first: int, last: int, thread: int) -> None:
+def expand_gates(step: Address, first: int, last: int, thread: int) -> None:
     """Inner blocks of the thread's group, whose gates and ups are in its scratch."""
     scratch = step.scratch[thread]
     group, size = scratch.group, BLOCK * (last - first)
@@ -85,23 +85,23 @@ def write_gates(step: Address, first: int, last: int, thread: int) -> None:
         for member in range(group.count):
             update, ranks = _update(step, group.tokens[member], matrix.number), _group_ranks(step, group, member, which)
             row = scratch.floats + (2 * member + which) * size
-            _write(update, _expert(step, group), ranks, first * TILES_PER_BLOCK, last * TILES_PER_BLOCK, row)
+            _expand(update, _expert(step, group), ranks, first * TILES_PER_BLOCK, last * TILES_PER_BLOCK, row)
 
 
-def write_down(step: Address, first: int, last: int, thread: int) -> None:
+def expand_down(step: Address, first: int, last: int, thread: int) -> None:
     """Tiles, for the thread's group."""
     group = step.scratch[thread].group
     for member in range(group.count):
         number, ranks = group.tokens[member], _group_ranks(step, group, member, DOWN)
         row = group.outputs + (number * step.width + first * LANES)
-        _write(_update(step, number, group.swiglu.down.number), _expert(step, group), ranks, first, last, row)
+        _expand(_update(step, number, group.swiglu.down.number), _expert(step, group), ranks, first, last, row)
 
 
 def update_router(step: Address, number: int, matrix: int, thread: int) -> None:
     """Both halves, for one token's row of `normed`. It adds to the thread's `row`."""
     update, ranks = _update(step, number, matrix), step.ranks + number * step.most_rank
-    _read(update, 0, step.normed + number * step.width, ranks, 0, update.rank // RANKS_AT_ONCE)
-    _write(update, 0, ranks, 0, update.tiles, step.scratch[thread].row)
+    _shrink(update, 0, step.normed + number * step.width, ranks, 0, update.rank // RANKS_AT_ONCE)
+    _expand(update, 0, ranks, 0, update.tiles, step.scratch[thread].row)
 
 
 @kernel
@@ -120,7 +120,7 @@ def _group_ranks(step: Address, group: Address, member: int, which: int) -> Addr
 
 
 @kernel
-def _read_operand(
+def _shrink_operand(
     step: Address,
     matrix: Address,
     number: int,
@@ -147,14 +147,14 @@ def _read_operand(
             low, high = hadamard(low, high)
         store(inputs + block * BLOCK, low)
         store(inputs + (block * BLOCK + LANES), high)
-    _read(update, expert, inputs, ranks, first, last)
+    _shrink(update, expert, inputs, ranks, first, last)
 
 
 @kernel
-def _read(update: Address, expert: int, inputs: Address, ranks: Address, first: int, last: int) -> None:
+def _shrink(update: Address, expert: int, inputs: Address, ranks: Address, first: int, last: int) -> None:
     columns, is_float = update.columns, update.is_float != 0
     for rank in range(first * RANKS_AT_ONCE, last * RANKS_AT_ONCE, RANKS_AT_ONCE):
-        weights = update.reads + (expert * update.rank + rank) * columns * (4 if is_float else 1)
+        weights = update.lora_a + (expert * update.rank + rank) * columns * (4 if is_float else 1)
         a = b = c = d = filled(0)
         for column in range(0, columns, LANES):
             x, at = load(inputs + column), RANKS_AT_ONCE * column
@@ -169,11 +169,11 @@ def _read(update: Address, expert: int, inputs: Address, ranks: Address, first: 
 
 
 @kernel
-def _write(update: Address, expert: int, ranks: Address, first: int, last: int, row: Address) -> None:
+def _expand(update: Address, expert: int, ranks: Address, first: int, last: int, row: Address) -> None:
     """The tile `first` is added at the start of `row`."""
     count, is_float = update.rank, update.is_float != 0
     for tile in range(first, last if count else first):
-        weights = update.writes + (expert * update.tiles + tile) * count * LANES * (4 if is_float else 1)
+        weights = update.lora_b + (expert * update.tiles + tile) * count * LANES * (4 if is_float else 1)
         a = b = filled(0)
         for rank in range(0, count, RANKS_AT_ONCE):
             at = rank * LANES
@@ -203,11 +203,11 @@ def _fetch(builder: ir.IRBuilder, address: ir.Value) -> None:
 
 
 JOBS: tuple[Callable[..., None], ...] = (
-    read_projection,
-    write_projection,
+    shrink_projection,
+    expand_projection,
     start_groups,
-    read_groups,
-    write_gates,
-    write_down,
+    shrink_groups,
+    expand_gates,
+    expand_down,
     update_router,
 )

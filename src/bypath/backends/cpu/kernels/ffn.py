@@ -150,7 +150,7 @@ def _expand_blocks(step: Address, group: Address, first: int, last: int, scratch
         )
     if step.has_adapters:
         scratch.group = group
-        call_job(step.jobs.write_gates, step, first, last, scratch.thread)
+        call_job(step.jobs.expand_gates, step, first, last, scratch.thread)
     activation = step.layers[step.layer].activation
     for member in range(group.count):
         weight, operands = group.weights[member], group.inner + member * swiglu.operand_bytes
@@ -177,7 +177,7 @@ def contract(step: Address, first: int, last: int, scratch: Address) -> None:
         multiply(group.swiglu.down, group.base, first, last, inputs, outputs, group.count, True)
         if step.has_adapters:
             scratch.group = group
-            call_job(step.jobs.write_down, step, first, last, scratch.thread)
+            call_job(step.jobs.expand_down, step, first, last, scratch.thread)
         for member in range(group.count if group.has_bias else 0):
             row, bias = group.outputs + group.tokens[member] * step.width, group.bias + 2 * group.swiglu.down.columns
             for at in range(first * LANES, last * LANES, LANES):

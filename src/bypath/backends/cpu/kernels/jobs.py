@@ -33,7 +33,7 @@ def project(step: Address, first: int, last: int, thread: int) -> None:
             multiply(matrix, step.weights, start, end, inputs, outputs, step.active_count, step.product_adds != 0)
         matrix, before = matrix[1], before + matrix.tiles
     if step.has_adapters:
-        call_job(step.jobs.write_projection, step, first, last, thread)
+        call_job(step.jobs.expand_projection, step, first, last, thread)
     for index in range(step.active_count if projection.has_bias else 0):
         row = step.product + (step.product_rows[index] * stride + first * LANES)
         residual.add_to(row, projection.bias + first * LANES, (last - first) * LANES)

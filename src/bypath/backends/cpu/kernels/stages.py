@@ -23,6 +23,6 @@ def project(step: Address, projection: Address, product: Address, rows: Address,
     step.projection, step.product, step.product_rows, step.product_adds = projection, product, rows, adds
     if step.has_adapters:
         ranks = step.active_count * projection.count * step.most_rank
-        run_job(step, step.jobs.read_projection, ranks // RANKS_AT_ONCE, ranks * projection.columns * FLOAT_WORK)
+        run_job(step, step.jobs.shrink_projection, ranks // RANKS_AT_ONCE, ranks * projection.columns * FLOAT_WORK)
     pairs = (projection.tiles + 1) // 2
     run_job(step, step.jobs.project, pairs, step.active_count * projection.tiles * LANES * projection.columns)

@@ -95,8 +95,8 @@ Update = Struct(
     columns=int64,
     tiles=int64,
     is_float=int64,  # otherwise both halves are bytes
-    reads=BytePointer,  # [expert, rank / 4, columns / 16, 4, 16]
-    writes=BytePointer,  # [expert, tile, rank, 16]
+    lora_a=BytePointer,  # [expert, rank / 4, columns / 16, 4, 16]
+    lora_b=BytePointer,  # [expert, tile, rank, 16]
     scales=FloatPointer,  # [expert, rank]
 )
 
@@ -245,8 +245,8 @@ Jobs = Struct(
     ),
     **dict.fromkeys(("add_mixer", "add_ffns", "cap_logits", "start_layer_inputs"), int64),
     **dict.fromkeys(("run_layer_input", "copy_operands", "mix_layer_inputs", "gate_input", "add_layer_input"), int64),
-    **dict.fromkeys(("read_projection", "write_projection", "start_groups", "read_groups"), int64),
-    **dict.fromkeys(("write_gates", "write_down", "update_router"), int64),
+    **dict.fromkeys(("shrink_projection", "expand_projection", "start_groups", "shrink_groups"), int64),
+    **dict.fromkeys(("expand_gates", "expand_down", "update_router"), int64),
 )
 
 Step = Struct(
@@ -321,7 +321,7 @@ Step = Struct(
     has_adapters=int64,  # some token of this step has one
     most_rank=int64,
     ranks=FloatPointer,  # `most_rank` for each token and matrix of the product under way
-    reads_downs=int64,
+    shrinks_downs=int64,
     # The threads.
     threads=int64,
     scratch=Scratch,
