@@ -24,6 +24,7 @@ ROUTED_TRAINING = {"plan_from_lead": True, "short_prefix_share": 0.25, "routed_r
 REFERENCE_TRAINING = {"plan_from_lead": False, "short_prefix_share": 0.0, "routed_rate": 1.0, "routed_period": 1}
 CLUSTER_TRAINING = {"short_prefix_share": 0.0, "dense_share": 0.1, "own_rate": 2.0, "own_period": 8}
 WHOLE_TRAINING = {"own_rate": 1.5, "own_period": 4}
+ROUTED_IN_A_ROW = 3
 LORA_TRAINING = {"learning_rate": 5e-4, "compile": False}
 DEPTH_GATE = {"depth_gate": "sigmoid", "depth_tracking": True}
 CLUSTERS = {
@@ -116,8 +117,29 @@ def routing_fields(routing: str, dense: BypathConfig, given: dict[str, Any]) -> 
         "expert_intermediate_size": max(1, round(width / 13)),
         "embedding_scale": math.sqrt(dense.hidden_size),
     }
-    recipes: list[dict[str, Any]] = [{}, depth, experts, depth | experts, moe, qmod, slmoe]
+    recipes: list[dict[str, Any]] = [{}, depth | _thin_layers(dense, given), experts, depth | experts, moe, qmod, slmoe]
     return recipes[ROUTINGS.index(routing)]
+
+
+def _thin_layers(dense: BypathConfig, given: dict[str, Any]) -> dict[str, Any]:
+    """Three routed layers in place of every second one, paid for by narrower FFNs in the full layers.
+
+    A number of layers that the user gave stays, and so do two full ones, which the copying start needs.
+    """
+    if "depth_layers" in given:
+        return {}
+    layers, width = dense.num_hidden_layers, dense.intermediate_size
+    if "num_hidden_layers" in given:
+        full = max(math.ceil(layers / (1 + ROUTED_IN_A_ROW)), min(2, layers - 1))
+    else:
+        full, layers = math.ceil(layers / 2), layers + (ROUTED_IN_A_ROW - 1) * (layers // 2)
+    routed = sorted({*range(layers)} - {math.ceil(number * layers / full) for number in range(full)})
+    fields: dict[str, Any] = {"num_hidden_layers": layers, "depth_layers": routed}
+    if len(routed) <= full or "intermediate_size" in given:
+        return fields
+    # An eighth of a further block costs about 3/16 of an FFN.
+    narrower = 8 * max(1, round(width * (1 - 3 / 16 * (len(routed) / full - 1)) / 8))
+    return fields | {"intermediate_size": narrower, "depth_intermediate_size": width}
 
 
 def _check_recipe_is_named(dense: BypathConfig, given: dict[str, Any]) -> None:
