@@ -238,7 +238,7 @@ def test_a_record_reads_the_same_from_every_kind_of_table(tmp_path_factory, reco
     rows = [[as_cell(each.get(column, "")) for column in columns] for each in records]
     csv.writer(table := io.StringIO()).writerows([columns, *rows])
     write(folder / "a.csv", table.getvalue())
-    first, *others = ([document for _, document in source.documents(Tally())] for source in find_sources([str(folder)]))
+    first, *others = ([each.document for each in source.documents(Tally())] for source in find_sources([str(folder)]))
     assert len(first) == len(records) and others == [first] * 3
 
 

@@ -35,7 +35,8 @@ class StartingModel:
             own = model_fields(self.checkpoint.config)
             if changed := [name for name, value in model_fields(self.config).items() if value != own[name]]:
                 raise UsageError(
-                    f"An adapter runs on its base as that is, so --lora cannot go with another {changed[0]}."
+                    f"An adapter runs on its base as that is, so --lora cannot go with another {changed[0]}. "
+                    "If you set none, the base has changed since this run began."
                 )
             start = lone_adapter(self.folder, self.folder.adapter) if self.folder.adapter else None
             self.lora = Lora(
