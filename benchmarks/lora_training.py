@@ -1,6 +1,7 @@
 """`train --lora` against PEFT under TRL's SFTTrainer: one epoch of the same examples, each in a process of its own.
 
-Both adapt attention and every expert at one rank. Each has its own default batch.
+Both adapt attention and every expert at one rank. Each has its own default batch. TRL's own default of float32 weights
+would only double them, since its products are bfloat16 either way.
 """
 
 import json
@@ -14,7 +15,6 @@ from harness import MOE, THREADS, Table, new_parser, run_bypath, watch_memory
 
 RANK = 8
 PEERS = {
-    "TRL as it comes": {},
     "TRL, bfloat16 weights": {"model_init_kwargs": {"dtype": "bfloat16"}},
     "TRL, bfloat16 weights, no checkpointing": {
         "model_init_kwargs": {"dtype": "bfloat16"},
@@ -75,7 +75,7 @@ if __name__ == "__main__":
     parser = new_parser(__doc__)
     parser.add_argument("gsm8k", type=Path, help="its train.jsonl")
     parser.add_argument("--model", default=MOE)
-    parser.add_argument("--examples", type=int, default=24)
+    parser.add_argument("--examples", type=int, default=8)
     parser.add_argument("--runs", type=Path, required=True, help="a new folder for the adapters")
     arguments = parser.parse_args()
     problems, runs, model = (

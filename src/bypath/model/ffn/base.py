@@ -13,6 +13,8 @@ from bypath.model.context import Choices
 from bypath.model.devices import to_device
 from bypath.spec import ActivationSpec, FfnSpec
 
+GROUP_ROWS = 16
+
 
 class FfnOutput(NamedTuple):
     output: Tensor  # [tokens, hidden]
@@ -35,6 +37,16 @@ def grouped_linear(x: Tensor, matrices: Tensor, counts: list[int], biases: Tenso
     groups = zip(x.split(counts), matrices.unbind(), repeat(None) if biases is None else biases.unbind())
     # With no token at all, the weights must still get their gradient.
     return torch.cat([F.linear(*group) for group in groups if len(group[0]) or not len(x)])
+
+
+def _repeats_to_fill(chosen: Tensor) -> Tensor:
+    """How often to run each row, so that the groups have few different sizes. Nothing reads the copies' outputs.
+
+    In bfloat16 a CPU compiles a kernel for each size of product, which takes longer than running it.
+    """
+    sizes, repeats = chosen.unique_consecutive(return_counts=True)[1], torch.ones_like(chosen)
+    repeats[sizes.cumsum(0) - 1] += -sizes % GROUP_ROWS
+    return repeats
 
 
 class ExpertBank(nn.Module):
@@ -70,6 +82,11 @@ class ExpertBank(nn.Module):
         The sizes of the groups are needed on the host. That is one wait for the device, or none if `experts` is there.
         """
         chosen, order = experts.flatten().cpu().sort(stable=True)
+        places = order.argsort()
+        if torch.is_grad_enabled() and torch.is_autocast_enabled("cpu"):
+            repeats = _repeats_to_fill(chosen)
+            chosen, order = chosen.repeat_interleave(repeats), order.repeat_interleave(repeats)
+            places = (repeats.cumsum(0) - repeats)[places]
         counts, tokens = chosen.bincount(minlength=len(self.gate_proj)).tolist(), order // experts.shape[1]
 
         def product(name: str, inputs: Tensor) -> Tensor:
@@ -81,4 +98,4 @@ class ExpertBank(nn.Module):
         outputs = product("down", activate(self.spec.activation, product("gate", rows), product("up", rows)))
         weighted = outputs * weights.flatten()[order, None]
         # A sum over each token's own experts, unlike index_add, has one order on every device.
-        return weighted[order.argsort()].unflatten(0, experts.shape).sum(1).to(x.dtype)
+        return weighted[to_device(places, x.device)].unflatten(0, experts.shape).sum(1).to(x.dtype)
