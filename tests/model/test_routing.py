@@ -215,3 +215,16 @@ def test_decoding_calls_a_routed_block_only_for_the_tokens_it_selects():
     out = model.generate(random_ids(1, 1), max_new_tokens=200, return_dict_in_generate=True)
     decoded, selected = calls.copy(), model(out.sequences[:, :-1]).routes[2].selected.sum()
     assert 0 < len(decoded) == sum(decoded) == out.cache.slot_counts()[2][0] == selected < 200
+
+
+def test_groups_that_are_rounded_up_in_bfloat16_give_the_same_gradients(monkeypatch):
+    def run(rows):
+        monkeypatch.setattr("bypath.model.ffn.base.GROUP_ROWS", rows)
+        model, ids = new_model("moe").train(), random_ids(2, 30)
+        with torch.autocast("cpu", torch.bfloat16), FlopCounterMode(display=False) as counter:
+            model(ids, labels=ids).loss.backward()
+        return torch.cat([each.grad.flatten() for each in model.parameters()]), counter.get_total_flops()
+
+    (plain, plain_flops), (rounded, flops) = run(1), run(16)
+    assert flops > plain_flops
+    assert (rounded - plain).norm() < 0.01 * plain.norm()
