@@ -100,7 +100,7 @@ class Runs:
         """For a token. The twins take short turns, since the machine drifts. New times would change kept budgets."""
         if not (path := self.out / f"steps-{part}.json").exists():
             with tempfile.TemporaryDirectory() as folder:
-                runs = {name: Run(replace(twin, steps=1), Path(folder)) for name, twin in twins.items()}
+                runs = {name: Run(replace(twin, steps=1), Path(folder, name)) for name, twin in twins.items()}
             for run in runs.values():
                 run.warm_up()
                 run.clock.branched_at = 0

@@ -79,7 +79,7 @@ if __name__ == "__main__":
     shared = {"size": arguments.size, "precision": arguments.precision, "steps": 1, "compile": True}
     routings = [name for name in arguments.also if name in ROUTINGS]
     with tempfile.TemporaryDirectory() as folder:
-        runs = {name: Run(Settings(routing=name, **shared), Path(folder)) for name in ("dense", *routings)}
+        runs = {name: Run(Settings(routing=name, **shared), Path(folder, name)) for name in ("dense", *routings)}
         for run in runs.values():
             run.warm_up()
             run.clock.branched_at = 0
