@@ -49,7 +49,6 @@ class DepthStudy(Runs):
         ffn = like_depth(has_attention=False, depth_intermediate_size=256)
         return {
             **{f"control-{twin.model['num_hidden_layers']}": twin for twin in controls},
-            "alternate": self.twin("depth", {"num_hidden_layers": 4}, flops=FLOPS),
             "depth": depth,
             "capacity-25": like_depth(depth_capacity=0.25, depth_intermediate_size=96),
             "ffn-alone": replace(ffn, flops=None, tokens=int(FLOPS / cost(ffn, has_attention=False))),
