@@ -13,11 +13,14 @@ from gguf_files import TELLING_TYPES, dequantised, quantised, random_rows, rewri
 from support import random_ids, torch_scores
 
 import bypath
+from bypath.backends.cpu.file_table import FileTable
 from bypath.backends.cpu.ggml.types import GGML_FORMATS
 from bypath.backends.cpu.kernels.compiled import format_routines
 from bypath.backends.cpu.writer import lay_out
 from bypath.cache import entries
+from bypath.checkpoint.source import open_source, open_tensors
 from bypath.errors import UsageError
+from bypath.tensors import EMBEDDING
 
 CONTEXT, REST = random_ids(9).tolist(), random_ids(60, seed=1).tolist()
 GRANITE = {"embedding_scale": 3.0, "qkv_bias": True, "output_bias": True}
@@ -123,3 +126,12 @@ def test_a_damaged_scale_is_an_error_and_never_a_token(tmp_path, tensor):
     engine = bypath.Engine(rewritten(quantised(tmp_path, ["Q4_K"]), tmp_path / "bad.gguf", encode=damaged))
     with pytest.raises(UsageError, match="damaged"):
         engine.generate([CONTEXT], 1)
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0"])
+def test_the_kernels_read_an_embeddings_rows_as_numpy_does(tmp_path, name):
+    """More tokens than a tile has rows, and then fewer, which leaves earlier rows in the tile."""
+    source = open_tensors(open_source(quantised(tmp_path, [name], num_hidden_layers=1)))
+    native, plain = (FileTable(source, EMBEDDING, compiled) for compiled in ([GGML_FORMATS[name]], []))
+    for ids in (REST, CONTEXT[:1]):
+        np.testing.assert_allclose(native.rows(ids), plain.rows(ids), rtol=1e-6, atol=1e-8)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
+from bypath.backends.cpu.file_table import FileTable
 from bypath.backends.cpu.layer_inputs import LayerInputs
 from bypath.backends.cpu.layout import Layout
 from bypath.backends.cpu.placement import Bank, Floats, Matrix
@@ -86,15 +87,17 @@ class GgufModel(PackedModel):
     def __init__(self, layout: Layout, memory: mmap.mmap, source: "GgufSource") -> None:
         super().__init__(layout, memory, *source.parts)
         self._source = source
+        names = source.tensors.keys() & {EMBEDDING, LAYER_EMBEDDING}
+        self._tables = {name: FileTable(source, name, layout.formats) for name in names}
 
     def expert_reads(self, bank: Bank) -> list[Read]:
         return [Read(*self._source.locate(matrix.name), matrix) for matrix in bank.matrices]
 
     def embeddings(self, ids: list[int]) -> np.ndarray:
-        return self._source.read_some(EMBEDDING, ids) * np.float32(self.spec.embedding_scale)
+        return self._tables[EMBEDDING].rows(ids) * np.float32(self.spec.embedding_scale)
 
     def layer_embeddings(self, ids: list[int]) -> np.ndarray:
-        return self._source.read_some(LAYER_EMBEDDING, ids).reshape(len(ids), len(self.spec.layers), -1)
+        return self._tables[LAYER_EMBEDDING].rows(ids).reshape(len(ids), len(self.spec.layers), -1)
 
 
 def open_direct(path: str) -> int:

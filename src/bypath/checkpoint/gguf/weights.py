@@ -65,6 +65,11 @@ class GgufSource(TensorSource):
         stored = np.concatenate([self._read_rows(name, None, slice(row, row + 1)) for row in rows])
         return self._floats(name, stored).astype(np.float32, copy=False)
 
+    def read_row_into(self, target: memoryview, name: str, row: int) -> None:
+        """One row of an embedding, as the file has it."""
+        stored = self._places[name].stored
+        self.parts[stored.part].read_into(target, stored.offset + row * stored.row_bytes)
+
     @np.errstate(all="ignore")  # what is not finite is refused later
     def _floats(self, name: str, stored: np.ndarray) -> np.ndarray:
         kind = self._places[name].stored.type
