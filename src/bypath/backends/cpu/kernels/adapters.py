@@ -8,16 +8,15 @@ whoever shares its step.
 from collections.abc import Callable
 
 from llvmlite import ir
-from numba import none
 
 from bypath.backends.cpu.kernels.ffn import DOWN, TILES_PER_BLOCK, UP
-from bypath.backends.cpu.kernels.isa import FLOATS, I8, I64, INTS, prefetch
-from bypath.backends.cpu.kernels.memory import Address, BytePointer, as_floats, kernel, primitive, read
+from bypath.backends.cpu.kernels.isa import FLOATS, I8, INTS
+from bypath.backends.cpu.kernels.memory import Address, BytePointer, as_floats, kernel, primitive, read, read_soon
 from bypath.backends.cpu.kernels.threads import FLOAT_WORK, run_job
 from bypath.backends.cpu.kernels.vectors import Lanes, Vector, filled, hadamard, load, multiply_add, store, total
 from bypath.backends.cpu.sizes import BLOCK, LANES, RANKS_AT_ONCE
 
-AHEAD_BYTES = 2048
+AHEAD_BYTES = 2048  # of the prefetch, since an update is too short for the CPU to learn that it is a stream
 
 
 def shrink_projection(step: Address, first: int, last: int, thread: int) -> None:
@@ -158,7 +157,7 @@ def _shrink(update: Address, expert: int, inputs: Address, ranks: Address, first
         a = b = c = d = filled(0)
         for column in range(0, columns, LANES):
             x, at = load(inputs + column), RANKS_AT_ONCE * column
-            _fetch(weights + at)
+            read_soon(weights + at, AHEAD_BYTES)
             a = multiply_add(_load(weights, at, is_float), x, a)
             b = multiply_add(_load(weights, at + LANES, is_float), x, b)
             c = multiply_add(_load(weights, at + 2 * LANES, is_float), x, c)
@@ -177,7 +176,7 @@ def _expand(update: Address, expert: int, ranks: Address, first: int, last: int,
         a = b = filled(0)
         for rank in range(0, count, RANKS_AT_ONCE):
             at = rank * LANES
-            _fetch(weights + at)
+            read_soon(weights + at, AHEAD_BYTES)
             a = multiply_add(_load(weights, at, is_float), filled(ranks[rank]), a)
             b = multiply_add(_load(weights, at + LANES, is_float), filled(ranks[rank + 1]), b)
             a = multiply_add(_load(weights, at + 2 * LANES, is_float), filled(ranks[rank + 2]), a)
@@ -194,12 +193,6 @@ def _load(numbers: Address, at: int, is_float: bool) -> Lanes:
 @primitive(Vector, BytePointer)
 def _load_bytes(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.sitofp(builder.sext(read(builder, address, ir.VectorType(I8, LANES)), INTS), FLOATS)
-
-
-@primitive(none, BytePointer)
-def _fetch(builder: ir.IRBuilder, address: ir.Value) -> None:
-    """An update is too short for the CPU to learn that it is a stream."""
-    prefetch(builder, address, I64(AHEAD_BYTES))
 
 
 JOBS: tuple[Callable[..., None], ...] = (

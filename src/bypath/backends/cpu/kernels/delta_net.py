@@ -8,7 +8,7 @@ import math
 
 from numba import float32, int64
 
-from bypath.backends.cpu.kernels.memory import Address, FloatPointer, Struct, kernel, struct_at
+from bypath.backends.cpu.kernels.memory import Address, FloatPointer, Struct, as_bytes, kernel, read_soon, struct_at
 from bypath.backends.cpu.kernels.operands import store_operand
 from bypath.backends.cpu.kernels.recurrent import recurrent_at
 from bypath.backends.cpu.kernels.residual import dot, inverse_rms
@@ -125,5 +125,7 @@ def _update_strip(
     fade = filled(decay)
     for row in range(rows):
         at = strip + row * BLOCK
+        for line in range(2):  # of the next strip, since this pass leaves memory idle
+            read_soon(as_bytes(at + line * LANES), 4 * rows * BLOCK)
         store(at, multiply_add(load(at), fade, low * key[row]))
         store(at + LANES, multiply_add(load(at + LANES), fade, high * key[row]))

@@ -14,6 +14,7 @@ from numba.core.registry import cpu_target
 
 from bypath.backends.cpu.sizes import LANES
 
+NON_TEMPORAL = 4  # as a level of the cache: for what is read once, and should push nothing else out
 AT_HWCAP, HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's headers
 
 I8, I16, I32, I64, FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -51,7 +52,7 @@ def larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
 
 
 def prefetch(builder: ir.IRBuilder, address: ir.Value, offset: ir.Value, level: int = 1) -> None:
-    # Any address will do: a prefetch neither faults nor makes a page resident.
+    """Into a level of the cache. Any address will do: a prefetch neither faults nor makes a page resident."""
     call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(address, [offset]), I32(0), I32(4 - level), I32(1))
 
 

@@ -25,7 +25,7 @@ from numba.extending import (
 )
 from numba.np.numpy_support import as_dtype
 
-from bypath.backends.cpu.kernels.isa import I8, I64
+from bypath.backends.cpu.kernels.isa import I8, I64, prefetch
 
 Address = Any  # a Pointer or a Struct, inside a kernel
 ADDRESS = I8.as_pointer()
@@ -177,3 +177,4 @@ def struct_at(struct: Struct) -> Any:
 as_bytes = primitive(BytePointer, FloatPointer)(lambda builder, address: address)
 bytes_at = primitive(BytePointer, types.int64)(lambda builder, address: builder.inttoptr(address, ADDRESS))
 as_floats = primitive(FloatPointer, BytePointer)(lambda builder, address: address)
+read_soon = primitive(types.none, BytePointer, types.int64)(prefetch)  # an address, and the bytes ahead of it

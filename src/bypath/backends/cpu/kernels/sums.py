@@ -32,13 +32,14 @@ class Tiles(NamedTuple):
     columns: ir.Value
     ahead: ir.Value  # what each tile prefetches meanwhile, in bytes from its start
     pace: ir.Value  # how far that moves for each 64 bytes of weights
+    level: int = 1  # of the cache
 
     def prefetch(self, builder: ir.IRBuilder, turn: ir.Value, turn_bytes: int) -> None:
         travelled = builder.lshr(builder.mul(builder.mul(turn, self.pace), I64(turn_bytes)), I64(6))
         for address in self.addresses:
             start = builder.gep(address, [builder.add(self.ahead, travelled)])
             for line in range(-(-turn_bytes // LINE)):
-                prefetch(builder, start, builder.mul(self.pace, I64(line)))
+                prefetch(builder, start, builder.mul(self.pace, I64(line)), self.level)
 
 
 def integer_sums(

@@ -19,6 +19,7 @@ from bypath.backends.cpu.kernels.isa import (
     I64,
     INTS,
     ISA,
+    NON_TEMPORAL,
     TARGET,
     X86,
     constant,
@@ -64,7 +65,9 @@ def emit_multiply(builder: ir.IRBuilder, weights: WeightFormat, *arguments: ir.V
     with builder.if_else(builder.icmp_signed("<=", tokens, I64(STREAMING_TOKENS))) as (few, many):
         with few:
             if STREAMS == 1:
-                _emit_passes(builder, weights, 1, STREAMING_TOKENS, *arguments)
+                # No GGUF model fits a CPU's cache, so its weights need not pass through the last level. Others may.
+                level = NON_TEMPORAL if isinstance(weights, SpanFormat) else 1
+                _emit_passes(builder, weights, 1, STREAMING_TOKENS, *arguments, level=level)
             else:
                 for size in range(1, STREAMING_TOKENS + 1):
                     with builder.if_then(builder.icmp_signed("==", tokens, I64(size))):
@@ -102,7 +105,9 @@ def _emit_streams(builder: ir.IRBuilder, weights: IntegerFormat, tokens: int, *a
             _store(builder, results, outputs, builder.mul(number, I64(4 * LANES)), adding)
 
 
-def _emit_passes(builder: ir.IRBuilder, weights: WeightFormat, width: int, most: int, *arguments: ir.Value) -> None:
+def _emit_passes(
+    builder: ir.IRBuilder, weights: WeightFormat, width: int, most: int, *arguments: ir.Value, level: int = 1
+) -> None:
     """Each pass multiplies `width` tiles by a group of up to `most` tokens."""
     start, tile_bytes, columns, count, *rest, tokens, adding = arguments
     inputs, outputs = Rows(*rest[:3]), Rows(*rest[3:])
@@ -122,7 +127,7 @@ def _emit_passes(builder: ir.IRBuilder, weights: WeightFormat, width: int, most:
             # A pass that is a tile short computes the last one again, and does not store it.
             offsets = [builder.mul(_least(builder, each, builder.sub(count, I64(1))), tile_bytes) for each in numbers]
             ahead = builder.add(distance, builder.mul(group.index, part))
-            tiles = Tiles([builder.gep(start, [offset]) for offset in offsets], columns, ahead, pace)
+            tiles = Tiles([builder.gep(start, [offset]) for offset in offsets], columns, ahead, pace, level)
             done = builder.mul(group.index, group_tokens)
             first, left = builder.add(batch, done), _least(builder, builder.sub(batch_tokens, done), group_tokens)
             for size in range(1, most + 1):
