@@ -90,6 +90,13 @@ def test_the_files_own_weights_are_kept(tmp_path, kind):
         assert (scores - torch_scores(expected, context, rest)).abs().median() < 0.01
 
 
+def test_a_file_of_floats_runs_in_the_closest_format_of_eight_bits(plain):
+    usual, rotated, by_rows = (
+        bypath.Engine(plain, weights).score([1], IDS[0].tolist()) for weights in (None, "int8r", "int8")
+    )
+    assert usual == rotated != by_rows
+
+
 @pytest.mark.parametrize(("precision", "kind", "error"), [("q8_0", Type.Q8_0, 0.01), ("Q4_0", Type.Q4_0, 0.1)])
 def test_an_export_can_be_quantised(tmp_path, precision, kind, error):
     path = exported(model := new_model("dense", **SHAPE | MOE), tmp_path, precision)

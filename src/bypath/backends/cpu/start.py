@@ -47,7 +47,8 @@ class Start(NamedTuple):
 def weight_names(folder: Snapshot, config: EngineConfig) -> tuple[str, str]:
     """The name of the weights' format as users know it, and as the packer does."""
     stored = stored_weights(folder) or (mxfp4.NAME if folder_architecture(folder).mxfp4_banks() else None)
-    weights = (stored or "int8") if config.weights is None else config.weights
+    # Whoever chose a GGUF file of floats over its Q8_0 should get at least that precision.
+    weights = (stored or ("int8r" if folder.is_gguf else "int8")) if config.weights is None else config.weights
     return weights, AS_STORED if weights == stored else weight_format(weights).name
 
 
