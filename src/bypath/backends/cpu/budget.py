@@ -29,8 +29,8 @@ PAGED_KV_SHARE = 1 / 8  # of the free memory, when the weights alone would take 
 EXPERTS_SHARE = 1 / 4  # of the room, which neither a context that was not set nor a long step takes from the experts
 ADAPTERS_SHARE = 1 / 3  # of what is spare, for those beside the first
 LEAST_CONTEXT, LEAST_STEP_TOKENS, LEAST_PREDICTIONS, MOST_PREDICTIONS = 512, 128, 8, 128
-# A step reads every expert that any of its tokens needs. So longer steps share a read from memory between more tokens.
-MOE_STEP_TOKENS, STEP_SHARE = 1024, 1 / 8  # the second is of the room
+# A step reads each expert or routed block that any of its tokens runs. So longer steps share that between more tokens.
+ROUTED_STEP_TOKENS, STEP_SHARE = 1024, 1 / 8  # the second is of the room
 
 
 class Budget(NamedTuple):
@@ -108,7 +108,7 @@ def divide_memory(layout: Layout, config: EngineConfig, threads: int, process: i
     for_step = int(STEP_SHARE * spare)
     predictions = min(MOST_PREDICTIONS, LEAST_PREDICTIONS + for_step // 4 // prediction_work)
     tokens = LEAST_STEP_TOKENS + for_step * 3 // 4 // token_work // LANES * LANES
-    tokens = min(tokens, MOE_STEP_TOKENS if spec.experts("token_moe") else LEAST_STEP_TOKENS)
+    tokens = min(tokens, ROUTED_STEP_TOKENS if spec.experts("token_moe") or spec.routed_layers else LEAST_STEP_TOKENS)
     work = tokens * token_work + predictions * prediction_work
     slots = min(adapters.registered, MOST_LOADED, 1 + int(ADAPTERS_SHARE * spare) // max(1, adapters.nbytes))
     room = max(limit, least) - fixed - work - slots * adapters.nbytes - adapters.loading_bytes
