@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
@@ -23,7 +24,8 @@ BACKENDS = {"native": "bypath.backends.cpu.backend", "torch": "bypath.backends.t
 UNBOUNDED = 2**40
 
 
-class CacheCost(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class CacheCost:
     """The bytes of one sequence's state: its KV cache, and what recurrent layers keep."""
 
     token_bytes: np.ndarray  # [layers] for each token that runs the layer
@@ -45,17 +47,17 @@ class CacheCost(NamedTuple):
         held = np.minimum(np.diff(ends)[:, None], self.most_tokens).sum(0) - np.minimum(length, self.most_tokens)
         return len(positions) * self.state_bytes + int(self.token_bytes @ (held * slides))
 
-    @property
+    @cached_property
     def per_token(self) -> int:
         """The most that one token can add."""
         return max(1, sum(self.token_bytes.tolist()))
 
-    @property
+    @cached_property
     def window_token_bytes(self) -> int:
         """The part of that which a window lets go again, some time after the token's step."""
         return int(self.token_bytes @ (self.most_tokens < UNBOUNDED))
 
-    @property
+    @cached_property
     def snapshot_bytes(self) -> int:
         """The most that one can take. It is 0 if every layer can go back to any token."""
         return self.state_bytes + int(self.token_bytes @ (self.most_tokens * (self.most_tokens < UNBOUNDED)))

@@ -61,8 +61,7 @@ class Runtime:
         """One for each of `params.n`. They have text if the model has a tokenizer."""
         if self.encoder.has_tokenizer or params.stop_strings or params.json_schema is not None:
             return list(self.text_generations(prompt, params))
-        ids, params, stops = self._checked_generation(prompt, params)
-        expert = self.expert_for(prompt, ids, params.expert)
+        ids, params, expert, stops = self._checked_generation(prompt, params)
         samplers = (params.penalised(params.sampler(choice), ids) for choice in range(params.n))
         return [
             self._admissible(Generation(ids, params.max_new_tokens, each, stops, params.logprobs), expert)
@@ -73,20 +72,20 @@ class Runtime:
         self, prompt: Iterable[int], params: SamplingParams, tools: Toolset | None = None, is_chat: bool = False
     ) -> list[TextGeneration]:
         """In a chat's turn, the reasoning and the calls to `tools` are taken out of the text."""
-        ids, params, stops = self._checked_generation(prompt, params)
+        ids, params, expert, stops = self._checked_generation(prompt, params)
         samplers = [params.sampler(choice) for choice in range(params.n)]
         if grammar := self._grammar(params, tools, is_chat):
             samplers = [*map(self.grammars.compile(grammar), samplers)]
         kind = partial(ChatGeneration, self.encoder.turn_format, tools) if is_chat else TextGeneration
-        expert = self.expert_for(prompt, ids, params.expert)
         return [self._admissible(kind(ids, params, each, stops, self.encoder.tokenizer), expert) for each in samplers]
 
-    def generation(self, prompt: Iterable[int], most: int, sample: Sample, stops: Collection[int] = ()) -> Generation:
+    def generation(
+        self, prompt: Iterable[int], most: int, sample: Sample, ignore_eos: bool = True, expert: str | None = None
+    ) -> Generation:
         """Up to `most` bare tokens, chosen by any function of the logits."""
-        ids, params, _ = self._checked_generation(prompt, SamplingParams(most))
-        return self._admissible(
-            Generation(ids, params.max_new_tokens, sample, stops), self.expert_for(prompt, ids, None)
-        )
+        params = SamplingParams(most, ignore_eos=ignore_eos, expert=expert)
+        ids, params, found, stops = self._checked_generation(prompt, params)
+        return self._admissible(Generation(ids, params.max_new_tokens, sample, stops), found)
 
     def scoring(self, context: Iterable[int], continuation: Iterable[int], expert: str | int | None = None) -> Scoring:
         request = Scoring(self._checked_ids("context", context), self._checked_ids("continuation", continuation))
@@ -197,15 +196,17 @@ class Runtime:
 
     def _checked_generation(
         self, prompt: Iterable[int], params: SamplingParams
-    ) -> tuple[list[int], SamplingParams, Collection[int]]:
-        """The prompt's ids, `params` cut to what the context leaves, and the ids that end the text."""
+    ) -> tuple[list[int], SamplingParams, Expert, Collection[int]]:
+        """The prompt's ids, `params` cut to what the context leaves, its expert, and the ids that end the text."""
         ids = self._checked_ids("prompt", prompt)
         if len(ids) >= self.context:
             raise UsageError(
                 f"The prompt has {len(ids):,} tokens, which fills the context of {self.context:,}. Shorten it."
             )
         check_integer("Each token id in logit_bias", max(params.logit_bias or [0]), least=0, most=self.spec.vocab - 1)
-        return ids, params.cut_to(self.context - len(ids)), () if params.ignore_eos else self.stop_ids
+        expert = self.expert_for(prompt, ids, params.expert)
+        stops = self.stop_ids | expert.adapter.stop_ids if expert.adapter else self.stop_ids
+        return ids, params.cut_to(self.context - len(ids)), expert, () if params.ignore_eos else stops
 
     def _checked_ids(self, name: str, ids: Iterable[int]) -> list[int]:
         """A backend trusts these, and native code checks no bounds."""
@@ -232,7 +233,5 @@ class Runtime:
             )
         request.stickiness, request.expert = self.stickiness, expert
         if isinstance(request, Generation):
-            if expert.adapter and request.stop_ids is self.stop_ids:  # which it is not if the request ignores them
-                request.stop_ids = self.stop_ids | expert.adapter.stop_ids
             request.drafter, request.suppressed = Drafter() if self._drafts else None, self._suppressed
         return request

@@ -14,7 +14,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from bypath.checkpoint.messages import opening_of
-from bypath.checkpoint.tokenizer import read_tokenizer, start_ids, token_bytes
+from bypath.checkpoint.tokenizer import start_ids, token_bytes
 from bypath.data.chat_format import ChatFormat
 from bypath.data.corpus import PROMPT_TOKENS, encode
 from bypath.data.documents import Conversation
@@ -61,13 +61,13 @@ def examples_of(
 
 def windows_of(runtime: Runtime, pieces: Iterable[Piece], window: int, prompt_tokens: int) -> Iterator[Example]:
     check_integer("--prompt-tokens", prompt_tokens, most=window - 1)
-    windows = cut_windows(pieces, read_tokenizer(runtime.folder), window)
+    windows = cut_windows(pieces, runtime.encoder.tokenizer, window)
     return (Example(ids[:prompt_tokens], ids[prompt_tokens:]) for ids in windows if len(ids) > prompt_tokens)
 
 
 def answers_of(runtime: Runtime, conversations: Iterable[Conversation]) -> Iterator[Example]:
     """As training makes them: the prompt as it would be served, and then only the assistant's tokens count."""
-    encoder, cut = TurnEncoder(ChatFormat(runtime.folder), read_tokenizer(runtime.folder), runtime.longest_request), 0
+    encoder, cut = TurnEncoder(ChatFormat(runtime.folder), runtime.encoder.tokenizer, runtime.longest_request), 0
     for conversation in conversations:
         turns = encoder.encode(conversation)
         cut += turns.is_cut
@@ -90,7 +90,7 @@ def score_examples(runtime: Runtime, examples: Iterable[Example], prompt_tokens:
 
 def summed_scores(runtime: Runtime, examples: Iterable[Example]) -> tuple[Counter[str], list[list[int]]]:
     """Totals, which may be added to those of other text, and the first windows."""
-    sizes = token_bytes(read_tokenizer(runtime.folder))
+    sizes = token_bytes(runtime.encoder.tokenizer)
     sums, first_windows = Counter[str](), list[list[int]]()
     for (_, _, scored), request in finished(runtime, iter(examples)):
         assert request.usage is not None

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -47,11 +48,9 @@ def time_requests(
     if (longest := max(map(len, prompts)) + head_start + steps + 2) > runtime.context:
         raise UsageError(f"This needs a context of {longest:,} tokens, not {runtime.context:,}. Ask for fewer tokens.")
     requests = [
-        runtime.generation(prompt, head_start + steps + 2, sample or Sampler(temperature, seed=seed))
-        for seed, prompt in enumerate(prompts)
+        runtime.generation(prompt, head_start + steps + 2, sample or Sampler(temperature, seed=seed), expert=name)
+        for seed, (prompt, name) in enumerate(zip_longest(prompts, experts))
     ]
-    for request, name in zip(requests, experts):
-        request.expert = runtime.expert_for(request.prompt, request.prompt, name)
     with runtime.submitted(requests):
         started = time.perf_counter()
         runtime.wait(requests[-1], lambda: requests[-1].predicted)

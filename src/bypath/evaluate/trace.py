@@ -28,7 +28,7 @@ def trace(runtime: Runtime, prompts: Sequence[Sequence[int]], new_tokens: int) -
         )
     # The last token made never runs, and so has no route.
     lengths = [new_tokens + 1, *[1] * (len(prompts) - 1)]
-    requests = [runtime.generation(each, most, Sampler(), runtime.stop_ids) for each, most in zip(prompts, lengths)]
+    requests = [runtime.generation(each, most, Sampler(), ignore_eos=False) for each, most in zip(prompts, lengths)]
     for request in requests:
         request.wants_routes = True
     # The first runs alone, so that neither its reads nor its memory include another prompt's.

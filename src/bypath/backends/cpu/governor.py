@@ -5,6 +5,7 @@ What is left is measured and not counted, so that a tokenizer, a server or the p
 
 import weakref
 from collections.abc import Sequence as Items
+from dataclasses import replace
 
 from bypath.backends.cpu.budget import EXPERTS_SHARE, MARGIN_BYTES, Budget, state_slack
 from bypath.backends.cpu.runner import Runner
@@ -51,7 +52,7 @@ class Governor:
     def before_copies(self, source: Sequence, state: Sequence, tokens: int) -> None:
         """A copied prefix becomes memory between steps."""
         snapshots = [at for at in source.snapshots if at <= tokens]
-        windows = self._cost._replace(state_bytes=0).of_snapshots(snapshots, tokens)  # the rest of them is shared
+        windows = replace(self._cost, state_bytes=0).of_snapshots(snapshots, tokens)  # the rest of them is shared
         self._leave(self._cost.most(tokens) + windows + tokens * self._records + self._slack)
         self._copying.add(state)
 
