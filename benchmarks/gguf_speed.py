@@ -3,17 +3,41 @@
 import random
 import statistics
 import sys
+import time
 from functools import partial
+from operator import truediv
 from pathlib import Path
 
-from harness import THREADS, Table, medians, new_parser, random_prompts, ratio, time_random
-from ik_peer import sweep, upstream_rates
+from harness import THREADS, Table, column, interleaved, medians, new_parser, random_prompts, ratio
+from ik_peer import TURN_SECONDS, Rates, sweep, upstream_rates
 
 from bypath.engine.runtime import Runtime
 
 IK_SETTINGS = ["", "-rtr", "-rtr -mqkv -muge"]
 UPSTREAM_SETTINGS = ["-fa 1", "-fa 0"]
-WARM_UP_TOKENS = 2048
+WARM_UP_TOKENS, LEAST_TURNS = 2048, 4
+
+
+def race_once(runtime, draw, peer, length, steps):
+    """Bypath's rates and the peer's. The tokens are random, since they decide the experts, and a model's could loop."""
+    vocab = runtime.spec.vocab
+    request = runtime.generation(
+        [draw.randrange(vocab) for _ in range(length)], 20 * steps, lambda _: draw.randrange(vocab)
+    )
+
+    def run_for(seconds):
+        """The tokens made, at least one, and the time taken."""
+        start, before = time.perf_counter(), request.predicted
+        runtime.wait(request, lambda: request.predicted > before and time.perf_counter() > start + seconds)
+        return request.predicted - before, time.perf_counter() - start
+
+    with runtime.submitted([request]):
+        _, prefill_seconds = run_for(0)
+        theirs, turns = peer(length, steps, partial(run_for, TURN_SECONDS))
+    if len(turns) < LEAST_TURNS:
+        raise SystemExit("The peer had finished before the engines could take turns. Raise --new-tokens.")
+    tokens, seconds = map(sum, zip(*turns))
+    return Rates(length / prefill_seconds, tokens / seconds), theirs
 
 
 def race(table, path, arguments):
@@ -24,28 +48,32 @@ def race(table, path, arguments):
     peers = {f"ik_llama.cpp {each}".strip(): partial(sweep, arguments.programs, path, each) for each in IK_SETTINGS}
     for each in UPSTREAM_SETTINGS if arguments.upstream else ():
         peers[f"llama.cpp {each}"] = partial(upstream_rates, arguments.upstream, path, each)
-    first = arguments.lengths[0]
-    trials = {name: peer([first], arguments.new_tokens)[first] for name, peer in peers.items()}
-    best = sorted({max(trials, key=lambda name: trials[name][measure]) for measure in range(2)})
-    print(trials, file=sys.stderr)
 
-    ours, theirs = {length: [] for length in arguments.lengths}, {length: {} for length in arguments.lengths}
-    for number in range(max(arguments.rounds)):
-        lengths = [length for length, rounds in zip(arguments.lengths, arguments.rounds) if number < rounds]
-        for length in lengths:
-            ours[length].append(time_random(runtime, draw, length, 2 * arguments.new_tokens))
-        for name in best:
-            for length, rates in peers[name](lengths, arguments.new_tokens).items():
-                theirs[length].setdefault(name, []).append(rates)
-    for length in arguments.lengths:
-        cells, figures = [], {"trials": trials}
-        for measure in ("prefill", "decode"):
-            rates = [getattr(run, measure) for run in ours[length]]
-            by_setting = {name: [getattr(run, measure) for run in runs] for name, runs in theirs[length].items()}
-            best = max(by_setting.values(), key=statistics.median)
-            cells += [medians(rates, best, measure == "decode"), ratio(rates, best)]
-            figures[measure] = {"bypath": rates, "peer": by_setting}
-        table.add(path.stem, f"{length:,}", len(ours[length]), *cells, **figures)
+    def rounds_against(names, length, rounds):
+        """By measure and then by peer, Bypath's rates and the peer's."""
+        contenders = {
+            name: partial(race_once, runtime, draw, peers[name], length, arguments.new_tokens) for name in names
+        }
+        results = interleaved(contenders, rounds, warm_up=False)
+        return {
+            measure: {name: [column(side, measure) for side in zip(*pairs)] for name, pairs in results.items()}
+            for measure in Rates._fields
+        }
+
+    trials = rounds_against(peers, arguments.lengths[0], 1)
+    print(trials, file=sys.stderr)
+    best = sorted({closest(by_peer) for by_peer in trials.values()})
+    for length, rounds in zip(arguments.lengths, arguments.rounds, strict=True):
+        found, cells = rounds_against(best, length, rounds), []
+        for measure, by_peer in found.items():
+            ours, theirs = by_peer[closest(by_peer)]
+            cells += [medians(ours, theirs, measure == "decode"), ratio(ours, theirs)]
+        table.add(path.stem, f"{length:,}", rounds, *cells, trials=trials, **found)
+
+
+def closest(by_peer):
+    """The peer against which Bypath does worst."""
+    return min(by_peer, key=lambda name: statistics.median(map(truediv, *by_peer[name])))
 
 
 if __name__ == "__main__":
@@ -53,9 +81,9 @@ if __name__ == "__main__":
     parser.add_argument("programs", type=Path, help="the folder with ik_llama.cpp's programs")
     parser.add_argument("file", type=Path)
     parser.add_argument("--upstream", type=Path, help="the folder with llama.cpp's programs")
-    parser.add_argument("--lengths", nargs="+", type=int, default=[512, 4096, 16384], help="multiples of 512, rising")
+    parser.add_argument("--lengths", nargs="+", type=int, default=[512, 4096, 16384], help="multiples of 512")
     parser.add_argument("--rounds", nargs="+", type=int, default=[7, 4, 1], help="for each length")
-    parser.add_argument("--new-tokens", type=int, default=32, help="for the peer; Bypath decodes twice as many")
+    parser.add_argument("--new-tokens", type=int, default=96, help="for the peer; Bypath decodes for as long")
     arguments = parser.parse_args()
     headings = "File", "Prompt", "Rounds", "Prefill: Bypath / peer", "Ratio", "Decode: Bypath / peer", "Ratio"
     table = Table(f"gguf_speed.{arguments.file.stem}", arguments, *headings)

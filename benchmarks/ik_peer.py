@@ -1,12 +1,13 @@
 """Drives ik_llama.cpp, and llama.cpp for its speed, through the programs of an installed copy."""
 
 import json
+import math
 import re
 import subprocess
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import product
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ CALIBRATION_TOKENS = 16384  # as in `bypath quantize`
 # -mqkv merges the matrices for q, k and v, and -muge those for up and gate.
 SETTINGS = [f"-rtr {repack} -mqkv {merge} -muge {merge}" for repack, merge in product((0, 1), repeat=2)]
 BATCH = 512  # the tokens that it runs at once
+TURN_SECONDS = 0.2  # the speed of memory on a shared machine drifts from one second to the next
 
 
 class Rates(NamedTuple):
@@ -72,63 +74,68 @@ class IkPeer:
         return done.stdout
 
 
-def sweep(programs, path, setting, lengths, steps):
-    """By length, the rates of reading a prompt of so many random tokens, and of decoding after it."""
-    rows = [row for row, _ in _sweep_rows(programs, path, setting, max(lengths) + BATCH, steps)]
-    seconds = np.cumsum([row["t_pp"] for row in rows])
-    return {each: Rates(each / seconds[each // BATCH - 1], rows[each // BATCH]["speed_tg"]) for each in lengths}
+def sweep(programs, path, setting, length, steps, take_turn):
+    """The rates of reading a prompt of so many random tokens and of decoding after it, and what `take_turn` returned.
+
+    While it decodes, the peer is stopped again and again for `take_turn` to run, and those pauses come off its clock.
+    """
+    pauses, last = [], length // BATCH
+    with _sweeping(programs, path, setting, length + BATCH, steps) as (process, rows):
+        while len(rows) <= last and process.poll() is None:
+            time.sleep(TURN_SECONDS)
+            if len(rows) == last and time.perf_counter() > rows[-1]["printed_at"] + TURN_SECONDS:
+                process.suspend()
+                try:
+                    start, result = time.perf_counter(), take_turn()
+                    pauses.append((start, time.perf_counter(), result))
+                finally:
+                    process.resume()
+    # A row decodes first, and then reads a batch. The pauses of the last row's batch count for neither engine.
+    decoded_at = rows[last - 1]["printed_at"] + rows[last]["t_tg"]
+    pauses = [(end - start, result) for start, end, result in pauses if (start + end) / 2 < decoded_at]
+    seconds = rows[last]["t_tg"] - sum(pause for pause, _ in pauses)
+    return Rates(length / sum(row["t_pp"] for row in rows[:last]), steps / seconds), [result for _, result in pauses]
 
 
-def upstream_rates(programs, path, setting, lengths, steps):
-    """As `sweep` gives them, from llama.cpp itself. Its llama-bench warms up first, and draws random tokens."""
-    found = {}
-    for length in lengths:
-        rates = []
-        for test in (("-p", length, "-n", 0), ("-p", 0, "-n", steps, "-d", length)):
-            flags = "-m", path.resolve(), "-t", THREADS, "-r", 1, "-o", "json", *test, *setting.split()
-            printed = subprocess.check_output([programs / "llama-bench", *map(str, flags)], stderr=subprocess.DEVNULL)
-            rates.append(json.loads(printed)[0]["avg_ts"])
-        found[length] = Rates(*rates)
-    return found
+def upstream_rates(programs, path, setting, length, steps, take_turn):
+    """As `sweep`, for llama.cpp itself. Its llama-bench does not say when it decodes, so the turns come after it."""
+    rates = []
+    for test in (("-p", length, "-n", 0), ("-p", 0, "-n", steps, "-d", length)):
+        flags = "-m", path.resolve(), "-t", THREADS, "-r", 1, "-o", "json", *test, *setting.split()
+        printed = subprocess.check_output([programs / "llama-bench", *map(str, flags)], stderr=subprocess.DEVNULL)
+        rates.append(json.loads(printed)[0]["avg_ts"])
+    return Rates(*rates), [take_turn() for _ in range(math.ceil(steps / rates[1] / TURN_SECONDS))]
 
 
 def from_disk(programs, path, setting, steps):
     """One batch and some decoding, after a batch that warms it up; and the bytes read for a decoded token."""
-    ((row, samples),) = _sweep_rows(programs, path, setting, BATCH, steps)
-    times, counts = zip(*samples)
-    end = times[-1] - row["t_pp"]  # it decodes first
-    before, after = np.interp([end - row["t_tg"], end], times, counts)
+    samples = []
+    with _sweeping(programs, path, setting, BATCH, steps) as (process, rows), suppress(psutil.Error):
+        while process.poll() is None:
+            samples.append((time.perf_counter(), process.io_counters().read_bytes))
+            time.sleep(0.1)
+    (row,) = rows
+    end = row["printed_at"] - row["t_pp"]  # it decodes first
+    before, after = np.interp([end - row["t_tg"], end], *zip(*samples))
     return {"prefill": row["speed_pp"], "decode": row["speed_tg"], "read": (after - before) / steps}
 
 
-def _sweep_rows(programs, path, setting, context, steps):
-    """Each row of llama-sweep-bench, with the times and the bytes read from disk up to it."""
-    flags = (
-        "-m",
-        path.resolve(),
-        "-t",
-        THREADS,
-        "-c",
-        context,
-        "-n",
-        steps,
-        "--no-warmup",
-        "--warmup-batch",
-        "--output-format",
-        "jsonl",
-    )
-    command, samples = [programs.resolve() / "llama-sweep-bench", *map(str, flags), *setting.split()], []
+@contextmanager
+def _sweeping(programs, path, setting, context, steps):
+    """Yield llama-sweep-bench's process, and a list that gains each of its rows as that is printed."""
+    flags = f"-t {THREADS} -c {context} -n {steps} --no-warmup --warmup-batch --output-format jsonl {setting}"
+    command, lines, rows = [programs.resolve() / "llama-sweep-bench", "-m", path.resolve(), *flags.split()], [], []
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
-    with subprocess.Popen(command, cwd=work_path(""), **streams) as process:
 
-        def sample():
-            with suppress(psutil.Error):
-                while process.returncode is None:
-                    samples.append((time.perf_counter(), psutil.Process(process.pid).io_counters().read_bytes))
-                    time.sleep(0.1)
+    def read():
+        for line in process.stdout:
+            lines.append(line)
+            if line.startswith('{"n_kv_max'):
+                rows.append(json.loads(line) | {"printed_at": time.perf_counter()})
 
-        threading.Thread(target=sample).start()
-        lines = [(line, len(samples)) for line in process.stdout]
+    with psutil.Popen(command, cwd=work_path(""), **streams) as process:
+        (reader := threading.Thread(target=read)).start()
+        yield process, rows
+        reader.join()
     if process.returncode:
-        raise SystemExit(f"llama-sweep-bench {setting} failed:\n{''.join(line for line, _ in lines[-6:])}")
-    return [(json.loads(line), samples[:count]) for line, count in lines if line.startswith('{"n_kv_max')]
+        raise SystemExit(f"llama-sweep-bench {setting} failed:\n{''.join(lines[-6:])}")
