@@ -1,6 +1,7 @@
 """PEFT on transformers' own models is the oracle, in both directions."""
 
 import copy
+import json
 
 import gguf
 import numpy as np
@@ -12,7 +13,7 @@ from gguf_files import SHAPE, TELLING_TYPES, as_architecture, dequantised, expor
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from stock_models import MOES, STOCK, save_stock
-from support import FIXTURES, close, edit_json, new_model
+from support import FIXTURES, close, edit_json, new_model, run_python
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import bypath
@@ -70,6 +71,20 @@ def test_pefts_settings(settings, tmp_path):
     base, folder = stock_model("granite", tmp_path)
     expected = model_scores(peft_adapter(base, tmp_path / "a", **settings))
     agree(engine_scores(folder, tmp_path / "a"), expected, base)
+
+
+@pytest.mark.parametrize("narrowed", ["base", "a"])
+def test_either_may_be_the_first_bfloat16_that_a_process_reads(narrowed, tmp_path):
+    base, folder = stock_model("llama", tmp_path)
+    peft_adapter(base, adapter := tmp_path / "a")
+    for path in (tmp_path / narrowed).glob("*.safetensors"):
+        save_file({name: each.bfloat16() for name, each in load_file(path).items()}, path)
+    script = f"""
+        import bypath
+        engine = bypath.Engine({str(folder)!r}, "f32", adapters={{"a": {str(adapter)!r}}}, expert="a")
+        print(engine.score({IDS[0, :1].tolist()}, {IDS[0, 1:].tolist()}))
+    """
+    assert json.loads(run_python(script)) == engine_scores(folder, adapter).tolist()
 
 
 def test_experts_that_were_a_module_each_as_before_transformers_5(tmp_path):

@@ -91,7 +91,7 @@ def test_a_warm_start_imports_no_torch_and_compiles_nothing(trained):
         from numba.core import event
         with event.install_recorder("numba:compile") as compiled:
             print(bypath.Engine({str(trained)!r}).generate(["The"], 5)[0].token_ids)
-        print(len(compiled.buffer), {{"torch", "transformers"}} & sys.modules.keys())
+        print(len(compiled.buffer), {{"torch", "transformers", "ml_dtypes"}} & sys.modules.keys())
     """
     assert run_python(script).splitlines() == [str(expected.token_ids), "0 set()"]
 

@@ -214,7 +214,7 @@ def test_a_start_needs_no_torch(plain):
     script = f"""
         import sys, bypath
         print(bypath.Engine({str(plain)!r}, threads=1).generate(["A"], 5)[0].token_ids)
-        assert not {{"torch", "transformers"}} & sys.modules.keys()
+        assert not {{"torch", "transformers", "ml_dtypes"}} & sys.modules.keys()
     """
     assert json.loads(run_python(script)) == expected
 

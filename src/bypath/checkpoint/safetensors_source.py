@@ -4,7 +4,6 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-import ml_dtypes  # noqa: F401 - it gives numpy bfloat16
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -13,7 +12,7 @@ from bypath.checkpoint.arch import folder_architecture
 from bypath.checkpoint.arch.base import Slice
 from bypath.checkpoint.quantised import BITS, SCALES, Encoding, Quantised
 from bypath.checkpoint.snapshot import OTHER_PARTS, Shard, Snapshot
-from bypath.checkpoint.tensor_source import ALL, TensorSource
+from bypath.checkpoint.tensor_source import ALL, TensorSource, bfloat16
 from bypath.errors import UsageError, some_names
 from bypath.tensors import EMBEDDING, HEAD, differences_name
 
@@ -32,6 +31,8 @@ class Stored(NamedTuple):
 class SafetensorsSource(TensorSource):
     def __init__(self, folder: Snapshot) -> None:
         self._stored = {name: stored for shard in folder.shards for name, stored in _list_tensors(shard).items()}
+        if any(stored.dtype == "BF16" for stored in self._stored.values()):
+            bfloat16()
         self._architecture = folder_architecture(folder)
         spec = self._architecture.config.spec()
         # As in transformers, the weights win over the setting.

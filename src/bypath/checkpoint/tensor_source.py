@@ -88,3 +88,10 @@ class ExpertSource(TensorSource):
 def dense_sources(source: TensorSource) -> list[TensorSource]:
     """One for each whole expert, or else the source itself."""
     return [ExpertSource(source, expert) for expert in range(source.spec.whole_experts)] or [source]
+
+
+def bfloat16() -> np.dtype:
+    """NumPy and safetensors know the type once this has been called. That takes half a second, so few starts should."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)

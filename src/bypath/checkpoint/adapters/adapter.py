@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-import ml_dtypes  # noqa: F401 - it gives numpy bfloat16
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -15,6 +14,7 @@ from bypath.checkpoint.adapters.targets import LAYER_NUMBER, Factors, Targets, f
 from bypath.checkpoint.arch.base import Architecture
 from bypath.checkpoint.safetensors_source import FLOAT_TYPES
 from bypath.checkpoint.snapshot import Snapshot
+from bypath.checkpoint.tensor_source import bfloat16
 from bypath.errors import UsageError
 from bypath.spec import ModelSpec
 from bypath.tensors import Tensors, model_tensors
@@ -103,6 +103,8 @@ def _tensor_shapes(folder: AdapterFolder) -> dict[str, list[int]]:
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             if odd := [name for name, each in slices.items() if each.get_dtype() not in FLOAT_TYPES]:
                 raise UsageError(f"Its {odd[0][:120]} holds no floats.")
+            if any(each.get_dtype() == "BF16" for each in slices.values()):
+                bfloat16()
             return {name: each.get_shape() for name, each in slices.items()}
     except SafetensorError as error:
         raise UsageError(f"Its weights are truncated or damaged ({error}). Copy them again.") from error

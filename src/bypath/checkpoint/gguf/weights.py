@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import gguf
-import ml_dtypes
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
@@ -11,10 +10,9 @@ from bypath.checkpoint.arch import folder_architecture
 from bypath.checkpoint.gguf.file import StoredTensor
 from bypath.checkpoint.gguf.importer import FLOAT_TYPES, GgufSnapshot
 from bypath.checkpoint.snapshot import Shard
-from bypath.checkpoint.tensor_source import ALL, TensorSource
+from bypath.checkpoint.tensor_source import ALL, TensorSource, bfloat16
 
 BYTES_AT_ONCE = 2**18  # of a matrix that is rounded again
-DTYPES = dict(zip(FLOAT_TYPES, (np.float32, np.float16, ml_dtypes.bfloat16)))
 
 
 class GgufSource(TensorSource):
@@ -24,7 +22,7 @@ class GgufSource(TensorSource):
         super().__init__(folder_architecture(folder).config.spec())
         self.parts, self._places = folder.shards, folder.places
         types = {name: self._places[name].stored.type.name for name, tensor in self.tensors.items() if tensor.role}
-        self.ggml_types = {name: kind for name, kind in types.items() if kind not in DTYPES}
+        self.ggml_types = {name: kind for name, kind in types.items() if kind not in FLOAT_TYPES}
 
     def gain(self, name: str) -> float:
         return self._places[name].gain
@@ -73,7 +71,9 @@ class GgufSource(TensorSource):
     @np.errstate(all="ignore")  # what is not finite is refused later
     def _floats(self, name: str, stored: np.ndarray) -> np.ndarray:
         kind = self._places[name].stored.type
-        return stored.view(DTYPES[kind.name]) if kind.name in DTYPES else gguf.dequantize(stored, kind)
+        if kind.name not in FLOAT_TYPES:
+            return gguf.dequantize(stored, kind)
+        return stored.view(bfloat16() if kind == Type.BF16 else np.float16 if kind == Type.F16 else np.float32)
 
     def _read_rows(self, name: str, expert: int | None, rows: slice) -> np.ndarray:
         """[rows, the bytes of one]"""
