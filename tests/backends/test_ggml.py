@@ -1,6 +1,5 @@
 """GGUF's own types on the native backend: at their size, with no loss, and from the user's file."""
 
-import ctypes
 import os
 import shutil
 
@@ -15,7 +14,7 @@ from support import random_ids, torch_scores
 import bypath
 from bypath.backends.cpu.file_table import FileTable
 from bypath.backends.cpu.ggml.types import GGML_FORMATS
-from bypath.backends.cpu.kernels.compiled import format_routines
+from bypath.backends.cpu.kernels.compiled import callable_routine
 from bypath.backends.cpu.writer import lay_out
 from bypath.cache import entries
 from bypath.checkpoint.source import open_source, open_tensors
@@ -47,7 +46,7 @@ def mixed(tmp_path_factory):
 def test_a_type_keeps_every_value_and_its_size(name):
     weights, rows, found = GGML_FORMATS[name], random_rows(name, (32, 512)), np.zeros((32, 512), np.float32)
     tiles = lay_out(weights, rows, 512)
-    read_row = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(format_routines(weights)["read_row"])
+    read_row = callable_routine(weights, "read_row")
     for row, target in enumerate(found):
         read_row(tiles[row // 16].ctypes.data, 512, row % 16, target.ctypes.data)
     np.testing.assert_allclose(found, gguf.dequantize(rows, Type[name]), rtol=1e-6, atol=1e-8)

@@ -1,20 +1,17 @@
 """An embedding that stays in a GGUF file, from which each step reads its tokens' rows."""
 
-import ctypes
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bypath.backends.cpu.ggml.types import GGML_FORMATS
-from bypath.backends.cpu.kernels.compiled import format_routines
+from bypath.backends.cpu.kernels.compiled import callable_routine
 from bypath.backends.cpu.kernels.weights import WeightFormat
 from bypath.backends.cpu.sizes import LANES
 
 if TYPE_CHECKING:
     from bypath.checkpoint.gguf.weights import GgufSource
-
-_Routine = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
 
 class FileTable:
@@ -25,9 +22,7 @@ class FileTable:
         weights = GGML_FORMATS.get(source.ggml_types.get(name, ""))
         self._is_native = weights in compiled
         if weights and self._is_native:
-            self._lay_out, self._read_row = (
-                _Routine(format_routines(weights)[each]) for each in ("lay_out", "read_row")
-            )
+            self._lay_out, self._read_row = (callable_routine(weights, each) for each in ("lay_out", "read_row"))
             self._stored = np.zeros((LANES, self._columns // weights.span * weights.size), np.uint8)
             self._tile = np.empty(weights.tile_bytes(self._columns), np.uint8)
             self._addresses = self._tile.ctypes.data, self._stored.ctypes.data

@@ -1,6 +1,5 @@
 """Puts one model's tensors into their places in a packed file."""
 
-import ctypes
 import mmap
 from collections.abc import Callable
 from typing import BinaryIO, cast
@@ -9,7 +8,7 @@ import numpy as np
 
 from bypath.backends.cpu.formats.base import BlockFormat, in_tiles, to_bytes
 from bypath.backends.cpu.ggml.base import GgmlFormat
-from bypath.backends.cpu.kernels.compiled import format_routines
+from bypath.backends.cpu.kernels.compiled import callable_routine
 from bypath.backends.cpu.kernels.weights import ROW_HEADER_BYTES
 from bypath.backends.cpu.placement import Floats, Matrix, Placer, RowTable, Swiglu
 from bypath.backends.cpu.sizes import BLOCK, LANES, padded
@@ -19,7 +18,6 @@ WEIGHTS_AT_ONCE = 2**17  # so that quantising works within a core's own cache
 TABLE_ROWS = 1024  # of the embedding or the head, that are read at once
 
 Arrange = Callable[[np.ndarray], np.ndarray]
-_LayOut = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
 
 class Writer:
@@ -103,5 +101,5 @@ def column_places(source: TensorSource, place: Matrix) -> np.ndarray:
 def lay_out(weights: GgmlFormat, rows: np.ndarray, columns: int) -> np.ndarray:
     """[rows, bytes] of a GGUF file, in whole tiles -> [tiles, bytes]"""
     rows, tiles = np.ascontiguousarray(rows), np.empty((len(rows) // LANES, weights.tile_bytes(columns)), np.uint8)
-    _LayOut(format_routines(weights)["lay_out"])(tiles.ctypes.data, rows.ctypes.data, len(tiles), columns)
+    callable_routine(weights, "lay_out")(tiles.ctypes.data, rows.ctypes.data, len(tiles), columns)
     return tiles

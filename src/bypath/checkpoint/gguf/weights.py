@@ -65,8 +65,8 @@ class GgufSource(TensorSource):
 
     def read_row_into(self, target: memoryview, name: str, row: int) -> None:
         """One row of an embedding, as the file has it."""
-        stored = self._places[name].stored
-        self.parts[stored.part].read_into(target, stored.offset + row * stored.row_bytes)
+        stored, rows, *_ = self._places[name]
+        self.parts[stored.part].read_into(target, stored.offset + int(rows[row]) * stored.row_bytes)
 
     @np.errstate(all="ignore")  # what is not finite is refused later
     def _floats(self, name: str, stored: np.ndarray) -> np.ndarray:

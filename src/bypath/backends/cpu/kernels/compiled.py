@@ -3,6 +3,7 @@
 Numba's cache notices changes to one file only, so its folder is named after all the kernels' sources and the target.
 """
 
+import ctypes
 import gc
 import hashlib
 import os
@@ -62,6 +63,12 @@ def format_routines(weights: WeightFormat) -> dict[str, int]:
     with global_compiler_lock:
         library = _load_routines(weights)
         return {name: library.get_pointer_to_function(f"bypath_{weights.name}_{name}") for name in _routines(weights)}
+
+
+@cache
+def callable_routine(weights: WeightFormat, name: str) -> Callable[..., None]:
+    """One of those that take only integers and addresses, for Python to call."""
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(routine_type(name).args))(format_routines(weights)[name])
 
 
 def missing_tasks(functions: Collection[Any], jobs: Collection[Any], formats: Collection[WeightFormat]) -> list[Task]:
