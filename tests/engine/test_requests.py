@@ -102,13 +102,15 @@ def test_a_small_budget_is_kept_and_changes_no_token(native_routing):
         runtime.generation([1], 200, Sampler())
 
 
-def test_a_long_prompt_does_not_stop_a_running_request():
-    runtime = Runtime(saved_model("both"))
+@pytest.mark.parametrize(("name", "chunks"), [("dense", 4), ("depth", 1)])
+def test_a_long_prompt_does_not_stop_a_running_request(name, chunks):
+    """A routed block runs few of a step's tokens, so its model takes longer steps."""
+    runtime = Runtime(saved_model(name))
     running, late = runtime.generation([1], 50, Sampler()), runtime.generation([2] * 390, 1, Sampler())
     with runtime.submitted([running]):
         runtime.run_until(lambda: running.predicted)
         runtime.finish([late])
-        assert running.predicted == 1 + 4  # one for each chunk of the prompt
+        assert running.predicted == 1 + chunks  # one for each chunk of the prompt
 
 
 def test_a_stream_gives_the_text_of_generate_and_frees_its_place(trained):
